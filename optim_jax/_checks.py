@@ -1,0 +1,66 @@
+"""Argument checks that name the argument and let traced values through."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def known(value: Any) -> np.ndarray | None:
+    """Return ``value`` as an array, or None if it is traced and so has no value yet."""
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def is_off(value: Any) -> bool:
+    """Whether a setting is a literal zero, so that its work and its state can be left out.
+
+    A JAX array never counts: ``optax.inject_hyperparams`` may give it another value later, and the
+    state's structure must not change when it does.
+    """
+    return isinstance(value, numbers.Real) and value == 0
+
+
+def _require(wanted: str, holds: Callable[[np.ndarray], Any], arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        array = known(value)
+        if array is None:
+            continue
+        numeric = array.dtype.kind in "iuf" or isinstance(value, jax.Array)
+        if not numeric or not np.all(holds(array.astype(np.float64))):
+            raise ValueError(f"{name} must be {wanted}, got {value!r}")
+
+
+def non_negative(**arguments: Any) -> None:
+    """Require finite numbers of at least 0."""
+    _require("a finite number of at least 0", lambda x: (x >= 0) & np.isfinite(x), arguments)
+
+
+def positive(**arguments: Any) -> None:
+    """Require numbers above 0. Infinity passes, for bounds that are switched off."""
+    _require("a number above 0", lambda x: x > 0, arguments)
+
+
+def below_one(**arguments: Any) -> None:
+    """Require numbers in [0, 1)."""
+    _require("at least 0 and below 1", lambda x: (x >= 0) & (x < 1), arguments)
+
+
+def up_to_one(**arguments: Any) -> None:
+    """Require numbers in [0, 1]."""
+    _require("between 0 and 1", lambda x: (x >= 0) & (x <= 1), arguments)
+
+
+def counting(**arguments: Any) -> None:
+    """Require whole numbers of at least 1."""
+    _require(
+        "a whole number of at least 1",
+        lambda x: (x >= 1) & np.isfinite(x) & (x == np.floor(x)),
+        arguments,
+    )
+
+
+def rate(**arguments: Any) -> None:
+    """Require schedules, or finite numbers of at least 0."""
+    non_negative(**{name: value for name, value in arguments.items() if not callable(value)})

@@ -1,0 +1,75 @@
+"""What every update rule needs: zeroed state, the current rate, and a map over leaves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import PyTree, Scalar, wide_dtype, widen
+
+
+def zero_count() -> jax.Array:
+    return jnp.zeros([], jnp.int32)
+
+
+def zero_rate() -> jax.Array:
+    return jnp.zeros([], jnp.float32)
+
+
+def zeros(params: optax.Params) -> optax.Updates:
+    """Zeros like ``params``, in at least float32: in bfloat16 a slow average would stall."""
+    return jax.tree.map(lambda w: jnp.zeros_like(w, dtype=wide_dtype(w)), params)
+
+
+def rate_at(
+    learning_rate: optax.ScalarOrSchedule, count: jax.Array, lr_decay: Scalar = 0
+) -> jax.Array:
+    """The rate after ``count`` steps: ``learning_rate / (1 + count * lr_decay)``."""
+    rate = jnp.asarray(learning_rate(count) if callable(learning_rate) else learning_rate, float)
+    if _checks.is_off(lr_decay):
+        return rate
+    return rate / (1 + count.astype(float) * jnp.asarray(lr_decay, float))
+
+
+def bias_correction(decay: Scalar, steps: jax.Array) -> jax.Array:
+    """``1 - decay**steps``, without the cancellation that costs float32 three digits."""
+    return -jnp.expm1(steps.astype(float) * jnp.log1p(-jnp.asarray(1 - decay, float)))
+
+
+def never_zero(eps: Scalar) -> Scalar:
+    """``eps``, or a tiny number for 0, so that a zero gradient gives a zero step and not 0/0."""
+    eps = jnp.asarray(eps, float)
+    return jnp.where(eps == 0, float(jnp.finfo(jnp.float32).tiny), eps)
+
+
+def per_leaf(
+    rule: Callable[..., tuple[Any, ...]], grads: optax.Updates, *slots: PyTree, **scalars: Any
+) -> tuple[PyTree, ...]:
+    """Map ``rule(g, *slots, **scalars) -> (update, *slots)`` over the leaves of ``grads``.
+
+    The rule sees everything in one dtype of at least 32 bits. Updates come back in the gradients'
+    dtypes and slots in their own. A slot that is None is passed as None and stays None.
+    """
+    shape: Any
+    leaves, shape = jax.tree.flatten(grads)
+    columns = [[None] * len(leaves) if s is None else shape.flatten_up_to(s) for s in slots]
+    results = []
+    for inputs in zip(leaves, *columns, strict=True):
+        dtype = widen(inputs[0]).dtype
+        outputs = rule(
+            *(None if x is None else jnp.asarray(x).astype(dtype) for x in inputs),
+            **{name: jnp.asarray(value, dtype) for name, value in scalars.items()},
+        )
+        results.append(
+            [
+                None if old is None else new.astype(jnp.result_type(old))
+                for old, new in zip(inputs, outputs, strict=True)
+            ]
+        )
+    return tuple(
+        None if tree is None else shape.unflatten(result[i] for result in results)
+        for i, tree in enumerate((grads, *slots))
+    )

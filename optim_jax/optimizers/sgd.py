@@ -1,0 +1,100 @@
+"""Stochastic gradient descent, as in Torch7's ``optim.sgd``."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import Scalar
+from optim_jax.optimizers._common import per_leaf, rate_at, zero_count, zero_rate, zeros
+
+
+class SGDState(NamedTuple):
+    """State of :func:`sgd`. ``velocity`` is None without momentum."""
+
+    count: jax.Array  # type: ignore[assignment]
+    last_rate: jax.Array
+    history_steps: jax.Array
+    velocity: optax.Updates | None
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: Scalar = 0.0,
+    dampening: Scalar = 0.0,
+    nesterov: bool = False,
+    lr_decay: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+) -> optax.GradientTransformation:
+    """Gradient descent, with optional momentum.
+
+    After ``t`` steps::
+
+        g += weight_decay * w
+        b  = g on the first step, later momentum * b + (1 - dampening) * g
+        w -= learning_rate / (1 + t * lr_decay) * (g + momentum * b if nesterov else b)
+
+    Torch7 defaults ``dampening`` to ``momentum``: pass both to get its numbers.
+
+    >>> tx = sgd(0.5)
+    >>> w = jnp.array([1.0, -2.0])
+    >>> updates, state = tx.update(2 * w, tx.init(w), w)
+    >>> updates.tolist()
+    [-1.0, 2.0]
+    """
+    _checks.rate(learning_rate=learning_rate)
+    _checks.non_negative(momentum=momentum, lr_decay=lr_decay, weight_decay=weight_decay)
+    _checks.up_to_one(dampening=dampening)
+    if nesterov:
+        _check_nesterov(momentum, dampening)
+    decays = not _checks.is_off(weight_decay)
+
+    def init(params: optax.Params) -> SGDState:
+        velocity = None if _checks.is_off(momentum) else zeros(params)
+        return SGDState(zero_count(), zero_rate(), zero_count(), velocity)
+
+    def rule(
+        g: jax.Array,
+        b: jax.Array | None,
+        w: jax.Array | None,
+        *,
+        lr: jax.Array,
+        mu: jax.Array,
+        gain: jax.Array,
+        decay: jax.Array,
+    ) -> tuple[jax.Array | None, ...]:
+        if w is not None:
+            g = g + decay * w
+        if b is not None:
+            b = mu * b + gain * g
+            g = g + mu * b if nesterov else b
+        return -lr * g, b, w
+
+    def update(
+        grads: optax.Updates, state: SGDState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, SGDState]:
+        if decays and params is None and _checks.known(weight_decay) != 0:
+            raise ValueError("weight_decay needs the parameters: call update(grads, state, params)")
+        lr = rate_at(learning_rate, state.count, lr_decay)
+        gain = jnp.where((state.history_steps == 0) | (momentum == 0), 1, 1 - dampening)
+        weights = params if decays else None
+        updates, velocity, _ = per_leaf(
+            rule, grads, state.velocity, weights, lr=lr, mu=momentum, gain=gain, decay=weight_decay
+        )
+        return updates, SGDState(
+            optax.safe_increment(state.count),
+            lr.astype(jnp.float32),
+            optax.safe_increment(state.history_steps),
+            velocity,
+        )
+
+    return optax.GradientTransformation(init, update)
+
+
+def _check_nesterov(momentum: Scalar, dampening: Scalar) -> None:
+    if (value := _checks.known(momentum)) is not None and not value.all():
+        raise ValueError("nesterov needs a momentum above 0")
+    if (value := _checks.known(dampening)) is not None and value.any():
+        raise ValueError(f"nesterov needs a dampening of 0, got {dampening!r}")

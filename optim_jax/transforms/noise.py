@@ -1,0 +1,87 @@
+"""Gaussian gradient noise that fades with the epoch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import Scalar, widen
+
+_GENERATOR = "philox4x32"  # faster on CPU than JAX's default
+
+
+class GradientNoiseState(NamedTuple):
+    """State of :func:`add_gradient_noise`. ``key`` is raw key data, which any format can store."""
+
+    count: jax.Array  # type: ignore[assignment]
+    key: jax.Array
+
+
+def add_gradient_noise(
+    scale: Scalar, *, steps_per_epoch: int | None = None, seed: int | jax.Array = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Add Gaussian noise with standard deviation ``scale / sqrt(epoch)``, epochs counted from 1.
+
+    The epoch comes from ``steps_per_epoch`` if that is given, or else from
+    ``update(..., epoch=)``, which ``make_train_step`` passes. With neither, it stays 1. Put the
+    noise before the optimizer, so that the learning rate scales it. ``seed`` may be a JAX key.
+
+    >>> tx, g = add_gradient_noise(3.0), jnp.zeros(100_000)
+    >>> noisy, _ = tx.update(g, tx.init(g), epoch=9)
+    >>> round(float(noisy.std()), 1)
+    1.0
+    """
+    _checks.non_negative(scale=scale)
+    if steps_per_epoch is not None:
+        _checks.counting(steps_per_epoch=steps_per_epoch)
+
+    def init(params: optax.Params) -> GradientNoiseState:
+        return GradientNoiseState(jnp.zeros([], jnp.int32), key_data(seed))
+
+    def update(
+        grads: optax.Updates,
+        state: GradientNoiseState,
+        params: optax.Params | None = None,
+        *,
+        epoch: int | jax.Array = 1,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, GradientNoiseState]:
+        if steps_per_epoch is not None:
+            epoch = state.count // steps_per_epoch + 1
+        _checks.positive(epoch=epoch)
+        key = jax.random.fold_in(as_key(state.key), state.count)
+        noisy = add_noise(grads, key, scale, epoch)
+        return noisy, GradientNoiseState(optax.safe_increment(state.count), state.key)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def key_data(seed: int | jax.Array) -> jax.Array:
+    """Raw data for :func:`as_key`, from an integer or a JAX key of any kind."""
+    is_key = isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    if is_key or jnp.ndim(seed) == 1:
+        seed = jax.random.bits(seed, dtype=jnp.uint32)
+    return jax.random.key_data(jax.random.key(seed, impl=_GENERATOR))
+
+
+def as_key(data: jax.Array) -> jax.Array:
+    """The typed key for the result of :func:`key_data`."""
+    return jax.random.wrap_key_data(data, impl=_GENERATOR)
+
+
+def add_noise(
+    grads: optax.Updates, key: jax.Array, scale: Scalar, epoch: int | jax.Array
+) -> optax.Updates:
+    """``grads`` plus noise with standard deviation ``scale / sqrt(epoch)``."""
+    if _checks.is_off(scale):
+        return grads
+    deviation = jnp.asarray(scale, float) / jnp.sqrt(jnp.asarray(epoch, float))
+
+    def leaf(g: jax.Array, key: jax.Array) -> jax.Array:
+        wide = widen(g)
+        noise = jax.random.normal(key, wide.shape, wide.dtype)
+        return (wide + deviation.astype(wide.dtype) * noise).astype(jnp.result_type(g))
+
+    return jax.tree.map(leaf, grads, optax.tree.split_key_like(key, grads))
