@@ -1,5 +1,9 @@
 """Torch's optimizers and training stack as pure JAX and Optax."""
 
+from optim_jax import pytorch
+from optim_jax.lbfgs.minimize import minimize
+from optim_jax.lbfgs.status import LBFGSStatus
+from optim_jax.lbfgs.transformation import lbfgs
 from optim_jax.optimizers.adadelta import adadelta
 from optim_jax.optimizers.adagrad import adagrad
 from optim_jax.optimizers.adam import adam
@@ -14,6 +18,7 @@ from optim_jax.transforms.noise import add_gradient_noise
 from optim_jax.transforms.penalties import add_l1, add_l2
 
 __all__ = [
+    "LBFGSStatus",
     "adadelta",
     "adagrad",
     "adam",
@@ -24,8 +29,11 @@ __all__ = [
     "clear_history",
     "clip_by_global_norm",
     "eval_params",
+    "lbfgs",
     "make_optimizer",
+    "minimize",
     "msgd",
+    "pytorch",
     "rmsprop",
     "sgd",
 ]

@@ -1,0 +1,148 @@
+"""The iterations of one Torch ``step(closure)``, on flat vectors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optim_jax._trees import Scalar
+from optim_jax.lbfgs.history import advance, forget
+from optim_jax.lbfgs.line_search import Found, Point, strong_wolfe
+from optim_jax.lbfgs.state import LBFGSState
+from optim_jax.lbfgs.status import LBFGSStatus, first_reason
+from optim_jax.lbfgs.vectors import Objective, dot, largest, total
+
+_MIN_CURVATURE = 1e-10
+_PYTORCH_BRACKET = 1e-9  # PyTorch's line search uses this, whatever tolerance_change is
+
+
+class Settings(NamedTuple):
+    """When to stop, how to step, and whether to follow PyTorch where it differs from Torch7."""
+
+    max_iter: int | jax.Array
+    max_eval: int | jax.Array
+    tolerance_grad: Scalar
+    tolerance_change: Scalar
+    line_search: bool
+    pytorch: bool
+
+
+class _Loop(NamedTuple):
+    x: jax.Array
+    loss: jax.Array
+    grad: jax.Array
+    iterations: jax.Array
+    evaluations: jax.Array
+    state: LBFGSState
+
+
+def iterate(
+    objective: Objective,
+    x: jax.Array,
+    loss: jax.Array,
+    grad: jax.Array,
+    state: LBFGSState,
+    rate: jax.Array,
+    settings: Settings,
+) -> tuple[jax.Array, LBFGSState]:
+    """Iterate from ``x``, where ``objective`` gave ``loss`` and ``grad``, until it must stop."""
+    size = largest if settings.pytorch else total
+    max_iter, max_eval = as_count(settings.max_iter), as_count(settings.max_eval)
+    tolerance_grad = jnp.asarray(settings.tolerance_grad, x.dtype)
+    tolerance_change = jnp.asarray(settings.tolerance_change, x.dtype)
+
+    def iteration(loop: _Loop) -> _Loop:
+        state, iterations = loop.state, loop.iterations + 1
+        s, y = state.step_length * state.direction, loop.grad - state.previous_grad
+        history, direction = advance(state.history, s, y, loop.grad, _MIN_CURVATURE)
+        step = jax.lax.cond(
+            (state.n_iter == 0) & (iterations == 1),
+            lambda: rate * jnp.minimum(1, 1 / total(loop.grad)),
+            lambda: rate,
+        )
+        slope, length = dot(loop.grad, direction), size(direction)
+        broken = jnp.isnan(slope) | ~jnp.isfinite(step * length)
+        moves = ~broken & (slope <= -tolerance_change)
+
+        def evaluate(step: jax.Array) -> Point:
+            loss, grad = objective(loop.x + step * direction)
+            return Point(step, loss.astype(x.dtype), dot(grad, direction), grad)
+
+        origin = Point(jnp.zeros_like(step), loop.loss, slope, loop.grad)
+        if settings.line_search:
+            # PyTorch leaves the first trial out of the budget.
+            budget = max_eval - loop.evaluations + int(settings.pytorch)
+            width = (_PYTORCH_BRACKET if settings.pytorch else tolerance_change) / length
+            found = strong_wolfe(evaluate, origin, step, budget, width, moves)
+        else:
+            found = _fixed_step(evaluate, origin, step, moves, iterations < max_iter)
+        taken, new_loss, _, new_grad = found.point
+        evaluations = loop.evaluations + found.evaluations
+
+        status = first_reason(
+            (broken | found.blocked, LBFGSStatus.NON_FINITE),
+            (~moves, LBFGSStatus.SMALL_SLOPE),
+            (size(new_grad) <= tolerance_grad, LBFGSStatus.CONVERGED),
+            (iterations >= max_iter, LBFGSStatus.MAX_ITER),
+            (evaluations >= max_eval, LBFGSStatus.MAX_EVAL),
+            ((taken == 0) & (step > 0) & (tolerance_change >= 0), LBFGSStatus.NO_PROGRESS),
+            (taken * length <= tolerance_change, LBFGSStatus.SMALL_STEP),
+            (jnp.abs(new_loss - loop.loss) < tolerance_change, LBFGSStatus.SMALL_CHANGE),
+        )
+        # Without a move, both originals still pair a step length with the new direction.
+        unused = step if settings.pytorch else state.step_length
+        state = state._replace(
+            status=status,
+            direction=direction,
+            step_length=jnp.where(moves | broken, taken, unused),
+            previous_grad=loop.grad,
+            previous_loss=loop.loss,
+            history=history,
+        )
+        moved = jnp.where(taken == 0, loop.x, loop.x + taken * direction)
+        return _Loop(moved, new_loss, new_grad, iterations, evaluations, state)
+
+    status = first_reason(
+        (~(jnp.isfinite(loss) & jnp.isfinite(grad).all()), LBFGSStatus.NON_FINITE),
+        (size(grad) <= tolerance_grad, LBFGSStatus.CONVERGED),
+    )
+    start = _Loop(x, loss, grad, jnp.int32(0), jnp.int32(1), state._replace(status=status))
+    end = jax.lax.while_loop(lambda loop: loop.state.status == 0, iteration, start)
+
+    # A history that overflowed would spoil every later update.
+    overflowed = ~jnp.isfinite(end.state.direction).all()
+    return end.x, end.state._replace(
+        n_iter=_add(state.n_iter, end.iterations),
+        func_evals=_add(state.func_evals, end.evaluations),
+        direction=jnp.where(overflowed, 0, end.state.direction),
+        history=forget(end.state.history, overflowed, 1.0),
+    )
+
+
+def _fixed_step(
+    evaluate: Callable[[jax.Array], Point],
+    origin: Point,
+    step: jax.Array,
+    enabled: jax.Array,
+    look: jax.Array,
+) -> Found:
+    """Take ``step``, unless the loss is evaluated there (``look``) and is not finite."""
+    evaluates = enabled & look
+    point = jax.lax.cond(evaluates, evaluate, lambda step: origin._replace(step=step), step)
+    blocked = evaluates & (~jnp.isfinite(point.value) | ~_is_finite(point.kept))
+    point = point._replace(step=jnp.where(enabled & ~blocked, step, 0))
+    return Found(point, evaluates.astype(jnp.int32), blocked)
+
+
+def _is_finite(vector: jax.Array) -> jax.Array:
+    return jnp.isfinite(total(vector))
+
+
+def as_count(limit: int | jax.Array) -> jax.Array:
+    """A limit as int32. One too large for that can never be reached, so it is lowered."""
+    return jnp.asarray(limit if isinstance(limit, jax.Array) else min(limit, 2**30), jnp.int32)
+
+
+def _add(count: jax.Array, more: jax.Array) -> jax.Array:
+    return jnp.minimum(count, jnp.iinfo(jnp.int32).max - more) + more

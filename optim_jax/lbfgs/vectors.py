@@ -1,0 +1,107 @@
+"""Parameters as one real vector, and the loss as a function of that vector."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optim_jax._trees import PyTree, path_name
+
+Objective: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+
+
+class Layout:
+    """Where each leaf of a pytree lies in a flat vector.
+
+    Leaves follow ``jax.tree.leaves``, each in row-major order, and a complex number takes two
+    neighbouring places. The vector has the widest dtype among the leaves, and at least float32.
+    """
+
+    def __init__(self, tree: PyTree) -> None:
+        self._structure: Any = jax.tree.structure(tree)
+        self._shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+        self._dtypes = []
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            dtype = jnp.result_type(leaf)
+            if not jnp.issubdtype(dtype, jnp.inexact):
+                where = f"parameter {path_name(path)!r}" if path else "the parameter array"
+                raise TypeError(f"L-BFGS needs floating-point numbers, but {where} is {dtype}")
+            self._dtypes.append(dtype)
+        self._sizes = [
+            math.prod(shape) * (2 if _is_complex(dtype) else 1)
+            for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
+        ]
+        self.size = sum(self._sizes)
+        if self.size == 0:
+            raise ValueError("L-BFGS needs at least one parameter, but there are none")
+        self.dtype = jnp.dtype("f8" if any(jnp.finfo(d).bits == 64 for d in self._dtypes) else "f4")
+
+    def flatten(self, tree: PyTree, name: str = "params") -> jax.Array:
+        """``tree`` as a vector. ``name`` is the argument that it came from, for errors."""
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+        if jax.tree.structure(tree) != self._structure or shapes != self._shapes:
+            raise ValueError(
+                f"{name} must have the structure and shapes of the parameters, "
+                f"{self._structure.unflatten(self._shapes)}, got {jax.tree.map(jnp.shape, tree)}. "
+                "L-BFGS moves all of its parameters together: to freeze some, leave them out and "
+                "let value_fn close over them"
+            )
+        parts = []
+        for leaf, dtype in zip(jax.tree.leaves(tree), self._dtypes, strict=True):
+            if _is_complex(dtype):
+                leaf = jnp.stack([jnp.real(leaf), jnp.imag(leaf)], axis=-1)
+            parts.append(jnp.asarray(leaf, self.dtype).ravel())
+        return jnp.concatenate(parts)
+
+    def unflatten(self, vector: jax.Array) -> PyTree:
+        """The pytree for ``vector``, each leaf in its own dtype."""
+        leaves = []
+        parts = jax.lax.split(vector, self._sizes)
+        for part, shape, dtype in zip(parts, self._shapes, self._dtypes, strict=True):
+            if _is_complex(dtype):
+                part = jax.lax.complex(part[0::2], part[1::2])
+            leaves.append(part.reshape(shape).astype(dtype))
+        return self._structure.unflatten(leaves)
+
+    def objective(self, fun: Callable[[PyTree], Any], name: str) -> Objective:
+        """The value and gradient of ``fun`` at a vector. The value keeps its own dtype."""
+        if not callable(fun):
+            raise TypeError(f"{name} must be a function of the parameters, got {fun!r}")
+
+        def value(vector: jax.Array) -> jax.Array:
+            return real_scalar(fun(self.unflatten(vector)), f"the result of {name}")
+
+        return jax.value_and_grad(value)
+
+
+def real_scalar(value: Any, name: str) -> jax.Array:
+    """``value`` as an array, if it is one floating-point number."""
+    if isinstance(value, float) or hasattr(value, "dtype"):
+        array = jnp.asarray(value)
+        if array.shape == () and jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        found = f"{array.dtype} of shape {array.shape}"
+    else:
+        found = type(value).__name__
+    raise TypeError(f"{name} must be one real floating-point number, the loss; got {found}")
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """``a @ b`` in the full precision of the dtype, which accelerators do not use by default."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def largest(vector: jax.Array) -> jax.Array:
+    """The largest magnitude."""
+    return jnp.max(jnp.abs(vector))
+
+
+def total(vector: jax.Array) -> jax.Array:
+    """The sum of magnitudes."""
+    return jnp.sum(jnp.abs(vector))
+
+
+def _is_complex(dtype: jnp.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
