@@ -74,7 +74,7 @@ def iterate(
             # PyTorch leaves the first trial out of the budget.
             budget = max_eval - loop.evaluations + int(settings.pytorch)
             width = (_PYTORCH_BRACKET if settings.pytorch else tolerance_change) / length
-            found = strong_wolfe(evaluate, origin, step, budget, width, moves)
+            found = strong_wolfe(evaluate, origin, step, budget, width, moves, settings.pytorch)
         else:
             found = _fixed_step(evaluate, origin, step, moves, iterations < max_iter)
         taken, new_loss, _, new_grad = found.point

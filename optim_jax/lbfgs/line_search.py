@@ -53,11 +53,13 @@ def strong_wolfe(
     max_evaluations: jax.Array,
     min_width: Scalar,
     enabled: jax.Array,
+    pytorch: bool = False,
 ) -> Found:
     """Search from ``origin``, whose step is 0 and whose slope is negative, trying ``step`` first.
 
     It ends early after ``max_evaluations`` (but makes at least one), or once the bracket is
-    narrower than ``min_width``. Unless ``enabled``, it evaluates nothing.
+    narrower than ``min_width``. Unless ``enabled``, it evaluates nothing. With ``pytorch``, it
+    lengthens steps as PyTorch does.
     """
 
     def attempt(search: _Search) -> _Search:
@@ -91,7 +93,7 @@ def strong_wolfe(
         return _Search(
             low=new_low,
             high=new_high,
-            step=jnp.where(bracketed, inside, _extrapolate(new_high, new_low)),
+            step=jnp.where(bracketed, inside, _extrapolate(new_high, new_low, pytorch)),
             evaluations=evaluations,
             bracketed=bracketed,
             low_wins_ties=search.low_wins_ties ^ (compared & improves),
@@ -121,9 +123,13 @@ def _within(step: jax.Array, shortest: jax.Array, longest: jax.Array) -> jax.Arr
     return jnp.where(jnp.isnan(step), (shortest + longest) / 2, jnp.clip(step, shortest, longest))
 
 
-def _extrapolate(before: Point, latest: Point) -> jax.Array:
-    shortest = latest.step + 0.01 * (latest.step - before.step)
-    return _within(cubic_minimum(before, latest), shortest, 10 * latest.step)
+def _extrapolate(before: Point, latest: Point, pytorch: bool) -> jax.Array:
+    step, gained = cubic_minimum(before, latest), latest.step - before.step
+    if pytorch:
+        return _within(step, latest.step + 0.01 * gained, 10 * latest.step)
+    # Where the loss is concave, the cubic's minimum lies behind. Clipping that would creep.
+    step = jnp.where(step > latest.step, step, jnp.nan)
+    return _within(step, latest.step + gained, 10 * latest.step)
 
 
 def _interpolate(low: Point, high: Point, crowded: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -40,6 +40,7 @@ def lbfgs(
     belong in ``value_fn``: a gradient changed by an earlier transformation is refused. For speed,
     ``jit`` the step and donate the state.
 
+    >>> import jax
     >>> def loss(w):
     ...     return jnp.sum((w - jnp.array([1.0, 2.0])) ** 2)
     >>> tx, w = lbfgs(line_search="strong_wolfe"), jnp.zeros(2)
