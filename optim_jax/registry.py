@@ -6,6 +6,8 @@ from typing import Any
 
 import optax
 
+from optim_jax import pytorch
+from optim_jax.lbfgs.transformation import lbfgs
 from optim_jax.optimizers.adadelta import adadelta
 from optim_jax.optimizers.adagrad import adagrad
 from optim_jax.optimizers.adam import adam
@@ -22,6 +24,15 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adamax": adamax,
     "adagrad": adagrad,
     "adadelta": adadelta,
+    "lbfgs": lbfgs,
+    "pytorch.SGD": pytorch.SGD,
+    "pytorch.Adam": pytorch.Adam,
+    "pytorch.AdamW": pytorch.AdamW,
+    "pytorch.Adamax": pytorch.Adamax,
+    "pytorch.Adagrad": pytorch.Adagrad,
+    "pytorch.Adadelta": pytorch.Adadelta,
+    "pytorch.RMSprop": pytorch.RMSprop,
+    "pytorch.LBFGS": pytorch.LBFGS,
 }
 
 

@@ -28,7 +28,9 @@ def rate_at(
     learning_rate: optax.ScalarOrSchedule, count: jax.Array, lr_decay: Scalar = 0
 ) -> jax.Array:
     """The rate after ``count`` steps: ``learning_rate / (1 + count * lr_decay)``."""
-    rate = jnp.asarray(learning_rate(count) if callable(learning_rate) else learning_rate, float)
+    # The widest integer: dividing an int32 gives float32 even when float64 is switched on.
+    value = learning_rate(count.astype(int)) if callable(learning_rate) else learning_rate
+    rate = jnp.asarray(value, float)
     if _checks.is_off(lr_decay):
         return rate
     return rate / (1 + count.astype(float) * jnp.asarray(lr_decay, float))

@@ -33,21 +33,35 @@ def adagrad(
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.1
     """
+    return adagrad_from(0.0, learning_rate, lr_decay, eps)
+
+
+def adagrad_from(
+    initial: Scalar, learning_rate: optax.ScalarOrSchedule, lr_decay: Scalar, eps: Scalar
+) -> optax.GradientTransformation:
+    """Adagrad with sums that start at ``initial``.
+
+    The state leaves ``initial`` out, so that zeroing the history brings back the start.
+    """
     _checks.rate(learning_rate=learning_rate)
     _checks.non_negative(lr_decay=lr_decay, eps=eps)
 
     def init(params: optax.Params) -> AdagradState:
         return AdagradState(zero_count(), zero_rate(), zeros(params))
 
-    def rule(g: jax.Array, s: jax.Array, *, lr: jax.Array, eps: jax.Array) -> tuple[jax.Array, ...]:
+    def rule(
+        g: jax.Array, s: jax.Array, *, lr: jax.Array, initial: jax.Array, eps: jax.Array
+    ) -> tuple[jax.Array, ...]:
         s = s + squared(g)
-        return -lr * g / (jnp.sqrt(s) + eps), s
+        return -lr * g / (jnp.sqrt(s + initial) + eps), s
 
     def update(
         grads: optax.Updates, state: AdagradState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, AdagradState]:
         lr = rate_at(learning_rate, state.count, lr_decay)
-        updates, squares = per_leaf(rule, grads, state.sum_of_squares, lr=lr, eps=never_zero(eps))
+        updates, squares = per_leaf(
+            rule, grads, state.sum_of_squares, lr=lr, initial=initial, eps=never_zero(eps)
+        )
         count = optax.safe_increment(state.count)
         return updates, AdagradState(count, lr.astype(jnp.float32), squares)
 

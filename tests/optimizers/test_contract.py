@@ -27,11 +27,21 @@ RULES = {
     "adagrad": oj.adagrad,
     "adadelta": partial(oj.adadelta, eps=1e-3),
 }
+# With their options on; tests/pytorch checks the other combinations against PyTorch.
+PYTORCH_RULES = {
+    "SGD": partial(oj.pytorch.SGD, momentum=0.9, dampening=0.1, weight_decay=0.1),
+    "Adam": partial(oj.pytorch.Adam, amsgrad=True, weight_decay=0.1),
+    "AdamW": oj.pytorch.AdamW,
+    "Adamax": partial(oj.pytorch.Adamax, weight_decay=0.1),
+    "Adagrad": partial(oj.pytorch.Adagrad, lr_decay=0.1, initial_accumulator_value=0.5),
+    "Adadelta": partial(oj.pytorch.Adadelta, eps=1e-3, weight_decay=0.1),
+    "RMSprop": partial(oj.pytorch.RMSprop, momentum=0.5, centered=True, weight_decay=0.1),
+}
 
 
-@pytest.fixture(params=RULES)
+@pytest.fixture(params=RULES | PYTORCH_RULES)
 def rule(request):
-    return RULES[request.param]
+    return (RULES | PYTORCH_RULES)[request.param]
 
 
 def tree(dtype=jnp.float32):
@@ -132,11 +142,20 @@ def test_a_cleared_state_acts_like_a_new_one_with_the_old_count(rule):
     assert_close(tx.update(params, cleared, params), tx.update(params, fresh, params))
 
 
+@pytest.mark.parametrize("rule", RULES, indirect=True)
 def test_complex_parameters_turn_with_their_phase(rule):
     tx, w, phase = rule(0.05), jnp.array([1.0, -2.0]), np.complex64(0.6 + 0.8j)
     real, _ = tx.update(w, tx.init(w), w)
     turned, _ = tx.update(phase * w, tx.init(phase * w), phase * w)
     assert_close(turned, phase * real, 1e-6)
+
+
+@pytest.mark.parametrize("rule", PYTORCH_RULES, indirect=True)
+def test_complex_parameters_are_pairs_of_reals_as_in_pytorch(rule):
+    tx, w, z = rule(0.05), jnp.array([1.0, -2.0]), jnp.array(1.0 - 2.0j)
+    pair, _ = tx.update(w, tx.init(w), w)
+    whole, _ = tx.update(z, tx.init(z), z)
+    assert_close(whole, pair[0] + 1j * pair[1], 1e-6)
 
 
 @pytest.mark.parametrize("rate", [-0.1, float("nan"), float("inf"), "0.1", None])

@@ -1,0 +1,201 @@
+"""The equations in which PyTorch differs from our own rules, and the options all of them share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import Scalar, widen
+from optim_jax.optimizers._common import (
+    bias_correction,
+    never_zero,
+    per_leaf,
+    rate_at,
+    zero_count,
+    zero_rate,
+    zeros,
+)
+from optim_jax.optimizers.adam import adam_rule
+
+
+def check_flags(**flags: Any) -> None:
+    """Require booleans: the text "false" from a configuration file would count as true."""
+    for name, value in flags.items():
+        if not isinstance(value, int | np.bool_) or value not in (0, 1):
+            raise ValueError(f"{name} must be True or False, got {value!r}")
+
+
+def check_betas(betas: Any) -> None:
+    """Require two numbers in [0, 1)."""
+    if not (isinstance(betas, tuple | list) or np.ndim(betas) == 1) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair of numbers, got {betas!r}")
+    _checks.below_one(**{"betas[0]": betas[0], "betas[1]": betas[1]})
+
+
+def as_real(x: Any) -> Any:
+    """A complex array with a last axis for its two parts, which PyTorch treats as separate."""
+    return jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x
+
+
+def with_shared_options(
+    rule: optax.GradientTransformation,
+    weight_decay: Scalar,
+    maximize: bool,
+    decoupled_rate: optax.ScalarOrSchedule | None = None,
+) -> optax.GradientTransformation:
+    """Give ``rule`` PyTorch's ``maximize``, weight decay and complex numbers, but no more state.
+
+    The decay joins the gradient, or with a ``decoupled_rate`` shrinks the weights at that rate.
+    """
+    _checks.non_negative(weight_decay=weight_decay)
+    check_flags(maximize=maximize)
+
+    def init(params: optax.Params) -> optax.OptState:
+        return rule.init(jax.tree.map(as_real, params))
+
+    def add_weights(tree: optax.Updates, factor: Scalar, params: optax.Params) -> optax.Updates:
+        return jax.tree.map(
+            lambda x, w: x + jnp.asarray(factor, x.dtype) * as_real(w).astype(x.dtype),
+            tree,
+            jax.tree.map(jnp.asarray, params),
+        )
+
+    def like_gradient(u: jax.Array, g: jax.Array) -> jax.Array:
+        whole = jax.lax.complex(u[..., 0], u[..., 1]) if jnp.iscomplexobj(g) else u
+        return whole.astype(jnp.result_type(g))
+
+    def update(
+        grads: optax.Updates, state: Any, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if params is None and _checks.known(weight_decay) != 0:
+            raise ValueError("weight_decay needs the parameters: call update(grads, state, params)")
+        decays = params is not None and not _checks.is_off(weight_decay)
+        slopes = jax.tree.map(lambda g: widen(as_real(-g if maximize else g)), grads)
+        if decays and decoupled_rate is None:
+            slopes = add_weights(slopes, weight_decay, params)
+        updates, new_state = rule.update(slopes, state)
+        if decays and decoupled_rate is not None:
+            shrink = rate_at(decoupled_rate, state.count) * jnp.asarray(weight_decay, float)
+            updates = add_weights(updates, -shrink, params)
+        return jax.tree.map(like_gradient, updates, grads), new_state
+
+    return optax.GradientTransformation(init, update)
+
+
+class AdamState(NamedTuple):
+    """State of ``Adam`` and ``AdamW``. ``max_mean_square`` is None without ``amsgrad``."""
+
+    count: jax.Array  # type: ignore[assignment]
+    last_rate: jax.Array
+    history_steps: jax.Array
+    mean: optax.Updates
+    mean_square: optax.Updates
+    max_mean_square: optax.Updates | None
+
+
+def adam(
+    lr: optax.ScalarOrSchedule, betas: tuple[Scalar, Scalar], eps: Scalar, amsgrad: bool
+) -> optax.GradientTransformation:
+    """Adam with ``eps`` added after the bias correction."""
+    _checks.rate(lr=lr)
+    _checks.non_negative(eps=eps)
+    check_betas(betas)
+    check_flags(amsgrad=amsgrad)
+    b1, b2 = betas
+
+    def init(params: optax.Params) -> AdamState:
+        slots = zeros(params), zeros(params), zeros(params) if amsgrad else None
+        return AdamState(zero_count(), zero_rate(), zero_count(), *slots)
+
+    def rule(
+        g: jax.Array, m: jax.Array, v: jax.Array, peak: jax.Array | None, **scalars: jax.Array
+    ) -> tuple[jax.Array | None, ...]:
+        step, m, v = adam_rule(g, m, v, **scalars)
+        if peak is not None:
+            peak = jnp.maximum(peak, v)
+            step = -scalars["size"] * m / (jnp.sqrt(peak) + scalars["eps"])
+        return step, m, v, peak
+
+    def update(
+        grads: optax.Updates, state: AdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, AdamState]:
+        rate = rate_at(lr, state.count)
+        k = optax.safe_increment(state.history_steps)
+        # m / (sqrt(v) / root + eps) is root * m / (sqrt(v) + root * eps).
+        root = jnp.sqrt(bias_correction(b2, k))
+        updates, *slots = per_leaf(
+            rule,
+            grads,
+            state.mean,
+            state.mean_square,
+            state.max_mean_square,
+            size=rate * root / bias_correction(b1, k),
+            gain1=1 - b1,
+            gain2=1 - b2,
+            eps=never_zero(root * jnp.asarray(eps, float)),
+        )
+        count = optax.safe_increment(state.count)
+        return updates, AdamState(count, rate.astype(jnp.float32), k, *slots)
+
+    return optax.GradientTransformation(init, update)
+
+
+class RMSpropState(NamedTuple):
+    """State of ``RMSprop``. ``mean`` is None unless centred, ``velocity`` without momentum."""
+
+    count: jax.Array  # type: ignore[assignment]
+    last_rate: jax.Array
+    mean: optax.Updates | None
+    mean_square: optax.Updates
+    velocity: optax.Updates | None
+
+
+def rmsprop(
+    lr: optax.ScalarOrSchedule, alpha: Scalar, eps: Scalar, momentum: Scalar, centered: bool
+) -> optax.GradientTransformation:
+    """RMSprop with ``eps`` outside the root, and the rate outside the momentum."""
+    _checks.rate(lr=lr)
+    _checks.up_to_one(alpha=alpha)
+    _checks.non_negative(eps=eps, momentum=momentum)
+    check_flags(centered=centered)
+
+    def init(params: optax.Params) -> RMSpropState:
+        mean = zeros(params) if centered else None
+        velocity = None if _checks.is_off(momentum) else zeros(params)
+        return RMSpropState(zero_count(), zero_rate(), mean, zeros(params), velocity)
+
+    def rule(
+        g: jax.Array,
+        m: jax.Array | None,
+        s: jax.Array,
+        b: jax.Array | None,
+        *,
+        rate: jax.Array,
+        gain: jax.Array,
+        mu: jax.Array,
+        eps: jax.Array,
+    ) -> tuple[jax.Array | None, ...]:
+        s = variance = s + gain * (g * g - s)
+        if m is not None:
+            m = m + gain * (g - m)
+            variance = jnp.maximum(s - m * m, 0)  # rounding can take it below zero
+        step = g / (jnp.sqrt(variance) + eps)
+        if b is not None:
+            step = b = mu * b + step
+        return -rate * step, m, s, b
+
+    def update(
+        grads: optax.Updates, state: RMSpropState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, RMSpropState]:
+        rate = rate_at(lr, state.count)
+        history = state.mean, state.mean_square, state.velocity
+        updates, *slots = per_leaf(
+            rule, grads, *history, rate=rate, gain=1 - alpha, mu=momentum, eps=never_zero(eps)
+        )
+        count = optax.safe_increment(state.count)
+        return updates, RMSpropState(count, rate.astype(jnp.float32), *slots)
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,65 @@
+"""Parameter groups, chosen by path."""
+
+from collections.abc import Mapping
+
+import jax
+import optax
+
+from optim_jax._trees import PyTree, leaf_names, path_name
+from optim_jax.pytorch._patterns import as_tuple, listing, matches, select
+
+
+def param_groups(
+    groups: Mapping[str | tuple[str, ...], optax.GradientTransformation],
+    default: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformation:
+    """Give each group of parameters its own optimizer.
+
+    A key of ``groups`` is a shell-style pattern over paths such as ``blocks/0/kernel``, or a tuple
+    of patterns. A module's path stands for everything below it. Each parameter joins the first
+    group that matches it, or else ``default``. ``optax.set_to_zero()`` freezes a group.
+
+    A pattern that matches nothing, a group that earlier ones leave empty, and a parameter without
+    a group are errors.
+
+    >>> from optim_jax.pytorch import SGD
+    >>> w = {"fc": {"kernel": 1.0, "bias": 1.0}}
+    >>> tx = param_groups({"*/bias": SGD(lr=0.5)}, default=SGD(lr=0.25))
+    >>> jax.tree.map(float, tx.update(w, tx.init(w), w)[0])
+    {'fc': {'bias': -0.5, 'kernel': -0.25}}
+    """
+    if not isinstance(groups, Mapping):
+        raise ValueError("groups must map patterns to optimizers, as in {'*/bias': SGD(lr=0.1)}")
+    patterns = {f"group_{i}": as_tuple("groups", key) for i, key in enumerate(groups)}
+    optimizers = dict(zip(patterns, groups.values(), strict=True))
+    if default is not None:
+        optimizers["default"] = default
+    for tx in optimizers.values():
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise ValueError(f"each group needs an optimizer, such as SGD(lr=0.1), got {tx!r}")
+
+    def label(name: str) -> str:
+        found = (key for key, group in patterns.items() if any(matches(name, p) for p in group))
+        return next(found, "default")
+
+    def labels(params: optax.Params) -> PyTree:
+        return jax.tree.map_with_path(lambda path, _: label(path_name(path)), params)
+
+    partition = optax.partition(optimizers, labels)
+
+    def init(params: optax.Params) -> optax.OptState:
+        # Frozen parameters are holes, and a pattern may still name them.
+        names = leaf_names(jax.tree.map(lambda _: 0, params, is_leaf=_is_hole))
+        for key, group in patterns.items():
+            if all(label(name) != key for name in select("groups", group, names)):
+                raise ValueError(f"earlier groups take every parameter of {listing(group)}")
+        rest = [name for name in leaf_names(params) if label(name) == "default"]
+        if rest and default is None:
+            raise ValueError(f"no group has {listing(rest)}; add a pattern or a default")
+        return partition.init(params)
+
+    return optax.GradientTransformationExtraArgs(init, partition.update)
+
+
+def _is_hole(node: PyTree) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
