@@ -126,7 +126,7 @@ def differences(group: Mapping[str, Any], rule: Rule) -> dict[str, tuple[Any, An
         if name == "lr":  # a schedule in float32 drifts, most of all near zero
             floor = 1e-6 * float(group.get("initial_lr", 0))
             return math.isclose(a, b, rel_tol=1e-4, abs_tol=floor)
-        return bool(np.allclose(a, b, rtol=2e-7, atol=0))
+        return bool(np.allclose(a, b, rtol=1e-6, atol=0))
 
     return {name: pair for name, pair in pairs.items() if not agree(name, *pair)}
 

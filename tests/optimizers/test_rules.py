@@ -132,3 +132,8 @@ def test_eval_params_looks_through_wrappers(wrap):
     params, state = descend(tx, lambda w: w["a"] ** 2 + w["b"] ** 2, start, 1)
     assert_close(params, {"a": 0.25, "b": 0.5})
     assert_close(oj.eval_params(state, params), {"a": 0.5, "b": 1.0})
+
+
+def test_optaxs_schedules_keep_float64s_precision(x64):
+    w, _ = descend(oj.sgd(optax.linear_schedule(0.1, 0.0, 3)), jnp.sum, jnp.zeros(1), 3)
+    assert_close(w, np.array([-0.2]), 1e-15)
