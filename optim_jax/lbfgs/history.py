@@ -15,6 +15,7 @@ Rows never move: a new pair overwrites the oldest. ``inv(R)`` is kept in the ord
 Dropping the oldest pair drops its row and column, and a new pair adds one column.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -26,6 +27,9 @@ from optim_jax.transforms.clipping import global_norm
 
 # `S @ y` is `S @ g - S @ previous g`, at no cost, unless `y` is this many times shorter than `g`.
 _CANCELLATION = 16
+_FEW_ROWS = 16  # up to this many, a weighted sum of rows is written out
+_LONG_ROW = 2**14  # from this length, rows not yet in use are worth skipping
+_ROW_LOOP_COST = 3  # of a row in a loop, against a row in a matrix product
 
 
 class History(NamedTuple):
@@ -41,11 +45,24 @@ class History(NamedTuple):
     next_row: jax.Array
 
 
+class Change(NamedTuple):
+    """The difference of two gradients, and its squared norm."""
+
+    y: jax.Array
+    squared: jax.Array
+
+
+def change_between(before: jax.Array, after: jax.Array) -> Change:
+    y = after - before
+    return Change(y, dot(y, y))
+
+
 def empty(capacity: int, size: int, dtype: jnp.dtype) -> History:
     """Room for ``capacity`` pairs of vectors of length ``size``."""
     return History(
         steps=jnp.zeros((capacity, size), dtype),
-        grad_changes=jnp.zeros((capacity, size), dtype),
+        # The other zero: the compiler would make two equal arrays by copying the first.
+        grad_changes=jnp.full((capacity, size), -0.0, dtype),
         inverse=jnp.zeros((capacity, capacity), dtype),
         curvatures=jnp.zeros(capacity, dtype),
         projections=jnp.zeros(capacity, dtype),
@@ -93,39 +110,97 @@ def forget(history: History, when: jax.Array, scale: Scalar) -> History:
 
 
 def advance(
-    history: History, s: jax.Array, y: jax.Array, grad: jax.Array, min_curvature: Scalar
+    history: History,
+    length: Scalar,
+    along: jax.Array,
+    change: Change,
+    grad: jax.Array,
+    min_curvature: Scalar,
 ) -> tuple[History, jax.Array]:
-    """Store the pair if ``s @ y > min_curvature``, and return the direction for ``grad``.
+    """Store ``s = length * along`` and ``y`` if ``s @ y > min_curvature``; give the next direction.
 
-    ``y`` must be ``grad`` less the gradient of the previous call, unless ``s`` is zero.
+    ``change`` holds ``y``: ``grad`` less the gradient of the previous call, unless ``s`` is zero.
     """
     capacity = len(history.steps)
-    curvature, y_norm = dot(s, y), global_norm(y).value
+    y, y_squared = change
+    curvature = length * dot(along, y)
     store = (curvature > min_curvature) & jnp.isfinite(curvature) & jnp.isfinite(1 / curvature)
 
     # A write past the end is dropped. A `cond` or `where` around the history would copy it.
     row = jnp.where(store, history.next_row, capacity)
-    steps = history.steps.at[row].set(s, mode="drop")
+    steps = history.steps.at[row].set(length * along, mode="drop")
     grad_changes = history.grad_changes.at[row].set(y, mode="drop")
     pairs = jnp.where(store, jnp.minimum(history.pairs + 1, capacity), history.pairs)
-    scale = jnp.where(store, curvature / y_norm / y_norm, history.scale)
 
-    projections = dot(steps, grad)
-    overlaps = jax.lax.cond(
-        store & (_CANCELLATION * y_norm < global_norm(grad).value),
-        lambda: dot(steps, y),
-        lambda: projections - history.projections,
+    def carefully() -> tuple[jax.Array, jax.Array]:
+        norm = global_norm(y).value
+        return dot(steps, y), curvature / norm / norm
+
+    projections = _project(steps, pairs, grad)
+    in_range = jnp.isfinite(y_squared) & (y_squared > jnp.finfo(y.dtype).tiny ** 0.5)
+    overlaps, scale = jax.lax.cond(
+        store & ~(in_range & (_CANCELLATION**2 * y_squared >= dot(grad, grad))),
+        carefully,
+        lambda: (projections - history.projections, curvature / y_squared),
     )
+    scale = jnp.where(store, scale, history.scale)
+
+    inverse = history.inverse.at[row].set(0, mode="drop")
     is_new = jnp.arange(capacity, dtype="i4") == row
-    kept = jnp.where(is_new[:, None] | is_new, 0, history.inverse)
-    column = jnp.where(is_new, 1, -dot(kept, overlaps)) / curvature
-    inverse = jnp.where(is_new, column[:, None], kept)
+    column = jnp.where(is_new, 1, -dot(inverse, overlaps)) / curvature
+    inverse = inverse.at[:, row].set(column, mode="drop")
     curvatures = jnp.where(is_new, curvature, history.curvatures)
 
     a = dot(inverse, projections)
-    q = scale * (dot(a, grad_changes) - grad)
-    direction = q - dot(dot(curvatures * a + dot(grad_changes, q), inverse), steps)
+    q = _combine(grad_changes, pairs, scale * a, -scale, grad)
+    b = dot(curvatures * a + _project(grad_changes, pairs, q), inverse)
+    direction = _combine(steps, pairs, -b, 1, q)
 
     next_row = jnp.where(store, (history.next_row + 1) % capacity, history.next_row)
     history = History(steps, grad_changes, inverse, curvatures, projections, scale, pairs, next_row)
     return history, direction
+
+
+def _project(rows: jax.Array, used: jax.Array, vector: jax.Array) -> jax.Array:
+    """``rows @ vector``, of which only the first ``used`` entries matter."""
+
+    def put(i: jax.Array, products: jax.Array) -> jax.Array:
+        return products.at[i].set(dot(rows[i], vector))
+
+    return _whole_or_by_row(
+        rows, used, lambda: dot(rows, vector), put, lambda: jnp.zeros(len(rows), rows.dtype)
+    )
+
+
+def _combine(
+    rows: jax.Array, used: jax.Array, weights: jax.Array, factor: Scalar, vector: jax.Array
+) -> jax.Array:
+    """``factor * vector + weights @ rows``, where all but the first ``used`` weights are zero."""
+
+    def whole() -> jax.Array:
+        if len(rows) > _FEW_ROWS or vector.size < _LONG_ROW:
+            return factor * vector + dot(weights, rows)
+        # Written out, the whole sum is one pass over memory.
+        return sum((weights[i] * rows[i] for i in range(len(rows))), factor * vector)
+
+    def add(i: jax.Array, partial: jax.Array) -> jax.Array:
+        return partial + weights[i] * rows[i]
+
+    return _whole_or_by_row(rows, used, whole, add, lambda: factor * vector)
+
+
+def _whole_or_by_row(
+    rows: jax.Array,
+    used: jax.Array,
+    whole: Callable[[], jax.Array],
+    include: Callable[[jax.Array, jax.Array], jax.Array],
+    start: Callable[[], jax.Array],
+) -> jax.Array:
+    """A product over all rows, or a loop over those in use while that is the cheaper way."""
+    if rows.shape[1] < _LONG_ROW:
+        return whole()
+    few = used <= len(rows) // _ROW_LOOP_COST
+    turns = jnp.where(few, used, 0)  # under `vmap` both branches run
+    return jax.lax.cond(
+        few, lambda: jax.lax.fori_loop(jnp.int32(0), turns, include, start()), whole
+    )

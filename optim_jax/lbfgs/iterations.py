@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax._trees import Scalar
-from optim_jax.lbfgs.history import advance, forget
+from optim_jax.lbfgs.history import Change, advance, change_between, forget
 from optim_jax.lbfgs.line_search import Found, Point, strong_wolfe
 from optim_jax.lbfgs.state import LBFGSState
 from optim_jax.lbfgs.status import LBFGSStatus, first_reason
-from optim_jax.lbfgs.vectors import Objective, dot, largest, total
+from optim_jax.lbfgs.vectors import Objective, dot, is_finite, largest, total
 
 _MIN_CURVATURE = 1e-10
 _PYTORCH_BRACKET = 1e-9  # PyTorch's line search uses this, whatever tolerance_change is
@@ -29,9 +29,14 @@ class Settings(NamedTuple):
 
 
 class _Loop(NamedTuple):
+    """``state`` holds the loss and gradient at ``x`` while the loop runs.
+
+    The last iteration leaves them alone, so they end as the previous ones. Carrying both gradients
+    and shifting one into the other would cost four copies an iteration.
+    """
+
     x: jax.Array
-    loss: jax.Array
-    grad: jax.Array
+    grad_change: Change
     iterations: jax.Array
     evaluations: jax.Array
     state: LBFGSState
@@ -51,17 +56,21 @@ def iterate(
     max_iter, max_eval = as_count(settings.max_iter), as_count(settings.max_eval)
     tolerance_grad = jnp.asarray(settings.tolerance_grad, x.dtype)
     tolerance_change = jnp.asarray(settings.tolerance_change, x.dtype)
+    first_step = jnp.where(state.n_iter == 0, rate * jnp.minimum(1, 1 / total(grad)), rate)
 
     def iteration(loop: _Loop) -> _Loop:
         state, iterations = loop.state, loop.iterations + 1
-        s, y = state.step_length * state.direction, loop.grad - state.previous_grad
-        history, direction = advance(state.history, s, y, loop.grad, _MIN_CURVATURE)
-        step = jax.lax.cond(
-            (state.n_iter == 0) & (iterations == 1),
-            lambda: rate * jnp.minimum(1, 1 / total(loop.grad)),
-            lambda: rate,
+        loss, grad = state.previous_loss, state.previous_grad
+        history, direction = advance(
+            state.history,
+            state.step_length,
+            state.direction,
+            loop.grad_change,
+            grad,
+            _MIN_CURVATURE,
         )
-        slope, length = dot(loop.grad, direction), size(direction)
+        step = jnp.where(iterations == 1, first_step, rate)
+        slope, length = dot(grad, direction), size(direction)
         broken = jnp.isnan(slope) | ~jnp.isfinite(step * length)
         moves = ~broken & (slope <= -tolerance_change)
 
@@ -69,7 +78,7 @@ def iterate(
             loss, grad = objective(loop.x + step * direction)
             return Point(step, loss.astype(x.dtype), dot(grad, direction), grad)
 
-        origin = Point(jnp.zeros_like(step), loop.loss, slope, loop.grad)
+        origin = Point(jnp.zeros_like(step), loss, slope, grad)
         if settings.line_search:
             # PyTorch leaves the first trial out of the budget.
             budget = max_eval - loop.evaluations + int(settings.pytorch)
@@ -83,41 +92,58 @@ def iterate(
         status = first_reason(
             (broken | found.blocked, LBFGSStatus.NON_FINITE),
             (~moves, LBFGSStatus.SMALL_SLOPE),
-            (size(new_grad) <= tolerance_grad, LBFGSStatus.CONVERGED),
+            ((found.evaluations > 0) & (size(new_grad) <= tolerance_grad), LBFGSStatus.CONVERGED),
             (iterations >= max_iter, LBFGSStatus.MAX_ITER),
             (evaluations >= max_eval, LBFGSStatus.MAX_EVAL),
             ((taken == 0) & (step > 0) & (tolerance_change >= 0), LBFGSStatus.NO_PROGRESS),
             (taken * length <= tolerance_change, LBFGSStatus.SMALL_STEP),
-            (jnp.abs(new_loss - loop.loss) < tolerance_change, LBFGSStatus.SMALL_CHANGE),
+            (jnp.abs(new_loss - loss) < tolerance_change, LBFGSStatus.SMALL_CHANGE),
         )
         # Without a move, both originals still pair a step length with the new direction.
         unused = step if settings.pytorch else state.step_length
         state = state._replace(
-            status=status,
             direction=direction,
             step_length=jnp.where(moves | broken, taken, unused),
-            previous_grad=loop.grad,
-            previous_loss=loop.loss,
             history=history,
         )
         moved = jnp.where(taken == 0, loop.x, loop.x + taken * direction)
-        return _Loop(moved, new_loss, new_grad, iterations, evaluations, state)
+        return _arrive(moved, new_loss, new_grad, iterations, evaluations, state, status)
 
     status = first_reason(
-        (~(jnp.isfinite(loss) & jnp.isfinite(grad).all()), LBFGSStatus.NON_FINITE),
+        (~(jnp.isfinite(loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
         (size(grad) <= tolerance_grad, LBFGSStatus.CONVERGED),
     )
-    start = _Loop(x, loss, grad, jnp.int32(0), jnp.int32(1), state._replace(status=status))
+    start = _arrive(x, loss, grad, jnp.int32(0), jnp.int32(1), state, status)
     end = jax.lax.while_loop(lambda loop: loop.state.status == 0, iteration, start)
 
     # A history that overflowed would spoil every later update.
-    overflowed = ~jnp.isfinite(end.state.direction).all()
+    overflowed = ~is_finite(end.state.direction)
     return end.x, end.state._replace(
         n_iter=_add(state.n_iter, end.iterations),
         func_evals=_add(state.func_evals, end.evaluations),
         direction=jnp.where(overflowed, 0, end.state.direction),
         history=forget(end.state.history, overflowed, 1.0),
     )
+
+
+def _arrive(
+    x: jax.Array,
+    loss: jax.Array,
+    grad: jax.Array,
+    iterations: jax.Array,
+    evaluations: jax.Array,
+    state: LBFGSState,
+    status: jax.Array,
+) -> _Loop:
+    grad_change = change_between(state.previous_grad, grad)
+    # Depending on the change also tells the compiler that the old gradient may be overwritten.
+    status = jnp.where(jnp.isnan(grad_change.squared), LBFGSStatus.NON_FINITE.value, status)
+    state = state._replace(
+        status=status,
+        previous_loss=jnp.where(status == 0, loss, state.previous_loss),
+        previous_grad=jnp.where(status == 0, grad, state.previous_grad),
+    )
+    return _Loop(x, grad_change, iterations, evaluations, state)
 
 
 def _fixed_step(
@@ -129,14 +155,10 @@ def _fixed_step(
 ) -> Found:
     """Take ``step``, unless the loss is evaluated there (``look``) and is not finite."""
     evaluates = enabled & look
-    point = jax.lax.cond(evaluates, evaluate, lambda step: origin._replace(step=step), step)
-    blocked = evaluates & (~jnp.isfinite(point.value) | ~_is_finite(point.kept))
+    point = jax.lax.cond(evaluates, evaluate, lambda _: jax.tree.map(jnp.zeros_like, origin), step)
+    blocked = evaluates & (~jnp.isfinite(point.value) | ~is_finite(point.kept))
     point = point._replace(step=jnp.where(enabled & ~blocked, step, 0))
     return Found(point, evaluates.astype(jnp.int32), blocked)
-
-
-def _is_finite(vector: jax.Array) -> jax.Array:
-    return jnp.isfinite(total(vector))
 
 
 def as_count(limit: int | jax.Array) -> jax.Array:

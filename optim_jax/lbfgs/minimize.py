@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
-from optim_jax.lbfgs.history import History, advance, empty, forget
+from optim_jax.lbfgs.history import Change, History, advance, change_between, empty, forget
 from optim_jax.lbfgs.iterations import as_count
 from optim_jax.lbfgs.line_search import Point, strong_wolfe
 from optim_jax.lbfgs.status import LBFGSStatus, first_reason
-from optim_jax.lbfgs.vectors import Layout, Objective, dot, largest
+from optim_jax.lbfgs.vectors import Layout, Objective, dot, is_finite, largest, total
 from optim_jax.transforms.clipping import global_norm
 
 _TOLERANCE = 1e-5
@@ -83,7 +83,7 @@ class _Place(NamedTuple):
 class _Loop(NamedTuple):
     place: _Place
     s: jax.Array
-    y: jax.Array
+    change: Change
     min_curvature: jax.Array
     history: History
     lowest_loss: jax.Array
@@ -111,34 +111,36 @@ def _solve(
 
     def iteration(loop: _Loop) -> _Loop:
         here = loop.place
-        history, direction = advance(loop.history, loop.s, loop.y, here.grad, loop.min_curvature)
+        history, direction = advance(
+            loop.history, 1, loop.s, loop.change, here.grad, loop.min_curvature
+        )
         slope = dot(here.grad, direction)
         noise = rounding * jnp.abs(here.loss)
 
         def evaluate(step: jax.Array) -> Point:
-            x = here.x + step * direction
-            loss, grad = objective(x)
-            there = _Place(x, loss.astype(x.dtype), grad)
-            rise, new_slope = there.loss - here.loss, dot(grad, direction)
+            loss, grad = objective(here.x + step * direction)
+            loss = loss.astype(x.dtype)
+            rise, new_slope = loss - here.loss, dot(grad, direction)
             # Near a minimum the loss drowns in rounding long before the gradient does. There the
             # two slopes give the rise (the approximate Wolfe conditions of Hager and Zhang, 2005).
             estimate = step * (slope + new_slope) / 2
             drowned = (jnp.abs(rise) <= noise) & (jnp.abs(estimate) <= 2 * noise)
-            return Point(step, jnp.where(drowned, estimate, rise), new_slope, there)
+            return Point(step, jnp.where(drowned, estimate, rise), new_slope, (loss, grad))
 
         zero = jnp.zeros_like(slope)
         found = strong_wolfe(
             evaluate,
-            Point(zero, zero, slope, here),
+            Point(zero, zero, slope, (here.loss, here.grad)),
             step=jnp.ones_like(slope),
             max_evaluations=jnp.minimum(_MAX_TRIALS, max_eval - loop.nfev),
             # Steps closer together than this give the same point.
             min_width=jnp.min(jnp.where(direction == 0, jnp.inf, eps * abs(here.x / direction))),
             enabled=(slope < 0) & jnp.isfinite(slope),
         )
-        there: _Place = found.point.kept
+        step = found.point.step
+        there = _Place(jnp.where(step == 0, here.x, here.x + step * direction), *found.point.kept)
         s, grad_size = there.x - here.x, largest(there.grad)
-        moved = jnp.any(s != 0)
+        moved = total(s) > 0
         gained = (there.loss < loop.lowest_loss) | (grad_size < loop.lowest_grad)
         idle = jnp.where(gained, 0, loop.idle + 1)
         nit, nfev = loop.nit + moved.astype(jnp.int32), loop.nfev + found.evaluations
@@ -154,8 +156,8 @@ def _solve(
         return _Loop(
             place=there,
             s=s,
-            y=there.grad - here.grad,
-            min_curvature=-eps * found.point.step * slope,
+            change=change_between(here.grad, there.grad),
+            min_curvature=-eps * step * slope,
             history=forget(history, ~moved, history.scale),
             lowest_loss=jnp.minimum(loop.lowest_loss, there.loss),
             lowest_grad=jnp.minimum(loop.lowest_grad, grad_size),
@@ -168,7 +170,7 @@ def _solve(
     start = _Loop(
         place=first,
         s=jnp.zeros_like(x),
-        y=jnp.zeros_like(x),
+        change=change_between(grad, grad),
         min_curvature=jnp.zeros([], x.dtype),
         # The first trial step has length 1, whatever the scale of the loss.
         history=empty(history_size, x.size, x.dtype)._replace(scale=1 / global_norm(grad).value),
@@ -178,7 +180,7 @@ def _solve(
         nit=jnp.int32(0),
         nfev=jnp.int32(1),
         status=first_reason(
-            (~(jnp.isfinite(loss) & jnp.isfinite(grad).all()), LBFGSStatus.NON_FINITE),
+            (~(jnp.isfinite(loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
             (largest(grad) <= target, LBFGSStatus.CONVERGED),
             (max_eval <= 1, LBFGSStatus.MAX_EVAL),
         ),

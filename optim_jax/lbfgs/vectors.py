@@ -103,5 +103,10 @@ def total(vector: jax.Array) -> jax.Array:
     return jnp.sum(jnp.abs(vector))
 
 
+def is_finite(vector: jax.Array) -> jax.Array:
+    """Whether the sum of magnitudes is finite, which is much faster to find than ``all``."""
+    return jnp.isfinite(total(vector))
+
+
 def _is_complex(dtype: jnp.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
