@@ -13,12 +13,27 @@ from optim_jax.optimizers.rmsprop import rmsprop
 from optim_jax.optimizers.sgd import sgd
 from optim_jax.optimizers.states import clear_history, eval_params
 from optim_jax.registry import make_optimizer
+from optim_jax.training import hooks, metrics
+from optim_jax.training.engine import Engine
+from optim_jax.training.events import Replace, Trace
+from optim_jax.training.guard import NonFiniteError
+from optim_jax.training.run import Run
+from optim_jax.training.state import TrainState
+from optim_jax.training.step import make_train_step
+from optim_jax.training.store import CheckpointError
 from optim_jax.transforms.clipping import clip_by_global_norm
 from optim_jax.transforms.noise import add_gradient_noise
 from optim_jax.transforms.penalties import add_l1, add_l2
 
 __all__ = [
+    "CheckpointError",
+    "Engine",
     "LBFGSStatus",
+    "NonFiniteError",
+    "Replace",
+    "Run",
+    "Trace",
+    "TrainState",
     "adadelta",
     "adagrad",
     "adam",
@@ -29,8 +44,11 @@ __all__ = [
     "clear_history",
     "clip_by_global_norm",
     "eval_params",
+    "hooks",
     "lbfgs",
     "make_optimizer",
+    "make_train_step",
+    "metrics",
     "minimize",
     "msgd",
     "pytorch",

@@ -1,0 +1,61 @@
+"""From a Flax NNX module to a pure function of plain dicts, which cross ``jit`` far faster."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from optim_jax._trees import PyTree
+
+
+def as_function(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
+    """Split ``model`` into ``forward``, ``params`` and ``model_state``, as ``Engine`` takes them.
+
+    ``forward(params, inputs, *, key=None, training=False)`` calls the model, with its dropout
+    drawn from ``key``. ``model_state`` is None unless the model has more than weights, such as
+    batch statistics; then ``forward`` also takes ``model_state=`` and returns
+    ``(output, model_state)``. ``nnx.update(model, params)`` puts trained weights back.
+
+    >>> forward, params, _ = as_function(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+    >>> sorted(params), forward(params, jnp.ones((5, 3))).shape
+    (['bias', 'kernel'], (5, 2))
+    """
+    graph, *states = nnx.split(nnx.clone(model), nnx.Param, nnx.RngState, ...)
+    weights, _, rest = states
+
+    def stateful(
+        params: PyTree,
+        inputs: Any,
+        *,
+        model_state: PyTree,
+        key: jax.Array | None = None,
+        training: bool = False,
+    ) -> tuple[Any, PyTree]:
+        module = nnx.merge(graph, *states, copy=True)
+        nnx.update(module, params)
+        if model_state is not None:
+            nnx.update(module, model_state)
+        (module.train if training else module.eval)()
+        if key is not None:
+            _reseed(module, key)
+        output = module(inputs)
+        return output, nnx.to_pure_dict(nnx.state(module, nnx.Not((nnx.Param, nnx.RngState))))
+
+    def stateless(
+        params: PyTree, inputs: Any, *, key: jax.Array | None = None, training: bool = False
+    ) -> Any:
+        return stateful(params, inputs, model_state=None, key=key, training=training)[0]
+
+    model_state = nnx.to_pure_dict(rest) or None
+    return stateless if model_state is None else stateful, nnx.to_pure_dict(weights), model_state
+
+
+def _reseed(module: nnx.Module, key: jax.Array) -> None:
+    """Start each of the module's random streams afresh, from its own part of ``key``."""
+    streams = (node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream))
+    for i, stream in enumerate(streams):
+        shape = stream.key.get_value().shape
+        stream.key.set_value(jax.random.split(jax.random.fold_in(key, i), shape))
+        stream.count.set_value(jnp.zeros(shape, jnp.uint32))

@@ -1,0 +1,243 @@
+"""The training and evaluation loop, with torchnet's ten hooks."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import PyTree
+from optim_jax.training.events import TracedHook, check_event
+from optim_jax.training.feed import Batches, Feed
+from optim_jax.training.run import Run
+from optim_jax.training.state import TrainState
+from optim_jax.training.step import TrainStep, make_train_step
+from optim_jax.training.totals import Totals
+
+
+class Hooks(Protocol):
+    """A set of hooks that registers itself, as those in ``optim_jax.hooks`` do."""
+
+    def attach(self, engine: "Engine") -> None: ...
+
+
+class _Handler(NamedTuple):
+    order: int
+    hook: Callable[[Run], Any]
+    every: int
+    training: bool | None
+
+
+class Engine:
+    """Trains and evaluates any model with any Optax optimizer.
+
+    Training fires ``start``; for each epoch ``start_epoch``; for each batch ``sample``,
+    ``forward``, ``forward_criterion``, ``backward_criterion``, ``backward`` and ``update``; then
+    ``end_epoch``; and at last ``end``. Evaluation fires ``start``, ``sample``, ``forward``,
+    ``forward_criterion`` and ``end``. The four events from ``forward`` to ``backward`` happen
+    inside the jitted step and take pure functions, through :meth:`trace`. The others take ordinary
+    Python, through :meth:`on`.
+
+    Args:
+        fn: The loss function or, with ``criterion=``, the model.
+        optimizer: Any Optax optimizer.
+        hooks: Ready-made hooks from ``optim_jax.hooks``.
+        **options: Any other argument of :func:`make_train_step`.
+
+    >>> import optim_jax as oj
+    >>> engine = Engine(lambda w, x: (w - x) ** 2, oj.sgd(0.25))
+    >>> @engine.on("end_epoch")
+    ... def report(run):
+    ...     print(run.epoch, run.history[-1]["loss"])
+    >>> run = engine.train(0.0, [4.0, 4.0], epochs=2)
+    1 10.0
+    2 0.625
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        optimizer: optax.GradientTransformation,
+        *,
+        hooks: Iterable[Hooks] = (),
+        **options: Any,
+    ) -> None:
+        self._handlers: dict[str, list[_Handler]] = defaultdict(list)
+        given: Mapping[str, Iterable[TracedHook]] = options.pop("traced_hooks", None) or {}
+        self._traced = {event: tuple(functions) for event, functions in given.items()}
+        self._build = lambda: make_train_step(fn, optimizer, traced_hooks=self._traced, **options)
+        self.step: TrainStep = self._build()
+        for hook in hooks:
+            if not hasattr(hook, "attach"):
+                raise TypeError(f"{hook!r} has no attach(engine); a function goes to engine.on")
+            hook.attach(self)
+
+    def on(
+        self,
+        event: str,
+        hook: Callable[[Run], Any] | None = None,
+        *,
+        every: int = 1,
+        training: bool | None = None,
+        order: int = 0,
+    ) -> Any:
+        """Call ``hook(run)``, which is ordinary Python, at ``event``. Also works as a decorator.
+
+        Args:
+            event: ``start``, ``start_epoch``, ``sample``, ``update``, ``end_epoch`` or ``end``.
+            hook: A function of the :class:`Run`.
+            every: Call it only for each n-th epoch or batch.
+            training: True or False to call it only in training or only in evaluation.
+            order: Hooks run from low to high, and otherwise as they were registered.
+        """
+        check_event(event, traced=False)
+        _checks.counting(every=every)
+        if every != 1 and event in ("start", "end"):
+            raise ValueError(f"{event!r} happens once, so every={every} has no meaning")
+        if hook is None:
+            return lambda hook: self.on(event, hook, every=every, training=training, order=order)
+        self._handlers[event].append(_Handler(order, hook, every, training))
+        self._handlers[event].sort(key=lambda handler: handler.order)
+        return hook
+
+    def trace(self, event: str, hook: TracedHook | None = None) -> Any:
+        """Compile the pure function ``hook(trace)`` into the step. Also works as a decorator.
+
+        Its Python runs only while the step is traced. It takes a :class:`Trace` and returns None,
+        a dict of metrics, or ``Replace(value)`` to swap the event's value: the model's output at
+        ``forward``, the loss at ``forward_criterion``, the loss's gradient for the output at
+        ``backward_criterion``, and its gradient for the weights at ``backward``.
+        """
+        check_event(event, traced=True)
+        if hook is None:
+            return lambda hook: self.trace(event, hook)
+        self._traced = self._traced | {event: (*self._traced.get(event, ()), hook)}
+        self.step = self._build()
+        return hook
+
+    def train(
+        self,
+        start: optax.Params | TrainState,
+        batches: Batches,
+        *,
+        epochs: int = 1,
+        batches_per_epoch: int | None = None,
+        valid: Iterable[PyTree] | None = None,
+        model_state: PyTree = None,
+        seed: int | jax.Array = 0,
+    ) -> Run:
+        """Train up to the end of epoch number ``epochs``, and return the finished :class:`Run`.
+
+        Args:
+            start: Initial weights, or a state to carry on from. It is copied.
+            batches: An iterable that is gone through once for each epoch, or a function from the
+                epoch's number to such an iterable.
+            epochs: The number of the last epoch, counted from the state's first.
+            batches_per_epoch: Ends an epoch after this many batches. An iterable then carries on
+                across epochs, so it may be an endless sampler.
+            valid: Batches to evaluate after each epoch.
+            model_state: The model's initial state, such as batch statistics.
+            seed: The source of dropout and noise.
+        """
+        _checks.counting(epochs=epochs)
+        if isinstance(start, TrainState):
+            state = jax.tree.map(jnp.copy, start)
+            if (done := _position(state)[0] - 1) >= epochs:
+                raise ValueError(f"epochs={epochs}, but the state has finished {done} already")
+        else:
+            state = self.step.init(start, model_state=model_state, seed=seed)
+        run = Run(True, state, Totals(), epochs)
+        run.epoch, run.step, run.batches = _position(state)
+        with run.cleanup:
+            self._fire("start", run)
+            feed = Feed(batches, batches_per_epoch, run.step if run.restored else 0)
+            first = _position(run.state)[0]
+            for epoch in range(first, epochs + 1):
+                if run.stopped:
+                    break
+                run.epoch = epoch
+                self._train_epoch(run, feed, valid)
+            self.step.check(run.state)
+            self._fire("end", run)
+        return run
+
+    def evaluate(
+        self,
+        weights: optax.Params | TrainState,
+        batches: Iterable[PyTree],
+        *,
+        model_state: PyTree = None,
+    ) -> dict[str, Any]:
+        """The mean loss and metrics over ``batches``. Of a state, the ``eval_params`` are used."""
+        state: Any = weights if isinstance(weights, TrainState) else None
+        run = Run(False, state, Totals())
+        if state is not None:
+            run.epoch, run.step, _ = _position(state)
+            weights, model_state = self.step._eval_variables(state)
+        run.total_batches = len(batches) if isinstance(batches, Sized) else None
+        position = jnp.int32(run.epoch), jnp.int32(run.step)
+        with run.cleanup:
+            self._fire("start", run)
+            for run.batch in batches:
+                self._fire("sample", run, run.batches + 1)
+                if run.stopped:
+                    break
+                run.metrics = self.step._evaluate(weights, model_state, position, run.batch)
+                run.totals.add(run.metrics)
+                run.batches += 1
+            if not run.batches and not run.stopped:
+                raise ValueError(f"there is nothing to evaluate{_ONE_PASS}")
+            result = run.totals.result()
+            result.pop("skipped", None)
+            run.history.append(result)
+            self._fire("end", run)
+        return result
+
+    def _train_epoch(self, run: Run, feed: Feed, valid: Iterable[PyTree] | None) -> None:
+        batches, run.total_batches = feed.epoch(run.epoch, run.batches)
+        if run.batches == 0:
+            self._fire("start_epoch", run, run.epoch)
+        if run.stopped:
+            return
+        began = time.perf_counter() - run.seconds
+        for run.batch in batches:
+            self._fire("sample", run, run.step + 1)
+            if run.stopped:
+                return
+            run.state, run.metrics = self.step(run.state, run.batch)
+            run.totals.add(run.metrics)
+            run.step += 1
+            run.batches += 1
+            run.seconds = time.perf_counter() - began
+            self._fire("update", run, run.step)
+            if run.stopped:
+                return
+        if not run.batches:
+            raise ValueError(f"epoch {run.epoch} has no batches{_ONE_PASS}")
+
+        self.step.check(run.state)
+        record = {"epoch": run.epoch, "step": run.step, **run.totals.result()}
+        seconds = time.perf_counter() - began
+        if valid is not None:
+            record |= {f"valid_{name}": x for name, x in self.evaluate(run.state, valid).items()}
+        record["seconds"], record["seconds_per_batch"] = seconds, seconds / run.batches
+        record["examples_per_second"] = record.get("examples", 0) / seconds
+        run.history.append(record)
+        run.state, run.totals, run.batches, run.seconds = run.state.next_epoch(), Totals(), 0, 0.0
+        self._fire("end_epoch", run, run.epoch)
+
+    def _fire(self, event: str, run: Run, count: int = 0) -> None:
+        for handler in self._handlers[event]:
+            if count % handler.every == 0 and handler.training in (None, run.training):
+                handler.hook(run)
+
+
+_ONE_PASS = " (an iterator or generator is used up after one pass: pass a list)"
+
+
+def _position(state: TrainState) -> tuple[int, int, int]:
+    return int(state.epoch), int(state.step), int(state.batch)

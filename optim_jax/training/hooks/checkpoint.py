@@ -1,0 +1,179 @@
+"""The hook that saves a run and resumes it."""
+
+import contextlib
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import leaf_names
+from optim_jax.training.engine import Engine
+from optim_jax.training.run import Run
+from optim_jax.training.store import CheckpointError, Snapshot, Store
+
+
+class Checkpoint:
+    """Save the run from time to time and at its end. On Ctrl-C or SIGTERM, save and stop.
+
+    A resumed run ends with the same weights as an unbroken one, if its batches come in the same
+    order each time. Weights that are not finite are never saved.
+
+    Args:
+        directory: Holds a numbered folder for each save. One run at a time can use it.
+        resume: True to carry on from the last checkpoint, if there is one, or a checkpoint's
+            number. Without it, a folder that has checkpoints is refused.
+        every_seconds: The time between saves.
+        every_steps: The steps between saves, instead of the time.
+        keep: How many checkpoints to keep.
+        metadata: JSON data to store in each one.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        resume: bool | int = False,
+        every_seconds: float = 60.0,
+        every_steps: int | None = None,
+        keep: int = 3,
+        metadata: dict[str, Any] | None = None,
+    ) -> None:
+        _checks.counting(keep=keep, every_steps=1 if every_steps is None else every_steps)
+        _checks.positive(every_seconds=every_seconds)
+        self._store, self._resume = Store(directory, keep), resume
+        self._every_seconds, self._every_steps = every_seconds, every_steps
+        self._metadata = json.loads(json.dumps(metadata or {}))
+
+    def attach(self, engine: Engine) -> None:
+        self._engine = engine
+        # Restore before any other hook looks, and save after all have had their say.
+        engine.on("start", self._start, training=True, order=-100)
+        engine.on("update", self._save_if_due, order=100)
+        engine.on("end", self._save, training=True, order=100)
+
+    def _start(self, run: Run) -> None:
+        run.cleanup.enter_context(locked(self._store.directory))
+        run.cleanup.enter_context(_stop_on_signals(run))
+        self._saved_at = time.monotonic()
+        if self._resume is False:
+            if self._store.numbers():
+                raise CheckpointError(
+                    f"{self._store.directory} has checkpoints: pass resume=True, or another folder"
+                )
+        elif self._resume is not True:
+            self._restore(run, self._store.load(self._resume))
+        elif self._store.numbers():
+            self._restore(run, self._store.load())
+        else:
+            run.restored = run.step == 0  # the logs of a run that died before its first save go
+
+    def _restore(self, run: Run, snapshot: Snapshot) -> None:
+        data, variables = snapshot.data, self._engine.step._eval_variables(run.state)
+        run.state = snapshot.fill("state", run.state)
+        if data["has_best"]:
+            run.best_params, run.best_model_state = snapshot.fill("best", variables)
+        run.epoch, run.step, run.batches = data["epoch"], data["step"], data["batches"]
+        run.history, run.seconds, run.restored = data["history"], data["seconds"], True
+        run.totals.load(data["totals"])
+
+    def _save_if_due(self, run: Run) -> None:
+        if self._every_steps is None:
+            due = time.monotonic() - self._saved_at >= self._every_seconds
+        else:
+            due = run.step % self._every_steps == 0
+        if due and not run.stopped:
+            self._save(run)
+
+    def _save(self, run: Run) -> None:
+        self._engine.step.check(run.state)
+        state = run.state
+        for name, w in zip(leaf_names(state.params), jax.tree.leaves(state.params), strict=True):
+            if not jnp.isfinite(w).all():
+                raise CheckpointError(
+                    f"step {run.step}: the value of {name or 'the parameters'} is not finite, so "
+                    "nothing was saved. Earlier checkpoints are intact"
+                )
+        trees: dict[str, Any] = {"state": state}
+        if run.best_params is not None:
+            trees["best"] = run.best_params, run.best_model_state
+        weights = self._engine.step.eval_params(state)
+        if not jax.tree.all(jax.tree.map(jnp.array_equal, weights, state.params)):
+            trees["weights"] = weights
+        data = {
+            "epoch": run.epoch,
+            "step": run.step,
+            "batches": run.batches,
+            "seconds": run.seconds,
+            "history": json.loads(json.dumps(run.history, default=lambda array: array.tolist())),
+            "totals": run.totals.dump(),
+            "has_best": run.best_params is not None,
+            "metadata": self._metadata,
+        }
+        self._store.save(trees, data)
+        self._saved_at = time.monotonic()
+
+
+def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.Params:
+    """The ``eval_params`` of the last checkpoint in ``directory``, to use or start a new run from.
+
+    ``like`` gives their structure, shapes and dtypes. Any difference is an error that names it.
+    """
+    return weights_of(Store(directory).load()).fill("params", like)
+
+
+def weights_of(checkpoint: Snapshot) -> Snapshot:
+    """A checkpoint's ``eval_params`` as ``params``. They are stored apart only if they differ."""
+    arrays = checkpoint.arrays
+    source = "weights" if any(p.split("/")[0] == "weights" for p in arrays) else "state/params"
+    weights = {
+        "params" + path.removeprefix(source): array
+        for path, array in arrays.items()
+        if f"{path}/".startswith(f"{source}/")
+    }
+    return Snapshot(weights, checkpoint.data)
+
+
+@contextlib.contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Hold ``directory`` for this run. The system lets go of it when the process dies."""
+    import filelock
+
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(directory / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise CheckpointError(f"another run is using {directory}") from None
+    with lock:
+        yield
+
+
+@contextlib.contextmanager
+def _stop_on_signals(run: Run) -> Iterator[None]:
+    """Turn the first Ctrl-C or SIGTERM into a stop. A second one acts as it did before."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.getsignal(number) for number in numbers}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def stop(number: int, frame: Any) -> None:
+        restore()
+        run.stop(signal.Signals(number).name)
+
+    for number in previous:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        restore()

@@ -1,0 +1,92 @@
+"""Hooks that write each epoch's metrics to files."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from optim_jax.training.engine import Engine
+from optim_jax.training.run import Run
+
+
+class JsonLines:
+    """Write each epoch's record of ``run.history`` as a line of JSON. NaN becomes null.
+
+    A run that carries on from a checkpoint or a state replaces the lines of the epochs that it
+    repeats. A new run refuses a file that has lines, unless ``overwrite`` is set.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        self._path, self._overwrite = Path(path), overwrite
+
+    def attach(self, engine: Engine) -> None:
+        engine.on("start", self._start, training=True)
+        engine.on("end_epoch", self._append, order=1)  # after hooks that add to the record
+
+    def _start(self, run: Run) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        text = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
+        if run.restored:
+            replace_text(self._path, "".join(map(_line, run.history)))
+        elif run.step:
+            lines = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
+            replace_text(self._path, "".join(x for x in lines if json.loads(x)["step"] <= run.step))
+        elif text and not self._overwrite:
+            raise FileExistsError(f"{self._path} has another run's metrics; see overwrite=")
+        else:
+            replace_text(self._path, "")
+
+    def _append(self, run: Run) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(_line(run.history[-1]))
+
+
+class TensorBoard:
+    """Log each epoch's numbers for TensorBoard, against the step. Needs the extra of that name."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        try:
+            import tensorboardX
+        except ImportError as error:
+            raise ModuleNotFoundError(
+                'TensorBoard logs need an extra: pip install ".[tensorboard]" in the checkout'
+            ) from error
+        # A Path, made absolute, is never taken for a cloud address.
+        path = str(Path(directory).resolve())
+        self._open = lambda step: tensorboardX.SummaryWriter(path, purge_step=step + 1)
+
+    def attach(self, engine: Engine) -> None:
+        engine.on("start", self._start, training=True)
+        engine.on("end_epoch", self._write, order=1)
+
+    def _start(self, run: Run) -> None:
+        self._writer = run.cleanup.enter_context(self._open(run.step))
+
+    def _write(self, run: Run) -> None:
+        for name, value in run.history[-1].items():
+            if isinstance(value, int | float) and name != "step":
+                self._writer.add_scalar(name, value, run.step)
+        self._writer.flush()
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write ``path`` so that a crash leaves either the old text or the new."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def to_json(value: Any) -> Any:
+    """``value`` with lists for arrays, and None for the numbers that JSON does not have."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(to_json(record)) + "\n"

@@ -1,0 +1,211 @@
+"""The user's model and criterion, evaluated and differentiated with the traced hooks in place."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax._trees import PyTree, widen
+from optim_jax.training.events import TRACED_EVENTS, Replace, Trace, TracedHook, check_event
+from optim_jax.training.metrics import Metric, Tally
+from optim_jax.training.totals import over_batch
+
+_OFFERED = ("key", "model_state", "training")
+_REPORTED = ("loss", "penalty", "grad_norm", "learning_rate", "skipped", "examples", "epoch")
+
+
+class Outcome(NamedTuple):
+    """What a batch gave. ``metrics`` holds the user's, and ``examples``."""
+
+    loss: jax.Array
+    metrics: dict[str, Any]
+    model_state: PyTree
+
+
+class Objective:
+    """``make_train_step`` documents the arguments."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        criterion: Callable[[Any, Any], Any] | None,
+        metrics: Mapping[str, Metric],
+        hooks: Mapping[str, Sequence[TracedHook]],
+        compute_dtype: jax.typing.DTypeLike | None,
+    ) -> None:
+        for event in hooks:
+            check_event(event, traced=True)
+        if metrics and criterion is None:
+            raise ValueError("metrics need a criterion; a loss function returns (loss, metrics)")
+        if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
+            raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype!r}")
+        self.fn, self.criterion, self.metrics, self.hooks = fn, criterion, metrics, hooks
+        self.compute_dtype = compute_dtype
+        self.keywords = _wanted_keywords(fn)
+        self.replaces_gradients = False  # known once the step has been traced
+
+    def evaluate(self, trace: Trace, model_state: PyTree, key: jax.Array) -> Outcome:
+        """The forward pass and the criterion."""
+        output, (model_state, metrics) = self._forward(trace, model_state, key)
+        loss, metrics = self._criterion(dataclasses.replace(trace, output=output), metrics)
+        return Outcome(loss, metrics, model_state)
+
+    def differentiate(
+        self,
+        trace: Trace,
+        model_state: PyTree,
+        key: jax.Array,
+        trainable: optax.Params,
+        with_frozen: Callable[[optax.Params], optax.Params],
+    ) -> tuple[Outcome, optax.Updates]:
+        """As :meth:`evaluate`, with the gradient for ``trainable``.
+
+        The model and the criterion are differentiated apart, which exposes the gradient between
+        them to hooks and costs nothing once compiled.
+        """
+
+        def forward(trainable: optax.Params) -> tuple[PyTree, Any]:
+            at = dataclasses.replace(trace, params=with_frozen(trainable))
+            return self._forward(at, model_state, key)
+
+        def criterion(output: PyTree, trainable: optax.Params) -> tuple[jax.Array, Any]:
+            at = dataclasses.replace(trace, output=output, params=with_frozen(trainable))
+            return self._criterion(at, metrics)
+
+        output, backward, (new_model_state, metrics) = jax.vjp(forward, trainable, has_aux=True)
+        (loss, metrics), (output_grad, direct) = jax.value_and_grad(
+            criterion, argnums=(0, 1), has_aux=True, allow_int=True
+        )(output, trainable)
+
+        trace = dataclasses.replace(trace, output=output, loss=loss, output_grad=output_grad)
+        trace, metrics = self._fire("backward_criterion", trace, metrics)
+        (grads,) = backward(trace.output_grad)
+        if self.hooks.get("forward_criterion"):  # such a hook may add a term in the weights
+            grads = optax.tree.add(grads, direct)
+        # For complex weights JAX's gradient is the conjugate of the direction of ascent.
+        trace = dataclasses.replace(trace, grads=jax.tree.map(jnp.conj, grads))
+        trace, metrics = self._fire("backward", trace, metrics)
+        return Outcome(loss, metrics, new_model_state), trace.grads
+
+    def _forward(self, trace: Trace, model_state: PyTree, key: jax.Array) -> tuple[PyTree, Any]:
+        inputs = trace.batch if self.criterion is None else _unpack(trace.batch)[0]
+        offered = {"key": key, "model_state": model_state, "training": trace.training}
+        output = self.fn(
+            self._narrow(trace.params),
+            self._narrow(inputs),
+            **{name: offered[name] for name in self.keywords},
+        )
+        if "model_state" in self.keywords:
+            if not (isinstance(output, tuple) and len(output) == 2):
+                raise TypeError("a function that takes model_state returns (result, model_state)")
+            output, new = output
+            model_state = jax.tree.map(lambda n, old: n.astype(old.dtype), new, model_state)
+        metrics: dict[str, Any] = {}
+        if self.criterion is None:
+            output, metrics = _loss_and_metrics(output)
+        if self.compute_dtype is not None:
+            output = _map_floats(widen, output)
+        trace, metrics = self._fire("forward", dataclasses.replace(trace, output=output), metrics)
+        return trace.output, (model_state, metrics)
+
+    def _criterion(self, trace: Trace, metrics: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
+        losses, weights, counted = trace.output, None, trace.batch
+        if self.criterion is not None:
+            _, targets, weights = _unpack(trace.batch)
+            losses, reported = _loss_and_metrics(self.criterion(trace.output, targets))
+            measured = {
+                name: over_batch(metric(trace.output, targets), weights)
+                for name, metric in self.metrics.items()
+            }
+            metrics = _merge(_merge(metrics, reported), measured)
+            counted = targets, trace.output
+        trace = dataclasses.replace(trace, loss=over_batch(losses, weights))
+        trace, metrics = self._fire("forward_criterion", trace, metrics)
+        rows = next((len(x) for x in jax.tree.leaves(counted) if jnp.ndim(x)), 1)
+        examples = jnp.float32(rows) if weights is None else weights.sum(dtype=jnp.float32)
+        return trace.loss, metrics | {"examples": examples}
+
+    def _fire(
+        self, event: str, trace: Trace, metrics: dict[str, Any]
+    ) -> tuple[Trace, dict[str, Any]]:
+        field = TRACED_EVENTS[event]
+        for hook in self.hooks.get(event, ()):
+            result = hook(trace)
+            if isinstance(result, Replace):
+                value = _same_kind(event, result.value, getattr(trace, field))
+                trace, result = dataclasses.replace(trace, **{field: value}), result.metrics
+                self.replaces_gradients |= event.startswith("backward")
+            if result is not None and not isinstance(result, Mapping):
+                raise TypeError(
+                    f"a {event!r} hook returns None, a dict of metrics or Replace({field}), "
+                    f"not {type(result).__name__}"
+                )
+            metrics = _merge(metrics, _reported(result or {}))
+        return trace, metrics
+
+    def _narrow(self, tree: PyTree) -> PyTree:
+        if self.compute_dtype is None:
+            return tree
+        return _map_floats(lambda x: jnp.asarray(x, self.compute_dtype), tree)
+
+
+def _wanted_keywords(fn: Callable[..., Any]) -> list[str]:
+    """The offered keywords that ``fn`` names, less those that a ``partial`` has fixed."""
+    extra = list(inspect.signature(fn).parameters.values())[2:]
+    for parameter in extra:
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.name not in _OFFERED and parameter.default is parameter.empty and not variadic:
+            raise TypeError(
+                f"the function needs {parameter.name!r}, but is called with the parameters, the "
+                f"batch, and by name whichever it has of {', '.join(_OFFERED)}"
+            )
+    return [
+        p.name for p in extra if p.name in _OFFERED and p.name not in getattr(fn, "keywords", ())
+    ]
+
+
+def _unpack(batch: PyTree) -> tuple[PyTree, PyTree, jax.Array | None]:
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        raise TypeError(
+            "with a criterion, a batch is (inputs, targets) or (inputs, targets, weights), "
+            f"not this {type(batch).__name__}"
+        )
+    return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+
+
+def _loss_and_metrics(result: Any) -> tuple[jax.Array, dict[str, Any]]:
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(metrics, Mapping) or not jax.tree_util.all_leaves([loss]):
+        raise TypeError("a loss function returns the loss, or (loss, a dict of metrics)")
+    return loss, _merge({}, _reported(metrics))
+
+
+def _reported(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: over_batch(value, None) if isinstance(value, Tally) else value
+        for name, value in metrics.items()
+    }
+
+
+def _merge(metrics: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    for name in more:
+        if name in metrics or name in _REPORTED:
+            raise ValueError(f"the metric {name!r} is already reported: give it another name")
+    return {**metrics, **more}
+
+
+def _same_kind(event: str, new: PyTree, old: PyTree) -> PyTree:
+    shapes = [jax.tree.map(jnp.shape, tree) for tree in (new, old)]
+    if event != "forward" and shapes[0] != shapes[1]:
+        raise ValueError(f"a {event!r} hook put shape {shapes[0]} in the place of {shapes[1]}")
+    return new if event == "forward" else optax.tree.cast_like(new, old)
+
+
+def _map_floats(fn: Callable[[Any], jax.Array], tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x: fn(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x, tree
+    )

@@ -1,0 +1,55 @@
+"""Everything that one training step hands to the next."""
+
+from typing import NamedTuple
+
+import jax
+import optax
+
+from optim_jax._trees import PyTree
+
+
+class Accumulated(NamedTuple):
+    """The summed gradients of the batches since the last update."""
+
+    batches: jax.Array
+    grads: optax.Updates
+
+
+class Fault(NamedTuple):
+    """The first non-finite step, or 0, and what was not finite (see ``guard.diagnose``)."""
+
+    step: jax.Array
+    culprit: jax.Array
+
+
+class TrainState(NamedTuple):
+    """A run's whole state, as a pytree of plain arrays. ``make_train_step(...).init`` builds it.
+
+    Attributes:
+        params: The weights at which gradients are taken. Evaluate and save
+            ``step.eval_params(state)``, which differs under look-ahead and with many workers.
+        opt_state: The optimizer's state. Frozen parameters have none.
+        model_state: What the model carries besides weights, such as batch statistics.
+        key: Raw data of the key from which each step's dropout and noise are derived.
+        step: Batches taken so far, skipped ones included.
+        epoch: The current epoch, from 1. It anneals the noise.
+        batch: Batches taken in this epoch.
+        skipped: Batches left out because their loss or gradient was not finite.
+        accumulated: Gradients that wait for an update, if the step accumulates.
+        fault: The first non-finite step.
+    """
+
+    params: optax.Params
+    opt_state: optax.OptState
+    model_state: PyTree
+    key: jax.Array
+    step: jax.Array
+    epoch: jax.Array
+    batch: jax.Array
+    skipped: jax.Array
+    accumulated: Accumulated | None
+    fault: Fault
+
+    def next_epoch(self) -> "TrainState":
+        """The state at the start of the next epoch. ``Engine`` calls this for you."""
+        return self._replace(epoch=self.epoch + 1, batch=self.batch * 0)

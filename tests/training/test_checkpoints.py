@@ -1,0 +1,144 @@
+import itertools
+import json
+import os
+import resource
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_jax as oj
+from optim_jax.training.store import Store
+from tests.helpers import assert_close
+
+PARAMS = {"w": jnp.ones(3), "half": jnp.ones(2, jnp.bfloat16), "empty": jnp.zeros(0)}
+
+
+def loss(p, x, key):
+    return jnp.sum((p["w"] * jax.random.uniform(key, (3,)) - x) ** 2) + p["half"].sum()
+
+
+def shuffled(epoch):
+    return list(np.random.default_rng(epoch).permutation(10).astype("f4"))
+
+
+def engine_with(*hooks, stop_at=None):
+    # Optax's noise puts a typed random key into the state.
+    tx = optax.chain(optax.add_noise(0.1, 0.5, key=jax.random.key(0)), oj.msgd(0.01, momentum=0.5))
+    engine = oj.Engine(loss, tx, noise=0.1, accumulate=2, hooks=[oj.hooks.KeepBest("loss"), *hooks])
+    engine.on("update", lambda run: run.step == stop_at and run.stop())
+    return engine
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_run_stopped_in_mid_epoch_ends_as_an_unbroken_one(tmp_path, monkeypatch, endless):
+    def train(engine, epochs):
+        source = map(np.float32, itertools.count()) if endless else shuffled
+        return engine.train(PARAMS, source, epochs=epochs, batches_per_epoch=10)
+
+    monkeypatch.chdir(tmp_path)
+    whole, seen = train(engine_with(), 3), []
+    engine = engine_with(oj.hooks.Checkpoint("relative", resume=True), stop_at=15)
+    engine.on("sample", lambda run: seen.append(run.batch))
+    engine.on("start_epoch", lambda run: seen.append("epoch"))
+    assert train(engine, 2).step == 15
+    assert train(engine, 2).step == 20
+    assert train(engine, 2).step == 20  # saves the same step again
+    run = train(engine, 3)
+
+    assert_close((run.state.params, run.best_params), (whole.state.params, whole.best_params))
+    assert_close(oj.hooks.load_params("relative", PARAMS), engine.step.eval_params(whole.state))
+    assert_close([r["loss"] for r in run.history], [r["loss"] for r in whole.history], rtol=1e-6)
+    epochs = [range(10 * e, 10 * e + 10) if endless else shuffled(e + 1) for e in range(3)]
+    assert seen == [x for batches in epochs for x in ["epoch", *batches]]
+    assert Store("relative").numbers() == [2, 3, 4]
+
+
+def simple(directory, params=None, batches=(1.0,) * 4, epochs=1, **options):
+    hook = oj.hooks.Checkpoint(directory, **options)
+    engine = oj.Engine(lambda p, x: x * p["w"].sum(), oj.sgd(2.0), nonfinite="skip", hooks=[hook])
+    return engine.train(params or {"w": jnp.zeros(3)}, list(batches), epochs=epochs)
+
+
+@pytest.mark.parametrize("part", ["arrays", "header"])
+def test_a_flipped_bit_is_detected_and_the_previous_checkpoint_offered(tmp_path, part):
+    params = {"w": jnp.array(np.random.default_rng(0).normal(size=20_000), "f4")}
+    simple(tmp_path, params, every_steps=3)
+    files = [path for path in (tmp_path / "2" / part).rglob("*") if path.is_file()]
+    victim = max(files, key=lambda path: path.stat().st_size)
+    data = bytearray(victim.read_bytes())
+    data[len(data) // 2 if part == "arrays" else data.index(b'"step": 4') + 8] ^= 1
+    victim.write_bytes(data)
+    with pytest.raises(oj.CheckpointError, match=r"2 is damaged.*Checkpoint 1 is sound"):
+        simple(tmp_path, params, resume=True)
+    assert_close(simple(tmp_path, params, resume=1).state.params["w"], params["w"] - 8, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"w": np.zeros(4, "f4")}, r"params/w is float32\[3\] in the checkpoint, but float32\[4\]"),
+        ({"w": np.zeros(3, "f2")}, r"params/w .* but float16"),
+        ({"w": np.zeros(3, "f4"), "v": 1.0}, "has no .*params/v"),
+    ],
+)
+def test_another_shape_or_dtype_is_named(tmp_path, params, message):
+    simple(tmp_path)
+    with pytest.raises(oj.CheckpointError, match=message):
+        simple(tmp_path, params, resume=True)
+    with pytest.raises(oj.CheckpointError, match=message):
+        oj.hooks.load_params(tmp_path, params)
+
+
+def test_a_full_disk_gives_a_short_error_and_spares_the_previous_checkpoint(tmp_path):
+    params = {"w": jnp.array(np.random.default_rng(0).normal(size=500_000), "f4")}
+    simple(tmp_path, params, keep=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(oj.CheckpointError, match=r"could not save.*File too large") as caught:
+            simple(tmp_path, params, keep=1, resume=True, epochs=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(str(caught.value)) < 200 + len(str(tmp_path))
+    assert Store(tmp_path).load().data["step"] == 4
+    assert simple(tmp_path, params, keep=1, resume=True, epochs=2).step == 8
+
+
+def test_weights_that_overflow_never_push_out_a_good_checkpoint(tmp_path):
+    with pytest.raises(oj.CheckpointError, match="step 2: the value of w is not finite"):
+        simple(tmp_path, {"w": jnp.ones(1) * 2.5}, [1.0, 3e38, 1.0, 1.0, 1.0], every_steps=1)
+    assert oj.hooks.load_params(tmp_path, {"w": jnp.zeros(1)})["w"] == 0.5
+
+
+def test_a_folder_is_neither_overwritten_nor_shared(tmp_path):
+    simple(tmp_path)
+    with pytest.raises(oj.CheckpointError, match="resume=True"):
+        simple(tmp_path)
+    with pytest.raises(oj.CheckpointError, match=r"no checkpoint 7; it holds \[1\]"):
+        simple(tmp_path, resume=7)
+    engine = engine_with(oj.hooks.Checkpoint(tmp_path / "busy"))
+    engine.on("start", lambda run: simple(tmp_path / "busy", resume=True))
+    with pytest.raises(oj.CheckpointError, match="another run is using"):
+        engine.train(PARAMS, shuffled)
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    simple(tmp_path)
+    path = tmp_path / "1" / "header" / "metadata"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(oj.CheckpointError, match="upgrade optim-jax"):
+        simple(tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(tmp_path, number):
+    before = signal.getsignal(number)
+    engine = engine_with(oj.hooks.Checkpoint(tmp_path))
+    engine.on("update", lambda run: run.step == 3 and os.kill(os.getpid(), number))
+    assert engine.train(PARAMS, shuffled).stopped == number.name
+    assert Store(tmp_path).load().data["step"] == 3
+    assert signal.getsignal(number) == before
