@@ -1,0 +1,65 @@
+"""``optim-jax train``."""
+
+import argparse
+import shlex
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from optim_jax.cli.parsing import parse
+from optim_jax.text.examples import log
+from optim_jax.text.fit import Fitted, Interrupted, fit
+from optim_jax.text.folder import read_record, stored_settings
+from optim_jax.text.settings import PRESETS, Settings, preset
+
+
+def run(arguments: Sequence[str]) -> int:
+    began = time.monotonic()
+    settings = parse(Settings, "train", arguments, _defaults(arguments))
+    try:
+        fitted = fit(settings, began)
+    except Interrupted as stop:
+        folder = shlex.quote(str(stop.folder))
+        log.info("Saved and stopped. To go on: optim-jax train --out %s --resume", folder)
+        return 128 + stop.number
+    summary, folder = fitted.summary, shlex.quote(str(fitted.folder))
+    if summary["stopped"]:
+        print(f"Stopped early: {summary['stopped']}")
+    if summary["skipped_steps"]:
+        log.warning("skipped %d step(s) that were not finite", summary["skipped_steps"])
+    for name, key in (("Validation", "valid_accuracy"), ("Test", "test_accuracy")):
+        if summary[key] is not None:
+            print(f"{name} accuracy: {summary[key]:.2%}")
+    _show_predictions(fitted)
+    print(f"Saved in {fitted.folder}. To use it: optim-jax predict {folder}")
+    return 0
+
+
+def _defaults(arguments: Sequence[str]) -> Settings:
+    """What the options are laid over: the settings of the run to resume, or else a preset."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--preset", choices=PRESETS, default="default")
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--from-checkpoint", "--from_checkpoint")
+    try:
+        early, _ = parser.parse_known_args(arguments)
+    except argparse.ArgumentError:
+        return Settings()  # the full parser words the error
+    if (early.resume or early.from_checkpoint) and early.out and (record := read_record(early.out)):
+        return stored_settings(record)
+    return preset(early.preset)
+
+
+def _show_predictions(fitted: Fitted) -> None:
+    examples = fitted.task.valid.examples
+    examples = examples[:: max(len(examples) // 5, 1)][:5]
+    if examples:
+        print("\nSome validation rows:")
+    guesses = fitted.classifier.top([example.text for example in examples], 1)
+    for example, [(label, probability)] in zip(examples, guesses, strict=True):
+        text = "".join(c if c.isprintable() else " " for c in example.text[:91])
+        verdict = "" if label in example.labels else f", labelled {', '.join(example.labels)}"
+        print(f"  {text if len(text) <= 90 else text[:87] + '...'}")
+        print(f"    -> {label} ({probability:.0%}{verdict})")
+    print()

@@ -1,0 +1,79 @@
+"""Packed batches of a corpus, in few enough shapes to compile once or twice."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from optim_jax.models.packing import Capacity, Packed, pack_flat, pad, size_of
+from optim_jax.text.vocabulary import Corpus
+
+_PROBES = 100
+
+
+class Batcher:
+    """Makes ``(packed, label ids, weights)`` batches. Spare rows have weight 0.
+
+    A batch's shape depends only on the corpus and the batch itself. A resumed run therefore sees
+    the shapes, and so the rounding, of an unbroken one.
+    """
+
+    def __init__(
+        self, corpus: Corpus, labels: np.ndarray, size: int, width: int, seed: int
+    ) -> None:
+        self._corpus, self._labels, self._width, self._seed = corpus, labels, width, seed
+        self.size = min(size, len(labels))
+        rng = np.random.default_rng(0)
+        probes = [
+            size_of(self._pack(rng.choice(len(labels), self.size, replace=False)))
+            for _ in range(min(_PROBES, 2 * len(self) - 1))
+        ]
+        # The usual capacity is one that hardly any batch exceeds. Where lengths vary widely, its
+        # half, quarter and so on are used too, each if a tenth of the batches fit no smaller one.
+        sizes = np.array(probes)[:, 1:]
+        self._usual = np.maximum(sizes.mean(0) + 4 * sizes.std(0), sizes.max(0))
+        counts = Counter(self._level(probe) for probe in probes)
+        self._lower = sorted(level for level, n in counts.items() if 10 * n >= len(probes))
+
+    def __len__(self) -> int:
+        return -(-len(self._labels) // self.size)
+
+    def epoch(self, number: int) -> Sequence[Any]:
+        """All rows, in an order that depends only on the seed and ``number``."""
+        return _Epoch(
+            self, np.random.default_rng([self._seed, number]).permutation(len(self._labels))
+        )
+
+    def batch(self, rows: np.ndarray) -> tuple[Packed, np.ndarray, np.ndarray]:
+        packed = self._pack(rows)
+        needed = self._level(size_of(packed))
+        level = next((level for level in self._lower if level >= needed), max(needed, 0))
+        labels = np.full((self.size, self._labels.shape[1]), -1, np.int32)
+        labels[: len(rows)] = self._labels[rows]
+        weights = (np.arange(self.size) < len(rows)).astype(np.float32)
+        return pad(packed, self._capacity(level)), labels, weights
+
+    def _pack(self, rows: np.ndarray) -> Packed:
+        return pack_flat(*self._corpus.take(rows), self._width)
+
+    def _level(self, size: Capacity) -> int:
+        return int(np.ceil(np.log2(np.max(size[1:] / self._usual))))
+
+    def _capacity(self, level: int) -> Capacity:
+        words, chunks = (8 * np.ceil(self._usual * 2.0**level / 8)).astype(int).tolist()
+        return Capacity(self.size, words, chunks)
+
+
+class _Epoch(Sequence[Any]):
+    """Packs a batch only when it is asked for, so that resuming skips the earlier ones for free."""
+
+    def __init__(self, batcher: Batcher, order: np.ndarray) -> None:
+        self._batcher, self._order = batcher, order
+
+    def __len__(self) -> int:
+        return len(self._batcher)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(len(self))[index] * self._batcher.size
+        return self._batcher.batch(self._order[start : start + self._batcher.size])

@@ -1,0 +1,154 @@
+"""A trained text classifier: loading, saving and predicting."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from optim_jax import _checks
+from optim_jax._trees import PyTree
+from optim_jax.models import TextCNN, as_function
+from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
+from optim_jax.text.examples import MAX_TEXT_CHARACTERS, InputError, log
+from optim_jax.text.settings import Model
+from optim_jax.text.vocabulary import Corpus, Vocabulary
+from optim_jax.training.hooks.checkpoint import weights_of
+from optim_jax.training.store import Store
+
+BATCH = 256
+MAX_PARAMETERS = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Classifier:
+    """A trained model with its vocabulary and labels. Get one from :meth:`load`.
+
+    Attributes:
+        labels: The labels, in the order of the columns of :meth:`probabilities`.
+    """
+
+    labels: list[str]
+    vocabulary: Vocabulary
+    model: Model
+    max_tokens: int
+    params: PyTree = None
+
+    @classmethod
+    def load(cls, run: str | os.PathLike[str]) -> "Classifier":
+        """The model that ``optim-jax train`` wrote, or an unfinished run's last checkpoint."""
+        model, checkpoints = Store(Path(run) / "model"), Store(Path(run) / "checkpoints")
+        if model.numbers():
+            snapshot = model.load()
+            empty = cls._from_description(snapshot.data)
+        elif (Path(run) / "run.json").exists() and checkpoints.numbers():
+            snapshot = weights_of(checkpoints.load())
+            empty = cls._from_description(snapshot.data["metadata"])
+            log.warning(
+                "%s is unfinished; using its weights at step %d", run, snapshot.data["step"]
+            )
+        else:
+            raise InputError(f"{run} has no trained model: give the folder that train wrote")
+        return dataclasses.replace(empty, params=snapshot.fill("params", empty._network[1]))
+
+    def predict(self, texts: Iterable[str]) -> list[str]:
+        """The likeliest label of each text."""
+        return [self.labels[i] for scores in self._scores(texts) for i in scores.argmax(1)]
+
+    def probabilities(self, texts: Iterable[str]) -> np.ndarray:
+        """An array with a row for each text and a column for each of ``labels``."""
+        return np.exp(np.concatenate([np.empty((0, len(self.labels)), "f4"), *self._scores(texts)]))
+
+    def top(self, texts: Iterable[str], k: int = 3) -> list[list[tuple[str, float]]]:
+        """Each text's ``k`` likeliest labels with their probabilities, the likeliest first."""
+        _checks.counting(k=k)
+        return [
+            [(self.labels[i], float(np.exp(row[i]))) for i in np.argsort(-row, kind="stable")[:k]]
+            for scores in self._scores(texts)
+            for row in scores
+        ]
+
+    def __repr__(self) -> str:
+        return f"Classifier({len(self.labels)} labels, {len(self.vocabulary.words)} words)"
+
+    @classmethod
+    def _from_description(cls, data: dict[str, Any]) -> "Classifier":
+        return cls(
+            data["labels"], Vocabulary(data["words"]), Model(**data["model"]), data["max_tokens"]
+        )
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "labels": self.labels,
+            "words": self.vocabulary.words,
+            "model": dataclasses.asdict(self.model),
+            "max_tokens": self.max_tokens,
+        }
+
+    def _save(self, run: Path) -> None:
+        Store(run / "model").save({"params": self.params}, self._describe())
+
+    def _module(self, key: jax.Array) -> TextCNN:
+        sizes = dataclasses.asdict(self.model)
+        return TextCNN(len(self.vocabulary), len(self.labels), **sizes, rngs=nnx.Rngs(key))
+
+    @functools.cached_property
+    def _network(self) -> tuple[Callable[..., jax.Array], PyTree]:
+        """The pure model and the shapes of its weights, without the cost of drawing any."""
+        abstract = nnx.eval_shape(lambda: self._module(jax.random.key(0)))
+        forward, shapes, _ = as_function(abstract)
+        if (size := sum(x.size for x in jax.tree.leaves(shapes))) > MAX_PARAMETERS:
+            raise InputError(
+                f"the model would have {size:,} weights; the limit is {MAX_PARAMETERS:,}"
+            )
+        return forward, shapes
+
+    @functools.cached_property
+    def _forward(self) -> Callable[..., jax.Array]:
+        forward, _ = self._network
+        return jax.jit(lambda params, packed: forward(params, packed, key=jax.random.key(0)))
+
+    def _encode(self, source: object, texts: Sequence[str]) -> Corpus:
+        corpus = self.vocabulary.encode(texts, self.max_tokens)
+        if corpus.cut:
+            log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, self.max_tokens)
+        return corpus
+
+    def _scores(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """Log-probabilities, a batch at a time."""
+        if isinstance(texts, str):
+            raise TypeError("give a list of texts, not one text: predict([text])")
+        texts = list(texts)
+        for i, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise TypeError(f"texts[{i}] is {text!r}, not a string")
+            if len(text) > MAX_TEXT_CHARACTERS:
+                raise InputError(f"texts[{i}] has over {MAX_TEXT_CHARACTERS:,} characters")
+        earlier, count = jnp.zeros((0, len(self.labels))), 0
+        for start in range(0, len(texts), BATCH):
+            part = texts[start : start + BATCH]
+            corpus = self._encode("input", part)
+            packed = pack_flat(corpus.tokens, np.diff(corpus.starts), self.model.width)
+            scores = self._forward(self.params, pad(packed, self._capacity(size_of(packed))))
+            yield np.asarray(earlier)[:count]  # one behind, so the device works while we tokenize
+            earlier, count = scores, len(part)
+        yield np.asarray(earlier)[:count]
+
+    @functools.cached_property
+    def _capacities(self) -> list[Capacity]:
+        return []
+
+    def _capacity(self, size: Capacity) -> Capacity:
+        """A shape that is compiled already, unless all are too small or far too large."""
+        for capacity in sorted(self._capacities):
+            if all(n <= room <= 4 * max(n, 64) for n, room in zip(size, capacity, strict=True)):
+                return capacity
+        rows = 64 if size.rows <= 64 else BATCH
+        self._capacities.append(Capacity(rows, *(64 * -(-5 * n // 256) for n in size[1:])))
+        return self._capacities[-1]

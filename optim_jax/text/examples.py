@@ -1,0 +1,55 @@
+"""Labelled texts, and the limits on them."""
+
+import logging
+import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple
+
+log = logging.getLogger("optim_jax")
+
+MAX_FILE_BYTES = 2**30
+MAX_TEXT_CHARACTERS = 1_000_000
+MAX_LABEL_CHARACTERS = 200
+MAX_LABELS = 10_000
+MAX_VOCABULARY = 2_000_000
+
+
+class InputError(ValueError):
+    """A mistake in the user's files or options. The message says where, and what to do."""
+
+
+class Example(NamedTuple):
+    """A text with its right labels, and the line on which it starts."""
+
+    text: str
+    labels: tuple[str, ...]
+    line: int = 0
+
+
+def example(path: str, line: int, text: str, labels: list[str]) -> Example:
+    """A checked example, with each label's white space and accents in one spelling."""
+    where = f"{path}, line {line}"
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"{where}: the text has over {MAX_TEXT_CHARACTERS:,} characters")
+    labels = [clean for label in labels if (clean := clean_label(label))]
+    if not labels:
+        raise InputError(f"{where}: the label is empty")
+    for label in labels:
+        if len(label) > MAX_LABEL_CHARACTERS:
+            raise InputError(
+                f"{where}: the label has over {MAX_LABEL_CHARACTERS} characters. Is it the text? "
+                "Name the columns with --text-column and --label-column"
+            )
+        if not label.isprintable() and any(unicodedata.category(c) == "Cc" for c in label):
+            raise InputError(f"{where}: the label {label!r} has a control character")
+    return Example(text, tuple(dict.fromkeys(labels)), line)
+
+
+def clean_label(label: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(label.split()))
+
+
+def some(items: list[str], show: Callable[[str], str] = repr) -> str:
+    """The first few of ``items``, for a message."""
+    more = f" and {len(items) - 5:,} more" if len(items) > 5 else ""
+    return ", ".join(show(item[:60]) for item in items[:5]) + more

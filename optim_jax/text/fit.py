@@ -1,0 +1,147 @@
+"""A whole training run, from settings to a finished run folder."""
+
+import dataclasses
+import signal
+import statistics
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from optim_jax.text import folder as folders
+from optim_jax.text.classifier import Classifier
+from optim_jax.text.curves import draw_curves
+from optim_jax.text.examples import InputError, log
+from optim_jax.text.optimizer import build_optimizer
+from optim_jax.text.scoring import score
+from optim_jax.text.settings import Settings
+from optim_jax.text.task import Task
+from optim_jax.training import hooks
+from optim_jax.training.engine import Hooks
+from optim_jax.training.run import Run
+from optim_jax.training.store import Store
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, and a checkpoint was saved."""
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self.folder, self.number = folder, number
+
+
+class Fitted(NamedTuple):
+    folder: Path
+    task: Task
+    classifier: Classifier
+    summary: dict[str, Any]
+
+
+def fit(settings: Settings, began: float | None = None) -> Fitted:
+    """Train as ``settings`` say. ``began`` is when the clock started, by ``time.monotonic``."""
+    began = time.monotonic() if began is None else began
+    build_optimizer(settings, 1)  # mistakes in the options show before any file is read
+    task = Task(settings, _stored_classifier(settings))
+    recipe = settings.training
+    # Everything that can be refused is, before --overwrite removes anything.
+    engine = task.engine(_selection(task))
+    state = engine.step.init(task.initial_params(recipe.seed), seed=recipe.seed)
+    if settings.output.tensorboard:
+        hooks.TensorBoard(".")  # fails without the extra
+
+    with folders.claim(settings, task.fingerprint()) as folder:
+        for hook in _records(task, folder):
+            hook.attach(engine)
+        log.info(
+            "%s training and %s validation rows, %d labels, %s words, on %s. Run folder: %s",
+            f"{len(task.train.examples):,}",
+            f"{len(task.valid.examples):,}",
+            len(task.classifier.labels),
+            f"{len(task.classifier.vocabulary.words):,}",
+            describe_device(),
+            folder,
+        )
+        run = engine.train(
+            state, task.batches.epoch, epochs=recipe.epochs, valid=task.valid_batches
+        )
+        if run.stopped in ("SIGINT", "SIGTERM"):
+            raise Interrupted(folder, signal.Signals[run.stopped])
+        params = engine.step.eval_params(run.state) if run.best_params is None else run.best_params
+        classifier = dataclasses.replace(task.classifier, params=params)
+        classifier._save(folder)
+        summary = _summarize(task, run, classifier)
+        draw_curves(run.history, folder / "curves.png")
+        summary["wall_seconds"] = time.monotonic() - began
+        folders.write_summary(folder, summary)
+    return Fitted(folder, task, classifier, summary)
+
+
+def describe_device() -> str:
+    device = jax.devices()[0]
+    return (
+        "CPU" if device.platform == "cpu" else f"{device.platform.upper()} ({device.device_kind})"
+    )
+
+
+def _stored_classifier(settings: Settings) -> Classifier | None:
+    output = settings.output
+    if folders.check_claim(settings) is not None and output.out is not None:
+        store = Store(output.out / "checkpoints")
+        if store.numbers() or output.from_checkpoint is not None:
+            data = store.load(output.from_checkpoint).data
+            if data["epoch"] > settings.training.epochs:
+                raise InputError(f"the run has reached epoch {data['epoch']}; --epochs is less")
+            log.info("resuming after step %d, in epoch %d", data["step"], data["epoch"])
+            return Classifier._from_description(data["metadata"])
+    if output.resume:
+        log.warning("%s has no checkpoint yet, so the run starts from its beginning", output.out)
+    return None
+
+
+def _selection(task: Task) -> list[Hooks]:
+    recipe = task.settings.training
+    if recipe.patience is None and not recipe.keep_best:
+        return []
+    if task.valid_batches is None:
+        raise InputError("--patience and --keep-best need validation rows")
+    chosen: list[Hooks] = [hooks.KeepBest("valid_accuracy")]
+    if recipe.patience is not None:
+        chosen.append(hooks.EarlyStopping("valid_accuracy", patience=recipe.patience))
+    return chosen
+
+
+def _records(task: Task, folder: Path) -> list[Hooks]:
+    output = task.settings.output
+    checkpoint = hooks.Checkpoint(
+        folder / "checkpoints",
+        resume=output.resume if output.from_checkpoint is None else output.from_checkpoint,
+        every_seconds=30,
+        every_steps=output.checkpoint_every,
+        metadata=task.classifier._describe() | {"settings": folders.lasting(task.settings)},
+    )
+    records: list[Hooks] = [checkpoint, hooks.JsonLines(folder / "metrics.jsonl"), hooks.Progress()]
+    if output.tensorboard:
+        records.append(hooks.TensorBoard(folder / "tensorboard"))
+    return records
+
+
+def _summarize(task: Task, run: Run, classifier: Classifier) -> dict[str, Any]:
+    valid: list[Any] = [record.get("valid_accuracy") for record in run.history]
+    speeds = [record["examples_per_second"] for record in run.history]
+    return {
+        "train_examples": task.rows_read,
+        "valid_examples": len(task.valid.examples),
+        "test_examples": len(task.test.examples) if task.test else 0,
+        "labels": classifier.labels,
+        "words": len(classifier.vocabulary.words),
+        "parameters": sum(w.size for w in jax.tree.leaves(classifier.params)),
+        "device": describe_device(),
+        "epochs": len(run.history),
+        "steps": run.step,
+        "skipped_steps": sum(record["skipped"] for record in run.history),
+        "stopped": run.stopped,
+        "valid_accuracy": valid[-1] if run.best_params is None else max(valid),
+        "test_accuracy": task.test and score(classifier, *task.test[1:])["accuracy"],
+        # The first epoch includes compilation.
+        "examples_per_second": statistics.median(speeds[1:] or speeds),
+    }

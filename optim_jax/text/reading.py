@@ -1,0 +1,119 @@
+"""From a file to examples: decoding, telling the format, and the line-based formats."""
+
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from optim_jax.text.columns import choose_columns
+from optim_jax.text.examples import MAX_FILE_BYTES, Example, InputError, example, log
+from optim_jax.text.settings import FileOptions
+from optim_jax.text.tables import read_table
+
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)", re.IGNORECASE)
+_NOT_TEXT = {".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip", ".bz2", ".xz"}
+
+
+def read_examples(path: Path, options: FileOptions, known: Collection[str] = ()) -> list[Example]:
+    """Read a labelled file. ``known`` are the training labels, which help to tell the columns."""
+    text = _decode(path, options.encoding)
+    head = [line for _, line in itertools.islice(_lines(text), 20)]
+    if not head:
+        raise InputError(f"{path} is empty")
+    if re.match(r'\[\s*(\{\s*"|\{?$)', head[0]):
+        raise InputError(f"{path} is one JSON array; save it as JSON Lines, an object on each line")
+    if _most(head, re.compile(r'^\{\s*"')) or path.suffix.lower() in (".jsonl", ".ndjson"):
+        examples = _read_json_lines(str(path), text, options)
+    elif _most(head, _FASTTEXT_LABEL):
+        examples = _read_fasttext(str(path), text)
+    else:
+        examples = read_table(path, text, options, known)
+    if not examples:
+        raise InputError(f"{path} has no rows below its header")
+    return examples
+
+
+def undecodable(where: object, encoding: str) -> InputError:
+    return InputError(
+        f"{where}: this is not {encoding} text. Name its encoding with --encoding, such as cp1252, "
+        "latin-1 or utf-16"
+    )
+
+
+def _decode(path: Path, encoding: str) -> str:
+    if path.suffix.lower() in _NOT_TEXT:
+        raise InputError(f"{path} is not a text file; unpack it, or save it as CSV")
+    too_large = InputError(f"{path} is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise too_large
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
+    if len(data) > MAX_FILE_BYTES:
+        raise too_large
+    try:
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise undecodable(f"{path}, line {line}", encoding) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise undecodable(f"{path}, line {line}", encoding)
+    return text.removeprefix("\ufeff")
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line := line.strip():
+            yield number, line
+
+
+def _most(lines: list[str], pattern: re.Pattern[str]) -> bool:
+    return 2 * sum(bool(pattern.search(line)) for line in lines) >= len(lines)
+
+
+def _read_fasttext(path: str, text: str) -> list[Example]:
+    log.info("%s: fastText lines", path)
+    examples = []
+    for number, line in _lines(text):
+        if not (labels := _FASTTEXT_LABEL.findall(line)):
+            raise InputError(f"{path}, line {number}: there is no __label__, as other lines have")
+        examples.append(example(path, number, _FASTTEXT_LABEL.sub("", line).strip(), labels))
+    return examples
+
+
+def _read_json_lines(path: str, text: str, options: FileOptions) -> list[Example]:
+    records = [(number, _json_object(path, number, line)) for number, line in _lines(text)]
+    keys = list(dict.fromkeys(key for _, record in records[:100] for key in record))
+    sample = [[str(record.get(key, "")) for key in keys] for _, record in records[:2000]]
+    text_key, label_key = (keys[i] for i in choose_columns(path, keys, sample, options, ()))
+    log.info("%s: text from the key %r, labels from %r", path, text_key, label_key)
+
+    examples = []
+    for number, record in records:
+        for key in (text_key, label_key):
+            if record.get(key) is None:
+                raise InputError(f"{path}, line {number}: {key!r} is missing or null")
+        labels = record[label_key] if isinstance(record[label_key], list) else [record[label_key]]
+        values = [json.dumps(x) if isinstance(x, bool) else x for x in (record[text_key], *labels)]
+        if not all(isinstance(x, str) and not re.search("[\ud800-\udfff]", x) for x in values):
+            raise InputError(
+                f"{path}, line {number}: {text_key!r} must be text, and {label_key!r} a label or a "
+                "list of labels"
+            )
+        examples.append(example(path, number, values[0], values[1:]))
+    return examples
+
+
+def _json_object(path: str, number: int, line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line, parse_int=str, parse_float=str)  # numbers stay as typed
+    except (json.JSONDecodeError, RecursionError) as error:
+        cause = getattr(error, "msg", "nested too deeply")
+        raise InputError(f"{path}, line {number}: this is not JSON ({cause})") from None
+    if not isinstance(record, dict):
+        raise InputError(f"{path}, line {number}: each line must be a JSON object")
+    return {key.strip().casefold(): value for key, value in record.items()}

@@ -1,0 +1,244 @@
+"""Every setting of a training run. The docstrings of the fields are the command's help."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from optim_jax import _checks
+from optim_jax.text.examples import MAX_VOCABULARY, InputError
+
+Preset = Literal["default", "original"]
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """How to read the files. Usually none of this is needed."""
+
+    encoding: str = "utf-8"
+    """The files' encoding, such as cp1252 or utf-16."""
+    text_column: str | None = None
+    """The text's column or JSON key: a name, or a number from 1."""
+    label_column: str | None = None
+    """The same for the label."""
+    separator: str | None = None
+    """The character between columns, or 'tab'."""
+    header: Literal["auto", "yes", "no"] = "auto"
+    """Whether the first row names the columns."""
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, UnicodeError):
+            raise InputError(f"--encoding {self.encoding!r} is not a text encoding") from None
+        if self.separator not in (None, "tab", "\\t") and (
+            len(self.separator or "") != 1 or self.separator in ('"', "\n", "\r")
+        ):
+            raise InputError(f"--separator takes one character or 'tab', got {self.separator!r}")
+
+
+@dataclass(frozen=True)
+class Data:
+    """Labelled texts: CSV, TSV, fastText or JSON Lines."""
+
+    train: Path | None = None
+    """Training data. Without it: docstrings of Python's standard library."""
+    valid: Path | None = None
+    """Validation data. Without it, a share of the training rows is held out."""
+    test: Path | None = None
+    """Test data, scored once at the end."""
+    valid_fraction: float = 0.1
+    """The share to hold out; 0 trains on every row."""
+    max_tokens: int = 1000
+    """Texts are cut after this many tokens."""
+    max_vocabulary: int = 100_000
+    """Keep this many words, the most frequent."""
+    vectors: Path | None = None
+    """Initial word vectors (GloVe or word2vec text). They set --embedding."""
+
+    def __post_init__(self) -> None:
+        _checks.below_one(valid_fraction=self.valid_fraction)
+        _checks.counting(max_tokens=self.max_tokens, max_vocabulary=self.max_vocabulary)
+        if self.max_vocabulary > MAX_VOCABULARY:
+            raise InputError(f"max_vocabulary must be at most {MAX_VOCABULARY:,}")
+
+
+@dataclass(frozen=True)
+class Model:
+    """The network."""
+
+    embedding: int = 100
+    """Size of a word's vector."""
+    projection: int = 200
+    """Size of the layer before the convolution."""
+    filters: int = 1000
+    """Number of convolution filters."""
+    width: int = 2
+    """Tokens in a convolution window."""
+    hidden: int = 1000
+    """Size of the layer after the pooling."""
+    embedding_scale: float = 0.1
+    """Standard deviation of the initial word vectors."""
+    dropout: float = 0.3
+    """Dropout on word vectors and pooled features."""
+    word_dropout: float = 0.1
+    """Share of words hidden in training."""
+
+    def __post_init__(self) -> None:
+        _checks.counting(**{k: v for k, v in vars(self).items() if k in SIZES})
+
+
+SIZES = ("embedding", "projection", "filters", "width", "hidden")
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """The optimizer. What is not given takes its default."""
+
+    optimizer: str = "adam"
+    """sgd, rmsprop, adam, adamax, adagrad, adadelta, lbfgs, optim.sgd, or pytorch.NAME."""
+    learning_rate: float | None = None
+    """The highest rate of the schedule."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """cosine warms up and then falls to zero."""
+    warmup: float = 0.05
+    """Share of the steps in which the cosine schedule warms up."""
+    lr_decay: float | None = None
+    """Divides the rate by 1 + step * lr_decay (sgd, adagrad)."""
+    momentum: float | None = None
+    """For sgd and rmsprop."""
+    b1: float | None = None
+    """Decay of the mean (adam, adamax)."""
+    b2: float | None = None
+    """Decay of the scale (adam, adamax)."""
+    decay: float | None = None
+    """Decay of rmsprop's averages."""
+    rho: float | None = None
+    """Decay of adadelta's averages."""
+    eps: float | None = None
+    """Keeps denominators above zero."""
+    weight_decay: float | None = None
+    """For optim.sgd and pytorch.*; see also --l2."""
+    set: tuple[str, ...] = ()
+    """Any other argument of the optimizer, as NAME=VALUE: nesterov=true betas=0.9,0.99"""
+
+
+@dataclass(frozen=True)
+class Training:
+    """The recipe."""
+
+    preset: Preset = "default"
+    """Where the defaults come from. original is cnn.lua's model and recipe."""
+    epochs: int = 20
+    """Passes over the training data."""
+    batch_size: int = 64
+    """Texts in a batch."""
+    seed: int = 0
+    """Decides the split, the initial weights, the order and the noise."""
+    l1: float = 0.0
+    """L1 penalty."""
+    l2: float = 0.0
+    """L2 penalty."""
+    noise: float = 0.0
+    """Gradient noise, divided by the root of the epoch."""
+    clip_norm: float | None = None
+    """Bound on the gradient's norm."""
+    label_smoothing: float = 0.1
+    """Share of the target that is spread over all labels."""
+    accumulate: int = 1
+    """Batches to an update."""
+    freeze: tuple[Literal["embed", "project", "conv", "hidden", "output"], ...] = ()
+    """Layers that stay as they start; 'embed' freezes the word vectors."""
+    bfloat16: bool = False
+    """Run the network in bfloat16."""
+    nonfinite: Literal["raise", "skip"] = "raise"
+    """Whether a NaN or infinite step ends the run."""
+    patience: int | None = None
+    """Stop after this many epochs without better validation accuracy."""
+    keep_best: bool = False
+    """Keep the epoch with the best validation accuracy; --patience implies it."""
+    init_from: Path | None = None
+    """Start from the weights and sizes of this run's model."""
+
+    def __post_init__(self) -> None:
+        _checks.counting(epochs=self.epochs, batch_size=self.batch_size, accumulate=self.accumulate)
+        _checks.below_one(label_smoothing=self.label_smoothing)
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"seed must be from 0 to {2**32 - 1}, got {self.seed}")
+
+
+@dataclass(frozen=True)
+class Output:
+    """The run folder."""
+
+    out: Path | None = None
+    """Where the run is stored. Without it: a new folder in runs/."""
+    resume: bool = False
+    """Carry on the run in --out with its stored settings; --epochs extends it."""
+    from_checkpoint: int | None = None
+    """Resume from this checkpoint and not the last."""
+    overwrite: bool = False
+    """Replace the run in --out."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints. Without it: every 30 seconds."""
+    tensorboard: bool = False
+    """Also write TensorBoard logs."""
+
+    def __post_init__(self) -> None:
+        if self.checkpoint_every is not None:
+            _checks.counting(checkpoint_every=self.checkpoint_every)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Train a text classifier. With no options, on docstrings of Python's standard library."""
+
+    data: Data = field(default_factory=Data)
+    output: Output = field(default_factory=Output)
+    training: Training = field(default_factory=Training)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    model: Model = field(default_factory=Model)
+    files: FileOptions = field(default_factory=FileOptions)
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its own name, as JSON data. Paths become absolute."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, Path):
+                return str(value.absolute())
+            return list(value) if isinstance(value, tuple) else value
+
+        return {k: plain(v) for group in vars(self).values() for k, v in vars(group).items()}
+
+    def changed(self, **values: Any) -> "Settings":
+        """A copy with other values, given by name as in :meth:`flat`."""
+        groups = {}
+        for name, group in vars(self).items():
+            changes = {}
+            for spec in dataclasses.fields(group):
+                if spec.name in values:
+                    value = values.pop(spec.name)
+                    if value is not None and spec.type == Path | None:
+                        value = Path(value)
+                    changes[spec.name] = tuple(value) if isinstance(value, list) else value
+            groups[name] = dataclasses.replace(group, **changes)
+        if values:
+            raise InputError(f"there is no setting {next(iter(values))!r}")
+        return Settings(**groups)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "original": {
+        "embedding_scale": 1.0,
+        "dropout": 0.0,
+        "word_dropout": 0.0,
+        "label_smoothing": 0.0,
+        "schedule": "constant",
+        "l2": 1e-4,
+    },
+}
+
+
+def preset(name: str) -> Settings:
+    return Settings().changed(preset=name, **PRESETS[name])

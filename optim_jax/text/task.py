@@ -1,0 +1,178 @@
+"""Everything a run needs before its first step: data, starting weights, batches and an engine."""
+
+import dataclasses
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_jax._trees import PyTree
+from optim_jax.models import as_function
+from optim_jax.models.packing import RESERVED
+from optim_jax.text import demo
+from optim_jax.text.batches import Batcher
+from optim_jax.text.classifier import BATCH, Classifier
+from optim_jax.text.examples import Example, InputError, log
+from optim_jax.text.labels import collect_labels, label_ids
+from optim_jax.text.optimizer import build_optimizer
+from optim_jax.text.reading import read_examples
+from optim_jax.text.settings import SIZES, Settings
+from optim_jax.text.vectors import read_vectors
+from optim_jax.text.vocabulary import Vocabulary, frequent_words
+from optim_jax.training.engine import Engine, Hooks
+from optim_jax.training.metrics import accuracy_any
+
+
+class Split(NamedTuple):
+    """Examples with their ``label_ids``."""
+
+    source: object
+    examples: list[Example]
+    ids: np.ndarray
+
+
+class Task:
+    """A text classification problem, read from the files that ``settings`` names.
+
+    A resumed run passes ``stored``, the classifier of its checkpoint, and so needs neither the
+    word vectors nor the model that it started from.
+    """
+
+    def __init__(self, settings: Settings, stored: Classifier | None = None) -> None:
+        self.settings = settings
+        data = settings.data
+        source = data.train or "the standard library's docstrings"
+        examples = (
+            read_examples(data.train, settings.files) if data.train else demo.standard_library()
+        )
+        self.rows_read = len(examples)
+        labels = collect_labels(source, examples)
+
+        def read(path: Path) -> Split:
+            rows = read_examples(path, settings.files, set(labels))
+            return Split(path, rows, label_ids(path, rows, labels))
+
+        if data.valid:
+            self.valid = read(data.valid)
+        else:
+            examples, held = _hold_out(examples, data.valid_fraction, settings.training.seed)
+            self.valid = Split(source, held, label_ids(source, held, labels))
+        self.train = Split(source, examples, label_ids(source, examples, labels))
+        self.test = read(data.test) if data.test else None
+
+        self._vectors: dict[int, np.ndarray] = {}
+        self._donor: Classifier | None = None
+        self.classifier = stored or self._new_classifier(labels)
+        self.batches = self._batcher(self.train, settings.training.batch_size)
+        self.valid_batches = None
+        if self.valid.examples:
+            self.valid_batches = self._batcher(self.valid, BATCH).epoch(0)
+
+    def fingerprint(self) -> str:
+        """Changes when the training or validation examples do."""
+        digest = hashlib.sha256()
+        for split in (self.train, self.valid):
+            for text, labels, _ in split.examples:
+                digest.update(json.dumps([text, labels]).encode())
+            digest.update(b"\n")
+        return digest.hexdigest()
+
+    def initial_params(self, seed: int) -> PyTree:
+        """Random weights, with the word vectors or another run's weights laid over them."""
+        key = jax.random.key(seed, impl="philox4x32")
+        params = jax.tree.map(
+            np.array, jax.jit(lambda key: as_function(self.classifier._module(key))[1])(key)
+        )
+        if (donor := self._donor) is not None:
+            old = jax.device_get(donor.params)
+            params |= {name: old[name] for name in ("project", "conv", "hidden")}
+            params["embed"]["embedding"][: len(donor.vocabulary)] = old["embed"]["embedding"]
+            columns = {label: i for i, label in enumerate(donor.labels)}
+            for i, label in enumerate(self.classifier.labels):
+                if label in columns:
+                    for name, weights in params["output"].items():
+                        weights[..., i] = old["output"][name][..., columns[label]]
+        for i, vector in self._vectors.items():
+            params["embed"]["embedding"][i] = vector
+        return params
+
+    def engine(self, hooks: Sequence[Hooks] = (), settings: Settings | None = None) -> Engine:
+        """An engine for this data, with the task's own recipe or that of ``settings``."""
+        settings = settings or self.settings
+        recipe = settings.training
+        updates = recipe.epochs * len(self.batches) // recipe.accumulate
+        if not updates:
+            raise InputError(f"--accumulate {recipe.accumulate} is more batches than the run has")
+        return Engine(
+            self.classifier._network[0],
+            build_optimizer(settings, updates),
+            hooks=hooks,
+            criterion=partial(_cross_entropy, smoothing=recipe.label_smoothing),
+            metrics={"accuracy": accuracy_any},
+            l1=recipe.l1,
+            l2=recipe.l2,
+            noise=recipe.noise,
+            clip_norm=recipe.clip_norm,
+            frozen=recipe.freeze,
+            accumulate=recipe.accumulate,
+            compute_dtype=jnp.bfloat16 if recipe.bfloat16 else None,
+            nonfinite=recipe.nonfinite,
+        )
+
+    def _new_classifier(self, labels: list[str]) -> Classifier:
+        data, model = self.settings.data, self.settings.model
+        words = frequent_words((example.text for example in self.train.examples), data.max_tokens)
+        if len(words) > data.max_vocabulary:
+            log.warning("kept the %d commonest of %d words", data.max_vocabulary, len(words))
+            words = words[: data.max_vocabulary]
+        if (run := self.settings.training.init_from) is not None:
+            if data.vectors:
+                raise InputError("--vectors and --init-from both set the word vectors; give one")
+            donor = self._donor = Classifier.load(run)
+            words = list(dict.fromkeys(donor.vocabulary.words + words))
+            model = dataclasses.replace(model, **{x: getattr(donor.model, x) for x in SIZES})
+        vocabulary = Vocabulary(words)
+        if len(vocabulary) == RESERVED:
+            raise InputError(f"{self.train.source}: every text is empty")
+        if data.vectors:
+            self._vectors = read_vectors(data.vectors, vocabulary, self.settings.files.encoding)
+            model = dataclasses.replace(model, embedding=len(next(iter(self._vectors.values()))))
+        return Classifier(labels, vocabulary, model, data.max_tokens)
+
+    def _batcher(self, split: Split, size: int) -> Batcher:
+        corpus = self.classifier._encode(split.source, [example.text for example in split.examples])
+        seed = self.settings.training.seed
+        return Batcher(corpus, split.ids, size, self.classifier.model.width, seed)
+
+
+def _hold_out(
+    examples: list[Example], fraction: float, seed: int
+) -> tuple[list[Example], list[Example]]:
+    """Split off ``fraction`` of each label's rows, but never a label's last one."""
+    rng = np.random.default_rng(seed)
+    by_label = defaultdict(list)
+    for i in rng.permutation(len(examples)).tolist():
+        by_label[examples[i].labels[0]].append(i)
+    held: set[int] = set()
+    seen = 0
+    for rows in by_label.values():
+        seen += len(rows)  # the rounding is carried over, so that rare labels have a share too
+        held.update(rows[: max(min(round(fraction * seen) - len(held), len(rows) - 1), 0)])
+    return [x for i, x in enumerate(examples) if i not in held], [examples[i] for i in sorted(held)]
+
+
+def _cross_entropy(log_probs: jax.Array, ids: jax.Array, smoothing: float) -> Any:
+    """Minus the log of the probability of any right label, over the rows that have one."""
+    known = ids[:, 0] >= 0
+    scores = jnp.take_along_axis(log_probs, jnp.maximum(ids, 0), axis=1)
+    if ids.shape[1] > 1:
+        scores = jax.nn.logsumexp(scores, axis=1, keepdims=True, where=(ids >= 0) | ~known[:, None])
+    losses = -(1 - smoothing) * scores[:, 0] - smoothing * log_probs.mean(1)
+    return jnp.sum(jnp.where(known, losses, 0)) / jnp.maximum(known.sum(), 1)

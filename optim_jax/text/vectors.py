@@ -1,0 +1,89 @@
+"""Word vectors from GloVe, word2vec-text and ``word<TAB>numbers`` files."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from optim_jax.text.examples import MAX_TEXT_CHARACTERS, InputError, log
+from optim_jax.text.reading import undecodable
+from optim_jax.text.vocabulary import Vocabulary, normalize
+
+
+def read_vectors(path: Path, vocabulary: Vocabulary, encoding: str) -> dict[int, np.ndarray]:
+    """The vectors of the vocabulary's words, by id. The file is streamed.
+
+    A word in the vocabulary's own lower-case spelling wins over other spellings of it.
+    """
+    lines = _lines(path, encoding)
+    top = list(itertools.islice(lines, 2))
+    if len(top) == 2 and _is_count_line(top[0][1], top[1][1]):
+        del top[0]
+    if not top or not (size := _count_numbers(top[0][1])):
+        where = f", line {top[0][0]}" if top else ""
+        raise InputError(f"{path}{where}: expected a word and then numbers, with spaces between")
+
+    vectors: dict[int, np.ndarray] = {}
+    exact: set[int] = set()
+    for number, line in itertools.chain(top, lines):
+        word, *rest = line.split(maxsplit=1)
+        if (i := vocabulary.ids.get(normalize(word))) is None or i in exact:
+            continue
+        fields = "".join(rest).split()
+        if len(fields) > size and not _is_number(fields[0]):
+            continue  # a phrase that starts with this word
+        try:
+            with np.errstate(over="ignore"):
+                vector = np.array(fields, np.float32)
+        except ValueError:
+            vector = np.array([np.nan])
+        if len(vector) != size or not np.isfinite(vector).all():
+            raise InputError(
+                f"{path}, line {number}: expected {size} finite numbers after {word!r}"
+            )
+        if word in vocabulary.ids:
+            exact.add(i)
+        if i in exact or i not in vectors:
+            vectors[i] = vector
+    if not vectors:
+        raise InputError(f"{path} has no word of the training texts")
+    words = len(vocabulary.words)
+    log.info("%s: vectors of size %d for %d of %d words", path, size, len(vectors), words)
+    return vectors
+
+
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open(encoding=encoding) as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_CHARACTERS), ""), 1):
+                if len(line) == MAX_TEXT_CHARACTERS:
+                    raise InputError(f"{path}, line {number}: over {len(line):,} characters")
+                line = line.removeprefix("\ufeff")
+                # Some files list a kind of space as a word. No text has that token.
+                if line.strip() and not (line[0].isspace() and line[0] not in " \t"):
+                    yield number, line
+    except UnicodeError:
+        raise undecodable(path, encoding) from None
+
+
+def _is_count_line(first: str, second: str) -> bool:
+    fields = first.split()
+    return (
+        len(fields) == 2
+        and all(map(str.isdecimal, fields))
+        and int(fields[1]) == _count_numbers(second)
+    )
+
+
+def _count_numbers(line: str) -> int:
+    """How many numbers end the line. Its first field is the word, even if that is ``1990``."""
+    return len(list(itertools.takewhile(_is_number, reversed(line.split()[1:]))))
+
+
+def _is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True

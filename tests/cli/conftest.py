@@ -1,0 +1,67 @@
+import contextlib
+import csv
+import io
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from optim_jax.cli import main
+
+TOPICS = {"007": "spy agent secret", "NA": "sodium salt metal", "[red]fruit": "apple pear plum"}
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_command(*arguments, stdin=b""):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin))),
+    ):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:  # from the option parser
+            status = exit.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+@pytest.fixture(scope="session")
+def cli():
+    return run_command
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """120 texts, sorted by label, in each of which one word gives the label away."""
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("data") / "train.csv"
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        for label, words in TOPICS.items():
+            for _ in range(40):
+                filler = rng.choice(["the", "a", "of", "is", "my", "new"], rng.integers(1, 9))
+                writer.writerow(
+                    [" ".join(rng.permutation([*filler, rng.choice(words.split())])), label]
+                )
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(data):
+    """Options that train a small model on ``data`` in a moment."""
+    sizes = "--embedding 8 --projection 8 --filters 16 --hidden 16 --batch-size 8"
+    return ["train", "--train", data, *sizes.split()]
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    options = "--epochs 8 --learning-rate 0.03 --width 5".split()
+    return folder, run_command(*tiny, *options, "--test", data, "--out", folder)
