@@ -9,6 +9,7 @@ from optim_jax.pytorch.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, A
 from optim_jax.pytorch.transfer import from_torch, to_torch
 
 LBFGS = _discoverable(_lbfgs.LBFGS)
+LBFGS.__module__ = __name__  # where pickle looks for it
 
 __all__ = [
     "LBFGS",
