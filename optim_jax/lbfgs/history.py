@@ -22,8 +22,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax._trees import Scalar
-from optim_jax.lbfgs.vectors import dot
-from optim_jax.transforms.clipping import global_norm
+from optim_jax.lbfgs.vectors import dot, largest
 
 # `S @ y` is `S @ g - S @ previous g`, at no cost, unless `y` is this many times shorter than `g`.
 _CANCELLATION = 16
@@ -133,8 +132,8 @@ def advance(
     pairs = jnp.where(store, jnp.minimum(history.pairs + 1, capacity), history.pairs)
 
     def carefully() -> tuple[jax.Array, jax.Array]:
-        norm = global_norm(y).value
-        return dot(steps, y), curvature / norm / norm
+        tame = y / largest(y)  # products with it stay in range where `y @ y` does not
+        return dot(steps, y), length * dot(along, tame) / dot(y, tame)
 
     projections = _project(steps, pairs, grad)
     in_range = jnp.isfinite(y_squared) & (y_squared > jnp.finfo(y.dtype).tiny ** 0.5)

@@ -112,9 +112,8 @@ def cubic_minimum(a: Point, b: Point) -> jax.Array:
     near, far = _choose(a.step <= b.step, (_bare(a), _bare(b)), (_bare(b), _bare(a)))
     width = far.step - near.step
     bend = near.slope + far.slope - 3 * (far.value - near.value) / width
-    # Dividing by a power of two keeps the squares in range and changes no digit.
-    size = jnp.maximum(jnp.abs(bend), jnp.maximum(jnp.abs(near.slope), jnp.abs(far.slope)))
-    unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - 1)
+    # The unit keeps the squares in range.
+    unit = jnp.maximum(jnp.abs(bend), jnp.maximum(jnp.abs(near.slope), jnp.abs(far.slope)))
     root = unit * jnp.sqrt((bend / unit) ** 2 - (near.slope / unit) * (far.slope / unit))
     return far.step - width * ((far.slope + root - bend) / (far.slope - near.slope + 2 * root))
 

@@ -17,7 +17,7 @@ from optim_jax.transforms.clipping import global_norm
 
 _TOLERANCE = 1e-5
 _MAX_TRIALS = 40  # evaluations in one line search
-_PATIENCE = 20  # iterations without a new lowest loss or gradient
+_PATIENCE = 30  # iterations without a new lowest loss or gradient; in a long run, a quarter of it
 _ROUNDING = 16  # units in the last place within which two losses cannot be told apart
 
 
@@ -151,7 +151,7 @@ def _solve(
             (nit >= max_iter, LBFGSStatus.MAX_ITER),
             (nfev >= max_eval, LBFGSStatus.MAX_EVAL),
             (stuck & (found.blocked | ~jnp.isfinite(slope)), LBFGSStatus.NON_FINITE),
-            (stuck | (idle >= _PATIENCE), LBFGSStatus.NO_PROGRESS),
+            (stuck | (idle >= jnp.maximum(_PATIENCE, nit // 4)), LBFGSStatus.NO_PROGRESS),
         )
         return _Loop(
             place=there,
@@ -180,7 +180,7 @@ def _solve(
         nit=jnp.int32(0),
         nfev=jnp.int32(1),
         status=first_reason(
-            (~(jnp.isfinite(loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
+            (~(jnp.isfinite(first.loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
             (largest(grad) <= target, LBFGSStatus.CONVERGED),
             (max_eval <= 1, LBFGSStatus.MAX_EVAL),
         ),

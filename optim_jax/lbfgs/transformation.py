@@ -106,7 +106,7 @@ def transformation(
         end, state = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), settings)
         count = optax.safe_increment(state.count)
         state = state._replace(count=count, last_rate=rate.astype(jnp.float32))
-        return layout.unflatten(jnp.where(end == x, 0, end - x)), state
+        return layout.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

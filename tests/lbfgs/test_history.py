@@ -49,6 +49,7 @@ def test_any_run_of_stored_and_rejected_pairs_gives_the_two_loop_direction(
 
 
 @pytest.mark.parametrize("capacity", [6, 18])
+@pytest.mark.slow
 def test_long_vectors_give_it_too_while_the_history_fills(capacity, x64):
     check_against_two_loop(0, capacity, 2**14, [False, *[True] * capacity, False, True, True])
 
@@ -65,6 +66,8 @@ def float32_errors(condition, size, capacity, rate=1.0):
         d = np.asarray(direction, float)
         s = np.float32(-rate * rng.uniform(0.5, 1.5) * (grad @ d) / (d @ hessian @ d) * d)
         x = x + s
+        if x @ hessian @ x < 1e-14:  # solved, as far as float32 goes
+            break
         new_grad = np.float32(hessian @ x)
         history, direction = advance(history, s, grad, new_grad)
         steps, changes = [*steps, s][-capacity:], [*changes, new_grad - grad][-capacity:]
@@ -83,6 +86,7 @@ def float32_errors(condition, size, capacity, rate=1.0):
         (1e8, 200, 10, 1),
         (1e6, 200, 100, 1),
         (1e8, 30, 100, 1),
+        (1e8, 5, 10, 1),
         (1e6, 200, 10, 1e-3),
     ],
 )
@@ -99,6 +103,7 @@ def test_gradients_whose_squares_leave_float32(size):
     assert relative_error(direction, two_loop([s], [y], grad)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_plain_vectors_whether_or_not_the_ring_has_wrapped(x64):
     tx = oj.lbfgs(max_iter=3, history_size=4, line_search="strong_wolfe")
     one, w = jax.jit(partial(step, tx, rosenbrock)), jnp.linspace(-1, 0.5, 6)
@@ -112,6 +117,7 @@ def test_a_run_continues_from_plain_vectors_whether_or_not_the_ring_has_wrapped(
         assert_close((resumed[0], to_flat(resumed[1])), (w, to_flat(state)), 1e-9, 1e-9)
 
 
+@pytest.mark.slow
 def test_plain_vectors_that_do_not_fit_are_refused():
     w = jnp.zeros(3)
     _, state = run(oj.lbfgs(0.1, max_iter=4, history_size=4), rosenbrock, w)

@@ -49,17 +49,38 @@ def test_float32_stops_when_its_precision_is_used_up_and_says_so():
         assert result.status == (Status.CONVERGED if met else Status.NO_PROGRESS)
 
 
-@pytest.mark.parametrize("scale", [1e-8, 1e-30])
-def test_a_tiny_loss_is_solved_rather_than_declared_solved(scale, x64):
-    result = valley(start(), scale)
+def test_a_tiny_loss_is_solved_rather_than_declared_solved(x64):
+    result = valley(start(), 1e-8)
     assert result.success
     assert_close(result.x, jnp.ones(2), 1e-3)
 
 
+def test_the_scale_of_the_loss_hardly_matters_in_float32():
+    for exponent in range(-22, 33):
+        result = valley(start(), 10.0**exponent)
+        assert_close(result.x, jnp.ones(2), 1e-3)
+        assert result.nfev < 100
+
+
+@pytest.mark.slow
 def test_slopes_lead_on_where_float32_cannot_tell_the_losses_apart():
     result = valley(start(), offset=1e4, tolerance_grad=1e-3)
     assert result.success
     assert_close(result.x, jnp.ones(2), 1e-3)
+
+
+@pytest.mark.slow
+def test_an_ill_conditioned_regression_converges_in_float32():
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(5000, 50)) * np.geomspace(0.1, 10, 50))
+    y = np.float32(np.sign(x @ rng.normal(size=50) + 20 * rng.normal(size=5000)))
+
+    def loss(w):
+        return jnp.mean(jax.nn.softplus(-y * (x @ w))) + 1e-4 * w @ w
+
+    result = oj.minimize(loss, jnp.zeros(50))
+    assert result.success
+    assert jnp.abs(jax.grad(loss)(result.x)).max() < 1.1e-5
 
 
 def test_starting_again_from_the_result_succeeds(x64):
@@ -73,6 +94,7 @@ def test_a_nan_start_stops_at_once(x64):
     assert (result.success, result.status, result.nfev) == (False, Status.NON_FINITE, 1)
 
 
+@pytest.mark.slow
 def test_it_backs_off_from_non_finite_values():
     starts = jnp.array([0.9, 0.2, 1e-4, 500.0])
     result = jax.vmap(lambda x0: oj.minimize(lambda x: 10 * x - jnp.log(x), x0))(starts)
@@ -80,12 +102,14 @@ def test_it_backs_off_from_non_finite_values():
     assert_close(result.x, jnp.full(4, 0.1), 1e-6)
 
 
+@pytest.mark.slow
 def test_it_crosses_a_long_concave_stretch_quickly(x64):
     result = oj.minimize(lambda x: -1e4 * jnp.exp(-((x / 1000) ** 2)), 2500.0)
     assert abs(result.x) < 1e-3
     assert result.nfev < 25
 
 
+@pytest.mark.slow
 def test_losses_without_a_smooth_minimum_end_without_success():
     losses = [lambda x: -x, lambda x: jnp.abs(x - 0.3), lambda x: jnp.where(x == 1, x, jnp.nan)]
     solve = jax.jit(lambda i: oj.minimize(lambda x: jax.lax.switch(i, losses, x), 1.0))
@@ -98,6 +122,7 @@ def test_losses_without_a_smooth_minimum_end_without_success():
 
 
 @given(st.integers(1, 25), st.integers(1, 30))
+@pytest.mark.slow
 def test_the_limits_hold_and_are_named(max_iter, max_eval):
     result = valley(start(), max_iter=max_iter, max_eval=max_eval)
     assert result.nit <= max_iter
@@ -108,6 +133,7 @@ def test_the_limits_hold_and_are_named(max_iter, max_eval):
     assert result.fun <= rosenbrock(start()) * (1 + 1e-6)
 
 
+@pytest.mark.slow
 def test_vmap_gives_each_start_its_own_run(x64):
     starts = jnp.array([[-1.2, 1.0], [1.0, 1.0], [jnp.inf, 0.0], [2.0, -1.0]])
     together = jax.jit(jax.vmap(valley))(starts)
@@ -119,6 +145,7 @@ def test_vmap_gives_each_start_its_own_run(x64):
         )
 
 
+@pytest.mark.slow
 def test_a_pytree_keeps_its_holes_and_dtypes(x64):
     x0 = {"a": (jnp.zeros((2, 1), "f4"), None), "b": jnp.zeros([], "c8"), "c": jnp.zeros(0, "f2")}
 

@@ -53,7 +53,7 @@ def test_each_reason_for_stopping_is_named(x64):
     assert all(status.message for status in Status)
 
 
-@pytest.mark.parametrize("size", [3, 50_000])
+@pytest.mark.parametrize("size", [3, pytest.param(50_000, marks=pytest.mark.slow)])
 def test_a_nan_start_stops_at_once_and_leaves_the_state_usable(size):
     tx, w = SEARCHING(max_iter=2, history_size=3), jnp.zeros(size)
     one = jax.jit(partial(step, tx, bowl))
@@ -63,6 +63,7 @@ def test_a_nan_start_stops_at_once_and_leaves_the_state_usable(size):
     assert_close(one(w, after)[0], one(w, before)[0])
 
 
+@pytest.mark.slow
 def test_a_finite_loss_with_a_nan_gradient_is_not_entered():
     def loss(w):
         return jnp.sum(jnp.where(w > 0, jnp.sqrt(w), 0))
@@ -71,6 +72,7 @@ def test_a_finite_loss_with_a_nan_gradient_is_not_entered():
     assert (w.tolist(), state.status) == ([0.25, 4.0], Status.NON_FINITE)
 
 
+@pytest.mark.slow
 def test_a_direction_that_overflows_is_dropped_with_the_history():
     tx, w = oj.lbfgs(max_iter=3), jnp.zeros(3)
     one = jax.jit(partial(step, tx, bowl))
@@ -82,6 +84,7 @@ def test_a_direction_that_overflows_is_dropped_with_the_history():
     assert_close(one(*one(*one(*one(w, state))))[0], jnp.ones(3), 1e-3)
 
 
+@pytest.mark.slow
 def test_the_line_search_keeps_to_max_eval_and_every_evaluation_is_counted():
     seen = []
 
@@ -113,6 +116,7 @@ def test_a_changed_gradient_is_refused_with_the_reason(before):
         step(tx, bowl, w, tx.init(w))
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap_only_a_gradient_that_differs_is_refused():
     tx, w = oj.lbfgs(max_iter=3), jnp.array([3.0, 2.0])
     value, grad = jax.value_and_grad(bowl)(w)
@@ -129,6 +133,7 @@ def test_under_jit_and_vmap_only_a_gradient_that_differs_is_refused():
             refuses(g, grad).block_until_ready()
 
 
+@pytest.mark.slow
 def test_a_pytree_under_scan_and_vmap_moves_like_its_flat_vector_in_a_loop(x64):
     def solve(rate, w):
         tx, params = SEARCHING(rate, max_iter=2), {"a": (w[:4].reshape(2, 2), None), "b": w[4]}
@@ -151,6 +156,7 @@ def test_a_pytree_under_scan_and_vmap_moves_like_its_flat_vector_in_a_loop(x64):
 @pytest.mark.parametrize(
     ("dtypes", "line_search"), [(("bfloat16", "f2"), "strong_wolfe"), (("f4", "f8"), None)]
 )
+@pytest.mark.slow
 def test_mixed_dtypes_are_kept_and_every_buffer_can_be_donated(dtypes, line_search, x64):
     tx = oj.lbfgs(lambda count: 1.0, line_search=line_search)
     params = [jnp.full(2, 3, dtype) for dtype in dtypes]
@@ -169,6 +175,7 @@ def test_mixed_dtypes_are_kept_and_every_buffer_can_be_donated(dtypes, line_sear
     assert_close(params, [jnp.ones(2)] * 2, 1e-2)
 
 
+@pytest.mark.slow
 def test_a_schedule_counts_updates_and_a_cleared_state_keeps_only_the_count():
     tx = oj.lbfgs(lambda count: 0.5 * count, max_iter=3)
     one, w = jax.jit(partial(step, tx, bowl)), jnp.zeros(4)
@@ -182,6 +189,7 @@ def test_a_schedule_counts_updates_and_a_cleared_state_keeps_only_the_count():
 
 
 @pytest.mark.parametrize(("factory", "name"), [(oj.lbfgs, "learning_rate"), (LBFGS, "lr")])
+@pytest.mark.slow
 def test_inject_hyperparams_can_change_the_rate_and_the_limits(factory, name):
     tx, w = optax.inject_hyperparams(factory)(), jnp.zeros(1)
     state = tx.init(w)
@@ -190,6 +198,7 @@ def test_inject_hyperparams_can_change_the_rate_and_the_limits(factory, name):
     assert (w, state.inner_state.n_iter) == (1 - 0.5**4, 4)
 
 
+@pytest.mark.slow
 def test_value_fn_gets_the_extra_arguments_that_it_names():
     def loss(w, target=0.0):
         return jnp.sum((w - target) ** 2)
@@ -202,6 +211,7 @@ def test_value_fn_gets_the_extra_arguments_that_it_names():
     assert_close(updates, jnp.full(2, 2.0), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_saved_state_resumes_exactly(tmp_path):
     tx = SEARCHING(max_iter=4, history_size=3)
     one, w = jax.jit(partial(step, tx, rosenbrock)), jnp.zeros(4)
@@ -212,7 +222,9 @@ def test_a_saved_state_resumes_exactly(tmp_path):
     assert_close(one(w, restored), one(w, state))
 
 
-@pytest.mark.parametrize("way", ["fixed", "search", "minimize"])
+@pytest.mark.parametrize(
+    "way", ["fixed", *(pytest.param(w, marks=pytest.mark.slow) for w in ("search", "minimize"))]
+)
 def test_the_history_is_never_copied(way):
     size, capacity = 20_000, 40
     w = jax.ShapeDtypeStruct((size,), "f4")
