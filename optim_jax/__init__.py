@@ -1,6 +1,9 @@
 """Torch's optimizers and training stack as pure JAX and Optax."""
 
 from optim_jax import pytorch
+from optim_jax.distributed.methods import diloco, downpour, eamsgd, elastic, on_server, on_workers
+from optim_jax.distributed.processes import connect
+from optim_jax.distributed.workers import over_workers
 from optim_jax.lbfgs.minimize import minimize
 from optim_jax.lbfgs.status import LBFGSStatus
 from optim_jax.lbfgs.transformation import lbfgs
@@ -14,12 +17,12 @@ from optim_jax.optimizers.sgd import sgd
 from optim_jax.optimizers.states import clear_history, eval_params
 from optim_jax.registry import make_optimizer
 from optim_jax.training import hooks, metrics
+from optim_jax.training.build import make_train_step
 from optim_jax.training.engine import Engine
 from optim_jax.training.events import Replace, Trace
 from optim_jax.training.guard import NonFiniteError
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
-from optim_jax.training.step import make_train_step
 from optim_jax.training.store import CheckpointError
 from optim_jax.transforms.clipping import clip_by_global_norm
 from optim_jax.transforms.noise import add_gradient_noise
@@ -43,6 +46,11 @@ __all__ = [
     "add_l2",
     "clear_history",
     "clip_by_global_norm",
+    "connect",
+    "diloco",
+    "downpour",
+    "eamsgd",
+    "elastic",
     "eval_params",
     "hooks",
     "lbfgs",
@@ -51,6 +59,9 @@ __all__ = [
     "metrics",
     "minimize",
     "msgd",
+    "on_server",
+    "on_workers",
+    "over_workers",
     "pytorch",
     "rmsprop",
     "sgd",

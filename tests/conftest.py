@@ -2,6 +2,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+jax.config.update("jax_num_cpu_devices", 4)  # for shard_map
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -31,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        return importlib.import_module(f"optim_jax.cli.{command}").run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            return importlib.import_module(f"optim_jax.cli.{command}").run(arguments)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has gone, as in `| head`

@@ -14,5 +14,5 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], default: T | No
         prog=f"optim-jax {command}",
         args=arguments,
         default=tyro.MISSING_NONPROP if default is None else default,
-        config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
     )

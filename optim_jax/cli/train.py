@@ -6,7 +6,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from optim_jax.cli.cluster import joined
 from optim_jax.cli.parsing import parse
+from optim_jax.distributed.processes import is_first
 from optim_jax.text.examples import log
 from optim_jax.text.fit import Fitted, Interrupted, fit
 from optim_jax.text.folder import read_record, stored_settings
@@ -17,16 +19,21 @@ def run(arguments: Sequence[str]) -> int:
     began = time.monotonic()
     settings = parse(Settings, "train", arguments, _defaults(arguments))
     try:
-        fitted = fit(settings, began)
+        with joined(settings):
+            fitted = fit(settings, began)
     except Interrupted as stop:
         folder = shlex.quote(str(stop.folder))
         log.info("Saved and stopped. To go on: optim-jax train --out %s --resume", folder)
         return 128 + stop.number
+    if not is_first():
+        return 0
     summary, folder = fitted.summary, shlex.quote(str(fitted.folder))
     if summary["stopped"]:
         print(f"Stopped early: {summary['stopped']}")
     if summary["skipped_steps"]:
         log.warning("skipped %d step(s) that were not finite", summary["skipped_steps"])
+    if summary["bytes_exchanged"]:
+        print(f"Exchanged between workers: {summary['bytes_exchanged']:,} bytes")
     for name, key in (("Validation", "valid_accuracy"), ("Test", "test_accuracy")):
         if summary[key] is not None:
             print(f"{name} accuracy: {summary[key]:.2%}")

@@ -20,14 +20,15 @@ class Batcher:
     """
 
     def __init__(
-        self, corpus: Corpus, labels: np.ndarray, size: int, width: int, seed: int
+        self, corpus: Corpus, labels: np.ndarray, size: int, width: int, seed: int, workers: int = 1
     ) -> None:
         self._corpus, self._labels, self._width, self._seed = corpus, labels, width, seed
-        self.size = min(size, len(labels))
+        self._workers, self._rows = workers, min(size, -(-len(labels) // workers))
+        self.size = self._rows * workers
         rng = np.random.default_rng(0)
         probes = [
-            size_of(self._pack(rng.choice(len(labels), self.size, replace=False)))
-            for _ in range(min(_PROBES, 2 * len(self) - 1))
+            size_of(self._pack(rng.choice(len(labels), self._rows, replace=False)))
+            for _ in range(min(_PROBES, 2 * len(self) * workers - 1))
         ]
         # The usual capacity is one that hardly any batch exceeds. Where lengths vary widely, its
         # half, quarter and so on are used too, each if a tenth of the batches fit no smaller one.
@@ -46,13 +47,17 @@ class Batcher:
         )
 
     def batch(self, rows: np.ndarray) -> tuple[Packed, np.ndarray, np.ndarray]:
-        packed = self._pack(rows)
-        needed = self._level(size_of(packed))
+        """The workers' batches of ``rows``, joined along the axis on which the step cuts them."""
+        shares = np.array_split(rows, self._workers)
+        packs = [self._pack(share) for share in shares]
+        needed = max(self._level(size_of(packed)) for packed in packs)
         level = next((level for level in self._lower if level >= needed), max(needed, 0))
+        padded = [pad(packed, self._capacity(level)) for packed in packs]
+        real = np.concatenate([np.arange(self._rows) < len(share) for share in shares])
         labels = np.full((self.size, self._labels.shape[1]), -1, np.int32)
-        labels[: len(rows)] = self._labels[rows]
-        weights = (np.arange(self.size) < len(rows)).astype(np.float32)
-        return pad(packed, self._capacity(level)), labels, weights
+        labels[real] = self._labels[rows]
+        packed = Packed(*map(np.concatenate, zip(*padded, strict=True)))
+        return packed, labels, real.astype(np.float32)
 
     def _pack(self, rows: np.ndarray) -> Packed:
         return pack_flat(*self._corpus.take(rows), self._width)
@@ -62,7 +67,7 @@ class Batcher:
 
     def _capacity(self, level: int) -> Capacity:
         words, chunks = (8 * np.ceil(self._usual * 2.0**level / 8)).astype(int).tolist()
-        return Capacity(self.size, words, chunks)
+        return Capacity(self._rows, words, chunks)
 
 
 class _Epoch(Sequence[Any]):

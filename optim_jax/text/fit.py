@@ -4,11 +4,13 @@ import dataclasses
 import signal
 import statistics
 import time
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
+from optim_jax.distributed.processes import highest, is_first
 from optim_jax.text import folder as folders
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.curves import draw_curves
@@ -49,7 +51,11 @@ def fit(settings: Settings, began: float | None = None) -> Fitted:
     if settings.output.tensorboard:
         hooks.TensorBoard(".")  # fails without the extra
 
-    with folders.claim(settings, task.fingerprint()) as folder:
+    fingerprint = task.fingerprint()
+    _require_one_run(settings, fingerprint)
+
+    with folders.claim(settings, fingerprint) as folder:
+        highest(0)  # the other processes wait until the folder is ready
         for hook in _records(task, folder):
             hook.attach(engine)
         log.info(
@@ -68,12 +74,22 @@ def fit(settings: Settings, began: float | None = None) -> Fitted:
             raise Interrupted(folder, signal.Signals[run.stopped])
         params = engine.step.eval_params(run.state) if run.best_params is None else run.best_params
         classifier = dataclasses.replace(task.classifier, params=params)
-        classifier._save(folder)
         summary = _summarize(task, run, classifier)
+        if not is_first():
+            return Fitted(folder, task, classifier, summary)
+        classifier._save(folder)
         draw_curves(run.history, folder / "curves.png")
         summary["wall_seconds"] = time.monotonic() - began
         folders.write_summary(folder, summary)
     return Fitted(folder, task, classifier, summary)
+
+
+def _require_one_run(settings: Settings, fingerprint: str) -> None:
+    """Several processes must agree on all but their numbers and where their data lies."""
+    shared = folders.fixed(settings), settings.training.epochs, settings.training.patience
+    code = zlib.crc32(repr((shared, settings.output.checkpoint_every, fingerprint)).encode()) >> 1
+    if highest(code, -code) != [code, -code]:
+        raise InputError("the processes were given different options or data")
 
 
 def describe_device() -> str:
@@ -139,6 +155,8 @@ def _summarize(task: Task, run: Run, classifier: Classifier) -> dict[str, Any]:
         "epochs": len(run.history),
         "steps": run.step,
         "skipped_steps": sum(record["skipped"] for record in run.history),
+        "workers": task.settings.parallel.workers,
+        "bytes_exchanged": run.history[-1].get("bytes_exchanged", 0),
         "stopped": run.stopped,
         "valid_accuracy": valid[-1] if run.best_params is None else max(valid),
         "test_accuracy": task.test and score(classifier, *task.test[1:])["accuracy"],

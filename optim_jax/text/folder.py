@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from optim_jax.distributed.processes import is_first
 from optim_jax.text.examples import InputError
-from optim_jax.text.settings import Settings
+from optim_jax.text.settings import Cluster, Settings
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import replace_text, to_json
 
@@ -18,7 +19,7 @@ FORMAT = 1
 _CONTENTS = ("checkpoints", "model", "tensorboard", "metrics.jsonl", "curves.png", "summary.json")
 # What a resumed run may change. The files may move, since their examples are compared instead.
 _FREE = {"epochs", "patience", "keep_best", "nonfinite", "train", "valid", "test", "vectors"}
-_FREE |= {"init_from", *vars(Settings().output), *vars(Settings().files)}
+_FREE |= {"init_from", *vars(Settings().output), *vars(Settings().files), *vars(Cluster())}
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -38,8 +39,13 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def lasting(settings: Settings) -> dict[str, Any]:
     """The settings to store: all but those that concern one launch."""
-    once = ("out", "resume", "from_checkpoint", "overwrite")
+    once = ("out", "resume", "from_checkpoint", "overwrite", *vars(Cluster()))
     return {name: value for name, value in settings.flat().items() if name not in once}
+
+
+def fixed(settings: Settings) -> dict[str, Any]:
+    """The settings that a resumed run cannot change."""
+    return {name: value for name, value in settings.flat().items() if name not in _FREE}
 
 
 def stored_settings(record: dict[str, Any]) -> Settings:
@@ -67,8 +73,8 @@ def check_claim(settings: Settings) -> dict[str, Any] | None:
     if not resumes:
         return None
     stored = stored_settings(record).flat()
-    for name, value in settings.flat().items():
-        if name not in _FREE and value != stored[name]:
+    for name, value in fixed(settings).items():
+        if value != stored[name]:
             raise InputError(
                 f"--{name.replace('_', '-')} is {value}, but the run in {output.out} has "
                 f"{stored[name]}. To change it, start a new run with --init-from {output.out}"
@@ -79,6 +85,9 @@ def check_claim(settings: Settings) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def claim(settings: Settings, fingerprint: str) -> Iterator[Path]:
     """Hold the folder for this run, with its record written and any replaced run removed."""
+    if not is_first():
+        yield settings.output.out or Path()
+        return
     folder = settings.output.out or _new_folder()
     with locked(folder):
         record = check_claim(settings)  # again, now that no other run can be at work here

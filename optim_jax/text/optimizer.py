@@ -7,9 +7,11 @@ from typing import Any
 import optax
 
 from optim_jax import _checks
+from optim_jax.distributed.methods import diloco, elastic, on_server, on_workers
+from optim_jax.optimizers.sgd import sgd
 from optim_jax.registry import OPTIMIZERS, make_optimizer
 from optim_jax.text.examples import InputError
-from optim_jax.text.settings import Settings
+from optim_jax.text.settings import Parallel, Settings
 
 _ADAPTIVE = ("rmsprop", "adam", "adamax", "adagrad", "adadelta")
 # The command's names are cnn.lua's, whose "sgd" is msgd. Torch7's own is "optim.sgd".
@@ -17,6 +19,7 @@ RULES = (
     {name.lower(): name for name in OPTIMIZERS}
     | {"sgd": "msgd", "optim.sgd": "sgd"}
     | {f"{name}single": name for name in _ADAPTIVE}
+    | {"downpour": "sgd", "eamsgd": "msgd", "diloco": "pytorch.AdamW"}  # what the workers run
 )
 
 # Where the command departs from the library's defaults: mpiT's values for the original recipe,
@@ -38,22 +41,69 @@ _TUNED: dict[str, dict[str, Any]] = {
 }
 
 
-def rule_of(settings: Settings) -> str:
-    """The registry's name for ``--optimizer``."""
-    name = settings.optimizer.optimizer
-    if name.lower() not in RULES:
-        raise InputError(f"--optimizer {name!r} is unknown; there are {', '.join(sorted(RULES))}")
-    return RULES[name.lower()]
+_SGD_ONLY = ("dampening", "nesterov", "weight_decay")
+_METHOD_OPTIONS = {
+    None: (),
+    "global": ("period", "mode", "synchronous"),
+    "local": ("period", "mode", "synchronous"),
+    "downpour": ("period", "synchronous"),
+    "eamsgd": ("period", "synchronous", "moving_rate"),
+    "diloco": ("period", "synchronous", "outer_learning_rate", "outer_momentum"),
+}
 
 
 def build_optimizer(settings: Settings, updates: int) -> optax.GradientTransformation:
-    """The optimizer, with its schedule laid over ``updates`` steps."""
-    chosen, rule = settings.optimizer, rule_of(settings)
+    """The optimizer, with its schedule laid over a worker's ``updates`` steps."""
+    name, parallel, method = _name(settings), settings.parallel, _method(settings)
+    allowed = _METHOD_OPTIONS["global" if name in _ADAPTIVE else method]
+    for option, value in vars(parallel).items():
+        if option not in ("workers", *allowed) and value != getattr(Parallel(), option):
+            raise InputError(f"--optimizer {name} has no --{option.replace('_', '-')}")
+    period, together = parallel.period, parallel.synchronous
+    if method == "global":  # the server's schedule counts pushes
+        pushes = -(-updates // period) * (1 if together else parallel.workers)
+        return on_server(_rule(settings, pushes), period, synchronous=together)
+    rule = _rule(settings, updates)
+    if method in ("local", "downpour"):
+        return on_workers(rule, period, synchronous=together)
+    if method == "eamsgd":
+        usual = 0.05 if settings.training.preset == "original" else 0.9 / max(parallel.workers, 2)
+        moving_rate = usual if parallel.moving_rate is None else parallel.moving_rate
+        return elastic(rule, moving_rate, period, synchronous=together)
+    if method == "diloco":
+        rate, momentum = parallel.outer_learning_rate, parallel.outer_momentum
+        _checks.non_negative(outer_learning_rate=rate, outer_momentum=momentum)
+        return diloco(rule, sgd(rate, momentum, nesterov=momentum > 0), period)
+    return rule
+
+
+def worker_axis(settings: Settings) -> int | None:
+    """The ``workers`` argument of the step."""
+    workers = settings.parallel.workers
+    return workers if workers > 1 or _method(settings) else None
+
+
+def _name(settings: Settings) -> str:
+    name = settings.optimizer.optimizer
+    if name.lower() not in RULES:
+        raise InputError(f"--optimizer {name!r} is unknown; there are {', '.join(sorted(RULES))}")
+    return name.lower()
+
+
+def _method(settings: Settings) -> str | None:
+    """How workers exchange: None if they average gradients, or there is only one."""
+    name, parallel = _name(settings), settings.parallel
+    if name in _ADAPTIVE and (parallel.workers, parallel.period) != (1, 1):
+        return parallel.mode
+    return name if name in ("downpour", "eamsgd", "diloco") else None
+
+
+def _rule(settings: Settings, updates: int) -> optax.GradientTransformation:
+    chosen, rule = settings.optimizer, RULES[_name(settings)]
     parameters = inspect.signature(OPTIMIZERS[rule]).parameters
     rate = next(iter(parameters))  # PyTorch calls it lr
-    arguments = dict(
-        (_ORIGINAL if settings.training.preset == "original" else _TUNED).get(rule, {})
-    )
+    defaults = _ORIGINAL if settings.training.preset == "original" else _TUNED
+    arguments = dict(defaults.get(rule, {}))
     for name, value in vars(chosen).items():
         if value is not None and name not in ("optimizer", "schedule", "warmup", "set"):
             arguments[rate if name == "learning_rate" else name] = value
@@ -71,19 +121,12 @@ def build_optimizer(settings: Settings, updates: int) -> optax.GradientTransform
     _checks.below_one(warmup=chosen.warmup)
     peak = arguments.get(rate, parameters[rate].default)
     _checks.non_negative(learning_rate=peak)
-    if chosen.schedule == "cosine" and not is_lbfgs(settings):
+    if chosen.schedule == "cosine" and not rule.lower().endswith("lbfgs"):
         warmup = int(chosen.warmup * updates)
         arguments[rate] = optax.warmup_cosine_decay_schedule(
             peak / (warmup + 1), peak, warmup, max(updates, warmup + 1)
         )
     return make_optimizer({"name": rule, **arguments})
-
-
-_SGD_ONLY = ("dampening", "nesterov", "weight_decay")
-
-
-def is_lbfgs(settings: Settings) -> bool:
-    return rule_of(settings).lower().endswith("lbfgs")
 
 
 def _assignment(text: str) -> tuple[str, Any]:

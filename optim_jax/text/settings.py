@@ -96,7 +96,7 @@ class Optimizer:
     """The optimizer. What is not given takes its default."""
 
     optimizer: str = "adam"
-    """sgd, rmsprop, adam, adamax, adagrad, adadelta, lbfgs, optim.sgd, or pytorch.NAME."""
+    """adam, adamax, adagrad, adadelta, rmsprop, sgd, optim.sgd, lbfgs or pytorch.NAME."""
     learning_rate: float | None = None
     """The highest rate of the schedule."""
     schedule: Literal["cosine", "constant"] = "cosine"
@@ -168,6 +168,43 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Parallel:
+    """Many workers. These add the optimizers downpour, eamsgd and diloco."""
+
+    workers: int = 1
+    """Each takes its own batches of --batch-size."""
+    period: int = 1
+    """Steps between a worker's exchanges with the server."""
+    mode: Literal["global", "local"] = "global"
+    """adam, adamax, adagrad, adadelta and rmsprop run on the server (global) or on the workers."""
+    synchronous: bool = False
+    """The server takes all pushes at once, not in turn."""
+    moving_rate: float | None = None
+    """How far eamsgd pulls a worker and the centre together."""
+    outer_learning_rate: float = 0.7
+    """The rate of diloco's outer optimizer."""
+    outer_momentum: float = 0.9
+    """Its Nesterov momentum."""
+
+    def __post_init__(self) -> None:
+        _checks.counting(workers=self.workers, period=self.period)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Several processes. Start the same command for each."""
+
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    processes: int | None = None
+    """How many there are."""
+    process_id: int | None = None
+    """This one's number, from 0."""
+    detect_cluster: bool = False
+    """Let JAX find all three in Slurm, MPI, Kubernetes or a TPU pod."""
+
+
+@dataclass(frozen=True)
 class Output:
     """The run folder."""
 
@@ -199,6 +236,8 @@ class Settings:
     optimizer: Optimizer = field(default_factory=Optimizer)
     model: Model = field(default_factory=Model)
     files: FileOptions = field(default_factory=FileOptions)
+    parallel: Parallel = field(default_factory=Parallel)
+    cluster: Cluster = field(default_factory=Cluster)
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its own name, as JSON data. Paths become absolute."""

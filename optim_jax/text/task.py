@@ -21,7 +21,7 @@ from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import BATCH, Classifier
 from optim_jax.text.examples import Example, InputError, log
 from optim_jax.text.labels import collect_labels, label_ids
-from optim_jax.text.optimizer import build_optimizer
+from optim_jax.text.optimizer import build_optimizer, worker_axis
 from optim_jax.text.reading import read_examples
 from optim_jax.text.settings import SIZES, Settings
 from optim_jax.text.vectors import read_vectors
@@ -70,7 +70,9 @@ class Task:
         self._vectors: dict[int, np.ndarray] = {}
         self._donor: Classifier | None = None
         self.classifier = stored or self._new_classifier(labels)
-        self.batches = self._batcher(self.train, settings.training.batch_size)
+        self.batches = self._batcher(
+            self.train, settings.training.batch_size, settings.parallel.workers
+        )
         self.valid_batches = None
         if self.valid.examples:
             self.valid_batches = self._batcher(self.valid, BATCH).epoch(0)
@@ -86,7 +88,7 @@ class Task:
 
     def initial_params(self, seed: int) -> PyTree:
         """Random weights, with the word vectors or another run's weights laid over them."""
-        key = jax.random.key(seed, impl="philox4x32")
+        key = jax.random.key(seed)
         params = jax.tree.map(
             np.array, jax.jit(lambda key: as_function(self.classifier._module(key))[1])(key)
         )
@@ -124,6 +126,7 @@ class Task:
             accumulate=recipe.accumulate,
             compute_dtype=jnp.bfloat16 if recipe.bfloat16 else None,
             nonfinite=recipe.nonfinite,
+            workers=worker_axis(settings),
         )
 
     def _new_classifier(self, labels: list[str]) -> Classifier:
@@ -146,10 +149,10 @@ class Task:
             model = dataclasses.replace(model, embedding=len(next(iter(self._vectors.values()))))
         return Classifier(labels, vocabulary, model, data.max_tokens)
 
-    def _batcher(self, split: Split, size: int) -> Batcher:
+    def _batcher(self, split: Split, size: int, workers: int = 1) -> Batcher:
         corpus = self.classifier._encode(split.source, [example.text for example in split.examples])
         seed = self.settings.training.seed
-        return Batcher(corpus, split.ids, size, self.classifier.model.width, seed)
+        return Batcher(corpus, split.ids, size, self.classifier.model.width, seed, workers)
 
 
 def _hold_out(

@@ -11,11 +11,12 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree
+from optim_jax.training.build import make_train_step
 from optim_jax.training.events import TracedHook, check_event
 from optim_jax.training.feed import Batches, Feed
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
-from optim_jax.training.step import TrainStep, make_train_step
+from optim_jax.training.step import TrainStep
 from optim_jax.training.totals import Totals
 
 
@@ -146,16 +147,16 @@ class Engine:
         _checks.counting(epochs=epochs)
         if isinstance(start, TrainState):
             state = jax.tree.map(jnp.copy, start)
-            if (done := _position(state)[0] - 1) >= epochs:
+            if (done := self.step._position(state)[0] - 1) >= epochs:
                 raise ValueError(f"epochs={epochs}, but the state has finished {done} already")
         else:
             state = self.step.init(start, model_state=model_state, seed=seed)
-        run = Run(True, state, Totals(), epochs)
-        run.epoch, run.step, run.batches = _position(state)
+        run = Run(True, state, Totals(self.step._fetch), epochs)
+        run.epoch, run.step, run.batches = self.step._position(state)
         with run.cleanup:
             self._fire("start", run)
             feed = Feed(batches, batches_per_epoch, run.step if run.restored else 0)
-            first = _position(run.state)[0]
+            first = self.step._position(run.state)[0]
             for epoch in range(first, epochs + 1):
                 if run.stopped:
                     break
@@ -176,7 +177,7 @@ class Engine:
         state: Any = weights if isinstance(weights, TrainState) else None
         run = Run(False, state, Totals())
         if state is not None:
-            run.epoch, run.step, _ = _position(state)
+            run.epoch, run.step, _ = self.step._position(state)
             weights, model_state = self.step._eval_variables(state)
         run.total_batches = len(batches) if isinstance(batches, Sized) else None
         position = jnp.int32(run.epoch), jnp.int32(run.step)
@@ -226,8 +227,13 @@ class Engine:
             record |= {f"valid_{name}": x for name, x in self.evaluate(run.state, valid).items()}
         record["seconds"], record["seconds_per_batch"] = seconds, seconds / run.batches
         record["examples_per_second"] = record.get("examples", 0) / seconds
-        run.history.append(record)
-        run.state, run.totals, run.batches, run.seconds = run.state.next_epoch(), Totals(), 0, 0.0
+        run.history.append(record | self.step._traffic(run.state))
+        run.state, run.totals, run.batches, run.seconds = (
+            run.state.next_epoch(),
+            Totals(self.step._fetch),
+            0,
+            0.0,
+        )
         self._fire("end_epoch", run, run.epoch)
 
     def _fire(self, event: str, run: Run, count: int = 0) -> None:
@@ -237,7 +243,3 @@ class Engine:
 
 
 _ONE_PASS = " (an iterator or generator is used up after one pass: pass a list)"
-
-
-def _position(state: TrainState) -> tuple[int, int, int]:
-    return int(state.epoch), int(state.step), int(state.batch)

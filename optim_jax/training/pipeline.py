@@ -10,7 +10,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar, find, spread
 from optim_jax.transforms.clipping import Norm, clip
-from optim_jax.transforms.noise import GradientNoiseState, add_noise, as_key, key_data
+from optim_jax.transforms.noise import GradientNoiseState, add_noise
 from optim_jax.transforms.penalties import add_l1, add_l2, penalty
 
 
@@ -70,7 +70,7 @@ class Pipeline:
         """Add the penalties' gradients, then the noise."""
         for tx in (add_l1(self.l1), add_l2(self.l2)):
             grads, _ = tx.update(grads, optax.EmptyState(), params)
-        return add_noise(grads, as_key(key_data(key)), self.noise, epoch)
+        return add_noise(grads, key, self.noise, epoch)
 
     def descend(
         self,

@@ -1,9 +1,9 @@
 """One jitted training step for any loss function and any Optax optimizer."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,17 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import PyTree, Scalar
+from optim_jax._trees import PyTree
+from optim_jax.distributed.workers import gather
 from optim_jax.optimizers._common import zeros
 from optim_jax.optimizers.states import eval_params, last_rate
 from optim_jax.training import guard
-from optim_jax.training.events import Trace, TracedHook
-from optim_jax.training.metrics import Metric
-from optim_jax.training.objective import Objective
+from optim_jax.training.events import Trace
+from optim_jax.training.objective import Objective, Outcome
 from optim_jax.training.pipeline import Pipeline
 from optim_jax.training.state import Accumulated, TrainState
-from optim_jax.transforms.clipping import global_norm
-
-_GENERATOR = "threefry2x32"  # the one that every function of jax.random accepts
+from optim_jax.transforms.clipping import Norm, global_norm
+from optim_jax.transforms.noise import as_key, key_data
 
 
 class TrainStep:
@@ -36,9 +35,10 @@ class TrainStep:
         self, objective: Objective, pipeline: Pipeline, accumulate: int, stops: bool, donate: bool
     ) -> None:
         self._objective, self._pipeline = objective, pipeline
-        self._accumulate, self._stops = accumulate, stops
+        self._accumulate, self._stops, self._watches = accumulate, stops, stops
         self._last_skipped: jax.Array | None = None
         self.jitted = jax.jit(self._step, donate_argnums=(0,) if donate else ())
+        self._begin = jax.jit(self._first_state)
         self._evaluate = jax.jit(self._evaluation)
 
     def init(
@@ -47,40 +47,58 @@ class TrainStep:
         """The state before the first step, from copies of the arguments. ``seed`` may be a key."""
         if (model_state is not None) and "model_state" not in self._objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
-        if jnp.ndim(seed) == 1 or jnp.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key):
-            seed = jax.random.bits(seed, dtype=jnp.uint32)
-        key = jax.random.key_data(jax.random.key(seed, impl=_GENERATOR))
-        return jax.jit(self._first_state)(params, model_state, key)
+        return self._begin(params, model_state, key_data(seed))
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         state, metrics = self.jitted(state, batch)
-        if self._stops and not isinstance(state.step, jax.core.Tracer):
+        if self._watches and not isinstance(state.step, jax.core.Tracer):
             # Look at the step before this one, so that the device always has work queued.
             earlier, self._last_skipped = self._last_skipped, metrics["skipped"]
-            if earlier is not None and np.asarray(earlier):
+            if earlier is not None and np.asarray(earlier).any():
                 self.check(state)
         return state, metrics
 
     def check(self, state: TrainState) -> None:
         """Raise ``NonFiniteError`` if a step has stopped the run. Waits for the device."""
-        step, culprit = map(int, jax.device_get(state.fault))
-        if self._stops and step:
-            message = guard.describe(state.params, step, culprit)
+        steps, culprits = (np.ravel(x) for x in gather(state.fault))
+        if self._stops and steps.any():
+            worker = int(np.where(steps > 0, steps, np.inf).argmin())
+            step = int(steps[worker])
+            message = guard.describe(state.params, step, culprits[worker])
+            if not (steps == step).all():
+                message += f" on worker {worker}"
             late = state.step - step  # calls that found the run stopped
-            state = state._replace(
-                step=state.step - late,
-                batch=jnp.maximum(state.batch - late, 0),
-                skipped=state.skipped - late,
-                fault=guard.no_fault(),
-            )
+            if np.ndim(state.step) == 0:
+                state = state._replace(
+                    step=state.step - late,
+                    batch=jnp.maximum(state.batch - late, 0),
+                    skipped=state.skipped - late,
+                )
+            state = state._replace(fault=jax.tree.map(lambda x: x * 0, state.fault))
             raise guard.NonFiniteError(message, step, state)
 
     def eval_params(self, state: TrainState) -> optax.Params:
         """A copy of the weights to evaluate or save. Later steps leave it intact."""
         return self._eval_variables(state)[0]
 
+    # What the engine asks of a state. A worker axis changes the answers.
+
     def _eval_variables(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         return _eval_variables(state.opt_state, state.params, state.model_state)
+
+    def _position(self, state: TrainState) -> tuple[int, int, int]:
+        return int(state.epoch), int(state.step), int(state.batch)
+
+    def _fetch(self, sums: PyTree) -> PyTree:
+        return jax.device_get(sums)
+
+    def _restore(self, state: TrainState) -> TrainState:
+        return state
+
+    def _traffic(self, state: TrainState) -> dict[str, int]:
+        return {}
+
+    # The traced functions.
 
     def _first_state(self, params: optax.Params, model_state: PyTree, key: jax.Array) -> TrainState:
         params = _strong(params)
@@ -104,12 +122,14 @@ class TrainStep:
         pipeline = self._pipeline.bind(state.params)
         params = pipeline.trainable(state.params)
         with_frozen = partial(pipeline.with_frozen, state.params)
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl=_GENERATOR), state.step)
-        model_key, noise_key = jax.random.split(key)
+        model_key, noise_key = self._keys(state)
 
         trace = Trace(True, state.epoch, state.step + 1, state.params, batch)
-        outcome, grads = self._objective.differentiate(
-            trace, state.model_state, model_key, params, with_frozen
+        outcome, batch_grads = self._combine(
+            state,
+            *self._objective.differentiate(
+                trace, state.model_state, model_key, params, with_frozen
+            ),
         )
         penalty = pipeline.penalty(params).astype(outcome.loss.dtype)
 
@@ -119,59 +139,89 @@ class TrainStep:
             loss = self._objective.evaluate(at, state.model_state, model_key).loss
             return loss + pipeline.penalty(params).astype(loss.dtype)
 
-        pending = state.accumulated
-        if pending is not None:
-            pending = Accumulated(pending.batches + 1, optax.tree.add(pending.grads, grads))
-            mean = optax.tree.scale(1 / pending.batches.astype(jnp.float32), pending.grads)
+        grads = batch_grads
+        if (waiting := state.accumulated) is not None:
+            mean = optax.tree.scale(
+                1 / (waiting.batches + 1.0), optax.tree.add(waiting.grads, grads)
+            )
             grads = optax.tree.cast_like(mean, grads)
         grads = pipeline.perturb(grads, params, noise_key, state.epoch)
         norm = global_norm(grads)
-        value = outcome.loss + penalty
 
-        def update() -> TrainState:
-            new_params, opt_state = pipeline.descend(
-                grads,
-                norm,
-                state.opt_state,
-                params,
-                value=value,
-                value_fn=value_fn,
-                epoch=state.epoch,
-            )
-            return state._replace(
-                params=with_frozen(new_params),
-                opt_state=jax.tree.map(_cast_like, opt_state, state.opt_state),
-                model_state=outcome.model_state,
-                accumulated=optax.tree.zeros_like(pending),
-            )
+        def take(usable: bool | jax.Array) -> TrainState:
+            model_state = _either(usable, outcome.model_state, state.model_state)
 
-        def wait() -> TrainState:
-            return state._replace(model_state=outcome.model_state, accumulated=pending)
+            def update() -> TrainState:
+                new_params, opt_state = pipeline.descend(
+                    _or_zeros(usable, grads),
+                    norm._replace(scaled=_or_zeros(usable, norm.scaled)),
+                    state.opt_state,
+                    params,
+                    value=outcome.loss + penalty,
+                    value_fn=value_fn,
+                    epoch=state.epoch,
+                )
+                return state._replace(
+                    params=with_frozen(new_params),
+                    opt_state=jax.tree.map(_cast_like, opt_state, state.opt_state),
+                    model_state=model_state,
+                    accumulated=optax.tree.zeros_like(waiting),
+                )
 
-        def take() -> TrainState:
-            if pending is None:
+            if waiting is None:
                 return update()
-            return jax.lax.cond(pending.batches >= self._accumulate, update, wait)
+            total = optax.tree.add(waiting.grads, _or_zeros(usable, batch_grads))
+            pending = Accumulated(waiting.batches + 1, total)
+            return jax.lax.cond(
+                self._agreed(pending.batches >= self._accumulate),
+                update,
+                lambda: state._replace(model_state=model_state, accumulated=pending),
+            )
 
-        def skip() -> TrainState:
-            return state._replace(skipped=state.skipped + 1, fault=guard.diagnose(state, grads))
-
-        usable = jnp.isfinite(outcome.loss) & norm.is_finite
-        if self._stops:
-            usable &= state.fault.step == 0
-        new = jax.lax.cond(usable, take, skip)
-
+        new, usable = self._guarded(state, outcome, grads, norm, take)
         metrics = {"loss": outcome.loss, "penalty": penalty, "grad_norm": norm.value}
         if (rate := last_rate(new.opt_state)) is not None:
             metrics["learning_rate"] = rate
         metrics |= {"skipped": ~usable, **outcome.metrics}
         return new._replace(step=state.step + 1, batch=state.batch + 1), metrics
 
+    def _guarded(
+        self,
+        state: TrainState,
+        outcome: Outcome,
+        grads: optax.Updates,
+        norm: Norm,
+        take: Callable[[bool | jax.Array], TrainState],
+    ) -> tuple[TrainState, jax.Array]:
+        """Take the step if it is finite, and say whether it was."""
+        usable = jnp.isfinite(outcome.loss) & norm.is_finite
+        if self._stops:
+            usable &= state.fault.step == 0
+
+        def skip() -> TrainState:
+            return state._replace(skipped=state.skipped + 1, fault=guard.diagnose(state, grads))
+
+        return jax.lax.cond(self._agreed(usable), lambda: take(True), skip), usable
+
+    def _keys(self, state: TrainState) -> tuple[jax.Array, jax.Array]:
+        """This step's keys for the model and for the noise."""
+        key = jax.random.fold_in(as_key(state.key), state.step)
+        model_key, noise_key = jax.random.split(key)
+        return model_key, noise_key
+
+    def _combine(
+        self, state: TrainState, outcome: Outcome, grads: optax.Updates
+    ) -> tuple[Outcome, optax.Updates]:
+        return outcome, grads
+
+    def _agreed(self, flag: jax.Array) -> jax.Array:
+        return flag
+
     def _evaluation(
         self, params: optax.Params, model_state: PyTree, position: PyTree, batch: PyTree
     ) -> dict[str, Any]:
         trace = Trace(False, position[0], position[1], params, batch)
-        outcome = self._objective.evaluate(trace, model_state, jax.random.key(0, impl=_GENERATOR))
+        outcome = self._objective.evaluate(trace, model_state, as_key(key_data(0)))
         return {"loss": outcome.loss, **outcome.metrics}
 
     def _require_exact_gradients(self) -> None:
@@ -195,6 +245,14 @@ def _eval_variables(
     return _strong((eval_params(opt_state, params), model_state))
 
 
+def _either(flag: bool | jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    return new if flag is True else optax.tree.where(flag, new, old)
+
+
+def _or_zeros(flag: bool | jax.Array, tree: PyTree) -> PyTree:
+    return tree if flag is True else jax.tree.map(lambda x: jnp.where(flag, x, 0), tree)
+
+
 def _cast_like(new: Any, old: jax.Array) -> jax.Array:
     return new if jnp.result_type(new) == old.dtype else jnp.asarray(new).astype(old.dtype)
 
@@ -205,64 +263,3 @@ def _strong(tree: PyTree) -> PyTree:
     No two leaves of the copy share a buffer, so all of them can be donated.
     """
     return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), tree)
-
-
-def make_train_step(
-    fn: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
-    *,
-    criterion: Callable[[Any, Any], Any] | None = None,
-    metrics: Mapping[str, Metric] | None = None,
-    l1: PyTree = 0.0,
-    l2: PyTree = 0.0,
-    noise: Scalar = 0.0,
-    clip_norm: Scalar | None = None,
-    frozen: PyTree = (),
-    accumulate: int = 1,
-    compute_dtype: jax.typing.DTypeLike | None = None,
-    nonfinite: Literal["raise", "skip"] = "raise",
-    traced_hooks: Mapping[str, Sequence[TracedHook]] | None = None,
-    donate: bool = True,
-) -> TrainStep:
-    """Build a jitted step: gradient, then penalties, noise, clipping and the optimizer.
-
-    The step returns the new state and a dict of device arrays: ``loss``, ``penalty``,
-    ``grad_norm`` (before clipping), ``skipped``, ``examples``, your own metrics, and
-    ``learning_rate`` if the optimizer is one of ours or uses ``optax.inject_hyperparams``.
-
-    Args:
-        fn: ``fn(params, batch)``, which returns the loss or ``(loss, metrics)``. It is also given
-            whichever of these it names: ``key``, new for each step; ``training``; and
-            ``model_state``, in which case it returns ``(result, new_model_state)``.
-        optimizer: Any Optax optimizer. One that takes a closure, such as L-BFGS, is given it.
-        criterion: ``criterion(output, targets)``, a loss for the batch or for each example. With
-            it ``fn(params, inputs)`` is the model, and a batch is ``(inputs, targets)`` or
-            ``(inputs, targets, weights)``.
-        metrics: Named functions of ``(output, targets)``, as in ``optim_jax.metrics``.
-        l1: The L1 coefficient, or one for each module, as in :func:`add_l2`.
-        l2: The same for L2.
-        noise: Gradient noise has the standard deviation ``noise / sqrt(state.epoch)``.
-        clip_norm: The bound on the joint norm of the gradients.
-        frozen: Paths such as ``["embed", "conv/bias"]``, or a pytree prefix of flags. These
-            weights get no gradient, penalty, noise or optimizer state.
-        accumulate: Update once for this many batches, with the mean of their gradients.
-        compute_dtype: Run ``fn`` in this type, such as ``jnp.bfloat16``. The weights, the
-            criterion and the optimizer keep their precision.
-        nonfinite: A step whose loss or gradient is not finite changes no weight. ``"skip"`` counts
-            it and goes on. ``"raise"`` stops there, and raises ``NonFiniteError`` from the next
-            call, so that the host need not wait; ``step.check(state)`` covers the last one.
-        traced_hooks: Lists of pure functions by event; see ``Engine.trace``.
-        donate: Reuse the memory of the state passed in, which can then no longer be read.
-
-    >>> import optim_jax as oj
-    >>> step = make_train_step(lambda w, x: (w - x) ** 2, oj.sgd(0.25), clip_norm=4.0)
-    >>> state, metrics = step(step.init(0.0), 3.0)
-    >>> float(metrics["loss"]), float(metrics["grad_norm"]), float(state.params)
-    (9.0, 6.0, 1.0)
-    """
-    _checks.counting(accumulate=accumulate)
-    if nonfinite not in ("raise", "skip"):
-        raise ValueError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
-    objective = Objective(fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype)
-    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen)
-    return TrainStep(objective, pipeline, accumulate, nonfinite == "raise", donate)

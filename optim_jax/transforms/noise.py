@@ -1,15 +1,19 @@
 """Gaussian gradient noise that fades with the epoch."""
 
+import contextlib
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import Scalar, widen
+from optim_jax._trees import PyTree, Scalar, widen
+from optim_jax.transforms.gaussian import gaussian
 
-_GENERATOR = "philox4x32"  # faster on CPU than JAX's default
+_GENERATOR = "threefry2x32"
 
 
 class GradientNoiseState(NamedTuple):
@@ -20,13 +24,18 @@ class GradientNoiseState(NamedTuple):
 
 
 def add_gradient_noise(
-    scale: Scalar, *, steps_per_epoch: int | None = None, seed: int | jax.Array = 0
+    scale: Scalar,
+    *,
+    steps_per_epoch: int | None = None,
+    seed: int | jax.Array = 0,
+    axis_name: str = "workers",
 ) -> optax.GradientTransformationExtraArgs:
     """Add Gaussian noise with standard deviation ``scale / sqrt(epoch)``, epochs counted from 1.
 
     The epoch comes from ``steps_per_epoch`` if that is given, or else from
     ``update(..., epoch=)``, which ``make_train_step`` passes. With neither, it stays 1. Put the
     noise before the optimizer, so that the learning rate scales it. ``seed`` may be a JAX key.
+    Under the axis ``axis_name``, each worker draws its own noise.
 
     >>> tx, g = add_gradient_noise(3.0), jnp.zeros(100_000)
     >>> noisy, _ = tx.update(g, tx.init(g), epoch=9)
@@ -38,7 +47,10 @@ def add_gradient_noise(
         _checks.counting(steps_per_epoch=steps_per_epoch)
 
     def init(params: optax.Params) -> GradientNoiseState:
-        return GradientNoiseState(jnp.zeros([], jnp.int32), key_data(seed))
+        key = as_key(key_data(seed))
+        with contextlib.suppress(NameError):  # there is no such axis
+            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+        return GradientNoiseState(jnp.zeros([], jnp.int32), jax.random.key_data(key))
 
     def update(
         grads: optax.Updates,
@@ -56,6 +68,18 @@ def add_gradient_noise(
         return noisy, GradientNoiseState(optax.safe_increment(state.count), state.key)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def share_noise(tree: PyTree, axis_name: str) -> PyTree:
+    """Give all workers the same draws, for a new state of which they must hold equal copies."""
+
+    def is_noise(node: Any) -> bool:
+        return isinstance(node, GradientNoiseState)
+
+    def share(node: Any) -> Any:
+        return node._replace(key=jax.lax.pmin(node.key, axis_name)) if is_noise(node) else node
+
+    return jax.tree.map(share, tree, is_leaf=is_noise)
 
 
 def key_data(seed: int | jax.Array) -> jax.Array:
@@ -79,9 +103,15 @@ def add_noise(
         return grads
     deviation = jnp.asarray(scale, float) / jnp.sqrt(jnp.asarray(epoch, float))
 
-    def leaf(g: jax.Array, key: jax.Array) -> jax.Array:
-        wide = widen(g)
-        noise = jax.random.normal(key, wide.shape, wide.dtype)
-        return (wide + deviation.astype(wide.dtype) * noise).astype(jnp.result_type(g))
+    streams = map(np.uint32, itertools.count())
 
-    return jax.tree.map(leaf, grads, optax.tree.split_key_like(key, grads))
+    def leaf(g: jax.Array) -> jax.Array:
+        wide = widen(g)
+        noise = gaussian(jax.random.key_data(key), next(streams), wide.shape)
+        if jnp.iscomplexobj(wide):
+            other = gaussian(jax.random.key_data(key), next(streams), wide.shape)
+            noise = jax.lax.complex(noise, other) * 0.5**0.5
+        scaled = deviation.astype(wide.dtype) * noise.astype(wide.dtype)
+        return (wide + scaled).astype(jnp.result_type(g))
+
+    return jax.tree.map(leaf, grads)

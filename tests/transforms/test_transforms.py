@@ -5,9 +5,11 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import optim_jax as oj
+from optim_jax.transforms.gaussian import threefry
 from optim_jax.transforms.penalties import penalty
 from tests.helpers import assert_close, descend
 
@@ -98,6 +100,12 @@ def test_noise_is_gaussian_fresh_and_annealed_by_epoch():
         draws += noise
         assert stats.kstest(np.array(noise[0]) * np.sqrt(epoch) / 2, "norm").pvalue > 1e-3
     assert np.abs(np.corrcoef(draws) - np.eye(10)).max() < 0.03
+
+
+def test_the_generators_bits_are_jaxs_threefry():
+    key, counters = jnp.array([0xDEADBEEF, 7], "u4"), jnp.arange(200, dtype="u4") * 21_474_836
+    ours = jnp.concatenate(jax.jit(threefry)(key, counters[:100], counters[100:]))
+    assert (ours == threefry_2x32(key, counters)).all()
 
 
 @pytest.mark.parametrize("seed", [int, jax.random.key, jax.random.PRNGKey])

@@ -6,19 +6,24 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optim_jax import _checks
 from optim_jax._trees import leaf_names
+from optim_jax.distributed.processes import highest, is_first
+from optim_jax.distributed.workers import gather
 from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
 from optim_jax.training.store import CheckpointError, Snapshot, Store
+
+_AGREE_EVERY = 16  # steps between the votes of several processes
 
 
 class Checkpoint:
@@ -61,9 +66,10 @@ class Checkpoint:
         engine.on("end", self._save, training=True, order=100)
 
     def _start(self, run: Run) -> None:
-        run.cleanup.enter_context(locked(self._store.directory))
-        run.cleanup.enter_context(_stop_on_signals(run))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._signal = time.monotonic(), 0
+        run.cleanup.enter_context(_on_signals(partial(self._note_signal, run)))
+        if is_first():
+            run.cleanup.enter_context(locked(self._store.directory))
         if self._resume is False:
             if self._store.numbers():
                 raise CheckpointError(
@@ -75,29 +81,42 @@ class Checkpoint:
             self._restore(run, self._store.load())
         else:
             run.restored = run.step == 0  # the logs of a run that died before its first save go
+        if highest(run.step, -run.step) != [run.step, -run.step]:
+            raise CheckpointError(f"all processes must see the same folder {self._store.directory}")
 
     def _restore(self, run: Run, snapshot: Snapshot) -> None:
-        data, variables = snapshot.data, self._engine.step._eval_variables(run.state)
-        run.state = snapshot.fill("state", run.state)
+        data, step = snapshot.data, self._engine.step
+        state = step._restore(snapshot.fill("state", run.state))
         if data["has_best"]:
-            run.best_params, run.best_model_state = snapshot.fill("best", variables)
+            run.best_params, run.best_model_state = snapshot.fill(
+                "best", step._eval_variables(state)
+            )
+        run.state, run.restored = state, True
         run.epoch, run.step, run.batches = data["epoch"], data["step"], data["batches"]
-        run.history, run.seconds, run.restored = data["history"], data["seconds"], True
+        run.history, run.seconds = data["history"], data["seconds"]
         run.totals.load(data["totals"])
 
+    def _note_signal(self, run: Run, number: int) -> None:
+        self._signal = number
+        if jax.process_count() == 1:
+            run.stop(signal.Signals(number).name)
+
     def _save_if_due(self, run: Run) -> None:
-        if self._every_steps is None:
-            due = time.monotonic() - self._saved_at >= self._every_seconds
-        else:
+        due: int = time.monotonic() - self._saved_at >= self._every_seconds
+        if jax.process_count() > 1:  # each has its own clock and signals, but they must act as one
+            due, number = highest(due, self._signal) if run.step % _AGREE_EVERY == 0 else (0, 0)
+            if number:
+                run.stop(signal.Signals(number).name)
+        if self._every_steps is not None:
             due = run.step % self._every_steps == 0
         if due and not run.stopped:
             self._save(run)
 
     def _save(self, run: Run) -> None:
         self._engine.step.check(run.state)
-        state = run.state
+        state = gather(run.state)
         for name, w in zip(leaf_names(state.params), jax.tree.leaves(state.params), strict=True):
-            if not jnp.isfinite(w).all():
+            if not np.isfinite(np.asarray(w)).all():
                 raise CheckpointError(
                     f"step {run.step}: the value of {name or 'the parameters'} is not finite, so "
                     "nothing was saved. Earlier checkpoints are intact"
@@ -105,8 +124,8 @@ class Checkpoint:
         trees: dict[str, Any] = {"state": state}
         if run.best_params is not None:
             trees["best"] = run.best_params, run.best_model_state
-        weights = self._engine.step.eval_params(state)
-        if not jax.tree.all(jax.tree.map(jnp.array_equal, weights, state.params)):
+        weights = self._engine.step.eval_params(run.state)
+        if not jax.tree.all(jax.tree.map(np.array_equal, weights, state.params)):
             trees["weights"] = weights
         data = {
             "epoch": run.epoch,
@@ -118,7 +137,8 @@ class Checkpoint:
             "has_best": run.best_params is not None,
             "metadata": self._metadata,
         }
-        self._store.save(trees, data)
+        if is_first():
+            self._store.save(trees, data)
         self._saved_at = time.monotonic()
 
 
@@ -157,8 +177,8 @@ def locked(directory: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _stop_on_signals(run: Run) -> Iterator[None]:
-    """Turn the first Ctrl-C or SIGTERM into a stop. A second one acts as it did before."""
+def _on_signals(action: Callable[[int], None]) -> Iterator[None]:
+    """Call ``action`` on the first Ctrl-C or SIGTERM. A second one acts as it did before."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
     previous = {number: signal.getsignal(number) for number in numbers}
@@ -169,7 +189,7 @@ def _stop_on_signals(run: Run) -> Iterator[None]:
 
     def stop(number: int, frame: Any) -> None:
         restore()
-        run.stop(signal.Signals(number).name)
+        action(number)
 
     for number in previous:
         signal.signal(number, stop)

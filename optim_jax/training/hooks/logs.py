@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from optim_jax.distributed.processes import is_first
 from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
 
@@ -21,6 +22,8 @@ class JsonLines:
         self._path, self._overwrite = Path(path), overwrite
 
     def attach(self, engine: Engine) -> None:
+        if not is_first():
+            return
         engine.on("start", self._start, training=True)
         engine.on("end_epoch", self._append, order=1)  # after hooks that add to the record
 
@@ -57,6 +60,8 @@ class TensorBoard:
         self._open = lambda step: tensorboardX.SummaryWriter(path, purge_step=step + 1)
 
     def attach(self, engine: Engine) -> None:
+        if not is_first():
+            return
         engine.on("start", self._start, training=True)
         engine.on("end_epoch", self._write, order=1)
 

@@ -3,17 +3,20 @@
 import sys
 from typing import Any
 
+from optim_jax.distributed.processes import is_first
 from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
 
 _UNSHOWN = {"epoch", "step", "examples", "valid_examples", "seconds", "seconds_per_batch"}
-_UNSHOWN |= {"grad_norm", "learning_rate", "examples_per_second"}
+_UNSHOWN |= {"grad_norm", "learning_rate", "examples_per_second", "bytes_exchanged"}
 
 
 class Progress:
     """Print each epoch's results to standard output, with a bar on standard error meanwhile."""
 
     def attach(self, engine: Engine) -> None:
+        if not is_first():
+            return
         engine.on("start", self._start, training=True)
         engine.on("update", self._advance)
         engine.on("end_epoch", self._report, order=1)

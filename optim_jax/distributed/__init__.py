@@ -1,0 +1,1 @@
+"""Optimizers for many workers. Their public names are in ``optim_jax``."""

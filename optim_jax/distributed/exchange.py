@@ -1,0 +1,135 @@
+"""A rule as a transformation: workers and server meet through collectives on the worker axis.
+
+Worker ``j`` also serves range ``j`` of every parameter. On a sync it receives that range of each
+worker's push, serves them in turn, and sends each worker its answer. It so handles one model's
+worth of numbers each way, however many workers there are.
+"""
+
+import dataclasses
+import warnings
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax._trees import PyTree, widen
+from optim_jax.distributed import axis
+from optim_jax.distributed.elementwise import is_elementwise
+from optim_jax.distributed.rules import Rule, Server, Worker
+from optim_jax.optimizers.states import eval_params
+from optim_jax.transforms.noise import share_noise
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExchangeState:
+    """One worker's state. ``server`` holds its range of the centre if ``split``, or else all."""
+
+    count: jax.Array
+    syncs: jax.Array
+    worker: Worker
+    server: Server
+    axis_name: str = dataclasses.field(metadata={"static": True})
+    split: bool = dataclasses.field(metadata={"static": True})
+    synchronous: bool = dataclasses.field(metadata={"static": True})
+
+    def eval_params(self, params: optax.Params) -> optax.Params:
+        """The centre. Parameters that the optimizer was not given keep their values."""
+        center = eval_params(self.server.inner, self.server.center)
+        axis.size(self.axis_name)
+
+        def is_hole(node: Any) -> bool:
+            return node is None or isinstance(node, optax.MaskedNode)
+
+        def leaf(c: Any, w: jax.Array) -> jax.Array:
+            if is_hole(c):
+                return w
+            whole = axis.join(jax.lax.all_gather(c, self.axis_name), w) if self.split else c
+            return whole.astype(jnp.result_type(w))
+
+        return jax.tree.map(leaf, center, params, is_leaf=is_hole)
+
+
+def exchange(rule: Rule, synchronous: bool, axis_name: str) -> optax.GradientTransformation:
+    """The transformation that runs ``rule`` under the axis."""
+
+    def init(params: optax.Params) -> ExchangeState:
+        workers, me = axis.size(axis_name), jax.lax.axis_index(axis_name)
+        center = jax.tree.map(widen, params)
+        ranges = jax.tree.map(lambda w: axis.split(w, workers)[me], center)
+        split = is_elementwise(rule.outer, center, ranges)
+        if not split and not synchronous and workers > 1:
+            warnings.warn(
+                "the server's optimizer is not elementwise, so each worker runs all of it, and a "
+                "round-robin sync sends each one every push. synchronous=True avoids that",
+                stacklevel=2,
+            )
+        server = share_noise(rule.new_server(ranges if split else center), axis_name)
+        counts = jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32)
+        state = ExchangeState(
+            *counts, rule.new_worker(params), server, axis_name, split, synchronous
+        )
+        return axis.own(state, axis_name)
+
+    def update(
+        grads: optax.Updates, state: ExchangeState, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, ExchangeState]:
+        if params is None:
+            raise ValueError("workers need the parameters: call update(grads, state, params)")
+        axis.size(axis_name)
+        step, worker = rule.work(axis.finite_or_zero(grads), state.worker, params, **extra)
+
+        def sync() -> tuple[optax.Updates, Worker, Server]:
+            push = rule.push(state.worker, worker, params, step)
+            server, answer = (_together if synchronous else _in_turn)(rule, state, push)
+            return axis.own((*rule.pull(worker, params, step, answer), server), axis_name)
+
+        def carry_on() -> tuple[optax.Updates, Worker, Server]:
+            return axis.own((step, worker, state.server), axis_name)
+
+        due = rule.is_sync(axis.agreed(state.count, axis_name))
+        updates, new_worker, server = jax.lax.cond(due, sync, carry_on)
+        return optax.tree.cast_like(updates, grads), dataclasses.replace(
+            state, count=state.count + 1, syncs=state.syncs + due, worker=new_worker, server=server
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _in_turn(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, PyTree]:
+    name = state.axis_name
+    workers, me = axis.size(name), jax.lax.axis_index(name)
+    if state.split:
+        swap = partial(jax.lax.all_to_all, axis_name=name, split_axis=0, concat_axis=0)
+        pushes = jax.tree.map(lambda x: swap(axis.split(x, workers)), push)
+        server, answers = jax.lax.scan(
+            lambda server, push: axis.own(rule.serve(server, push), name), state.server, pushes
+        )
+        return server, jax.tree.map(lambda x, like: axis.join(swap(x), like), answers, push)
+
+    def turn(worker: jax.Array, carry: tuple[Server, PyTree]) -> tuple[Server, PyTree]:
+        server, kept = carry
+        one = jax.tree.map(lambda x: jax.lax.psum(jnp.where(worker == me, x, 0), name), push)
+        server, answer = rule.serve(server, one)
+        return axis.own((server, optax.tree.where(worker == me, answer, kept)), name)
+
+    return jax.lax.fori_loop(0, workers, turn, axis.own((state.server, push), name))
+
+
+def _together(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, PyTree]:
+    name = state.axis_name
+    workers = axis.size(name)
+
+    def mean(x: jax.Array) -> jax.Array:
+        if not state.split:
+            return jax.lax.pmean(x, name)
+        return jax.lax.psum_scatter(axis.split(x, workers), name) / workers
+
+    server, answer = rule.serve_mean(state.server, jax.tree.map(mean, push), workers)
+    if state.split:
+        answer = jax.tree.map(
+            lambda x, like: axis.join(jax.lax.all_gather(x, name), like), answer, push
+        )
+    return server, rule.own_answer(answer, push)

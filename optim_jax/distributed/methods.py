@@ -1,0 +1,133 @@
+"""DOWNPOUR, EASGD, server-side optimizers and DiLoCo, as wrappers of any Optax optimizer."""
+
+import warnings
+
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import Scalar
+from optim_jax.distributed import axis
+from optim_jax.distributed.exchange import ExchangeState, exchange
+from optim_jax.distributed.rules import DiLoCo, Elastic, OnServer, OnWorkers
+from optim_jax.optimizers.msgd import msgd
+from optim_jax.optimizers.sgd import sgd
+
+
+def on_workers(
+    tx: optax.GradientTransformation,
+    period: int = 1,
+    *,
+    synchronous: bool = False,
+    axis_name: str = "workers",
+) -> optax.GradientTransformation:
+    """Each worker steps with ``tx``, and every ``period`` steps adds its steps to the centre.
+
+    It then takes the centre for its weights. Step 0 is a sync. The server takes the pushes in the
+    workers' order and answers each at once, which keeps the staleness of an asynchronous server;
+    with ``synchronous`` it takes their mean, once.
+
+    Call ``init``, ``update`` and ``eval_params``, which gives the centre, under the axis: see
+    :func:`over_workers`. A worker whose gradient is not finite uses zeros, and stays in step.
+
+    >>> import jax.numpy as jnp, optim_jax as oj
+    >>> def step(w, g):
+    ...     tx = on_workers(oj.sgd(1.0))
+    ...     return w + tx.update(g, tx.init(w), w)[0]
+    >>> oj.over_workers(step, 3)(jnp.zeros(3), jnp.array([1.0, 2.0, 4.0])).tolist()
+    [-1.0, -3.0, -7.0]
+    """
+    _checks.counting(period=period)
+    return exchange(OnWorkers(tx, optax.identity(), period), synchronous, axis_name)
+
+
+def on_server(
+    tx: optax.GradientTransformation,
+    period: int = 1,
+    *,
+    synchronous: bool = False,
+    axis_name: str = "workers",
+) -> optax.GradientTransformation:
+    """Workers push their summed gradients every ``period`` steps, and the server runs ``tx``.
+
+    ``tx`` takes a step for each push. With ``synchronous`` and a period of 1 this is plain data
+    parallelism, with the optimizer's state split over the workers. The rest is as in
+    :func:`on_workers`.
+    """
+    _checks.counting(period=period)
+    return exchange(OnServer(optax.identity(), tx, period), synchronous, axis_name)
+
+
+def elastic(
+    tx: optax.GradientTransformation,
+    moving_rate: Scalar = 0.05,
+    period: int = 1,
+    *,
+    synchronous: bool = False,
+    axis_name: str = "workers",
+) -> optax.GradientTransformation:
+    """Elastic averaging (Zhang, Choromanska and LeCun, arXiv:1412.6651) around ``tx``.
+
+    Every ``period`` steps, a worker and the centre each move ``moving_rate`` of the way to the
+    other. With ``synchronous``, all workers pull on the same centre at once. A rate that is
+    unstable for any loss gives a warning. The rest is as in :func:`on_workers`.
+    """
+    _checks.counting(period=period)
+    _checks.non_negative(moving_rate=moving_rate)
+    wrapped = exchange(Elastic(tx, optax.identity(), period, moving_rate), synchronous, axis_name)
+
+    def init(params: optax.Params) -> ExchangeState:
+        # Past this, an exchange leaves workers and centre further apart than it found them.
+        limit = 2 / (axis.size(axis_name) + 1) if synchronous else 1
+        if (rate := _checks.known(moving_rate)) is not None and rate >= limit:
+            warnings.warn(
+                f"moving_rate={rate:g} is unstable: it must be below {limit:.3g}, and further "
+                "below the higher the learning rate is",
+                stacklevel=2,
+            )
+        return wrapped.init(params)
+
+    return optax.GradientTransformationExtraArgs(init, wrapped.update)
+
+
+def diloco(
+    inner: optax.GradientTransformation,
+    outer: optax.GradientTransformation,
+    period: int,
+    *,
+    axis_name: str = "workers",
+) -> optax.GradientTransformation:
+    """DiLoCo (Douillard et al., arXiv:2311.08105).
+
+    Workers take ``period`` steps of ``inner``. Then ``outer`` moves the centre, with its distance
+    from the workers' mean for a gradient, and all start again from it. The paper uses AdamW inside
+    and ``sgd(0.7, momentum=0.9, nesterov=True)`` outside. The rest is as in :func:`on_workers`.
+    """
+    _checks.counting(period=period)
+    return exchange(DiLoCo(inner, outer, period), True, axis_name)
+
+
+def downpour(
+    learning_rate: optax.ScalarOrSchedule,
+    lr_decay: Scalar = 0.0,
+    period: int = 1,
+    *,
+    synchronous: bool = False,
+    axis_name: str = "workers",
+) -> optax.GradientTransformation:
+    """DOWNPOUR (Dean et al., 2012): :func:`on_workers` of plain :func:`sgd`."""
+    tx = sgd(learning_rate, lr_decay=lr_decay)
+    return on_workers(tx, period, synchronous=synchronous, axis_name=axis_name)
+
+
+def eamsgd(
+    learning_rate: optax.ScalarOrSchedule,
+    moving_rate: Scalar = 0.05,
+    momentum: Scalar = 0.0,
+    period: int = 1,
+    *,
+    synchronous: bool = False,
+    axis_name: str = "workers",
+) -> optax.GradientTransformation:
+    """EAMSGD: :func:`elastic` of :func:`msgd`. Without momentum it is EASGD."""
+    tx = msgd(learning_rate, momentum)
+    return elastic(tx, moving_rate, period, synchronous=synchronous, axis_name=axis_name)

@@ -1,0 +1,84 @@
+"""``make_train_step``: the options of a step, and the step for them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.distributed.workers import Workers
+from optim_jax.training.events import TracedHook
+from optim_jax.training.metrics import Metric
+from optim_jax.training.objective import Objective
+from optim_jax.training.pipeline import Pipeline
+from optim_jax.training.step import TrainStep
+from optim_jax.training.workers_step import WorkersStep
+
+
+def make_train_step(
+    fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    criterion: Callable[[Any, Any], Any] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    l1: PyTree = 0.0,
+    l2: PyTree = 0.0,
+    noise: Scalar = 0.0,
+    clip_norm: Scalar | None = None,
+    frozen: PyTree = (),
+    accumulate: int = 1,
+    compute_dtype: jax.typing.DTypeLike | None = None,
+    nonfinite: Literal["raise", "skip"] = "raise",
+    traced_hooks: Mapping[str, Sequence[TracedHook]] | None = None,
+    donate: bool = True,
+    workers: int | None = None,
+) -> TrainStep:
+    """Build a jitted step: gradient, then penalties, noise, clipping and the optimizer.
+
+    The step returns the new state and a dict of device arrays: ``loss``, ``penalty``,
+    ``grad_norm`` (before clipping), ``skipped``, ``examples``, your own metrics, and
+    ``learning_rate`` if the optimizer is one of ours or uses ``optax.inject_hyperparams``.
+
+    Args:
+        fn: ``fn(params, batch)``, which returns the loss or ``(loss, metrics)``. It is also given
+            whichever of these it names: ``key``, new for each step; ``training``; and
+            ``model_state``, in which case it returns ``(result, new_model_state)``.
+        optimizer: Any Optax optimizer. One that takes a closure, such as L-BFGS, is given it.
+        criterion: ``criterion(output, targets)``, a loss for the batch or for each example. With
+            it ``fn(params, inputs)`` is the model, and a batch is ``(inputs, targets)`` or
+            ``(inputs, targets, weights)``.
+        metrics: Named functions of ``(output, targets)``, as in ``optim_jax.metrics``.
+        l1: The L1 coefficient, or one for each module, as in :func:`add_l2`.
+        l2: The same for L2.
+        noise: Gradient noise has the standard deviation ``noise / sqrt(state.epoch)``.
+        clip_norm: The bound on the joint norm of the gradients.
+        frozen: Paths such as ``["embed", "conv/bias"]``, or a pytree prefix of flags. These
+            weights get no gradient, penalty, noise or optimizer state.
+        accumulate: Update once for this many batches, with the mean of their gradients.
+        compute_dtype: Run ``fn`` in this type, such as ``jnp.bfloat16``. The weights, the
+            criterion and the optimizer keep their precision.
+        nonfinite: A step whose loss or gradient is not finite changes no weight. ``"skip"`` counts
+            it and goes on. ``"raise"`` stops there, and raises ``NonFiniteError`` from the next
+            call, so that the host need not wait; ``step.check(state)`` covers the last one.
+        traced_hooks: Lists of pure functions by event; see ``Engine.trace``.
+        donate: Reuse the memory of the state passed in, which can then no longer be read.
+        workers: Deal each batch out among this many workers, along its first axis, as
+            :func:`over_workers` places them. With an optimizer such as :func:`downpour` each
+            trains its own weights; with any other their gradients are averaged. The state and the
+            metrics then have a leading axis with an entry for each worker.
+
+    >>> import optim_jax as oj
+    >>> step = make_train_step(lambda w, x: (w - x) ** 2, oj.sgd(0.25), clip_norm=4.0)
+    >>> state, metrics = step(step.init(0.0), 3.0)
+    >>> float(metrics["loss"]), float(metrics["grad_norm"]), float(state.params)
+    (9.0, 6.0, 1.0)
+    """
+    _checks.counting(accumulate=accumulate)
+    if nonfinite not in ("raise", "skip"):
+        raise ValueError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
+    objective = Objective(fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype)
+    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen)
+    arguments = objective, pipeline, accumulate, nonfinite == "raise", donate
+    return TrainStep(*arguments) if workers is None else WorkersStep(*arguments, Workers(workers))

@@ -1,0 +1,116 @@
+"""Many workers from the command line, in one process and in two."""
+
+import ipaddress
+import json
+import socket
+import subprocess
+
+import pytest
+
+from optim_jax.text import Classifier
+from optim_jax.text.optimizer import RULES
+from optim_jax.training.store import Store
+from tests.cli.test_kills import launch, wait_until
+from tests.helpers import assert_close
+
+ADAPTIVE = ["rmsprop", "adam", "adamax", "adagrad", "adadelta"]
+CASES = [
+    *(f"{name} --workers 3 --period 2" for name in [*ADAPTIVE, "downpour", "eamsgd", "diloco"]),
+    *(f"{name}single --workers 3" for name in ADAPTIVE),
+    "sgd --workers 6 --accumulate 2",
+    "adam --workers 6 --period 2 --mode local --synchronous",
+    "downpour",
+    "lbfgs --batch-size 200 --set line_search=strong_wolfe max_iter=3",
+    *(name for name in RULES if name.startswith("pytorch.") and name != "pytorch.lbfgs"),
+    "pytorch.LBFGS --batch-size 200 --set line_search_fn=strong_wolfe max_iter=3",
+    "optim.sgd --bfloat16",
+]
+QUICK = ("eamsgd", "lbfgs")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[] if x.startswith(QUICK) else pytest.mark.slow) for x in CASES]
+)
+def test_every_optimizer_trains(cli, tiny, tmp_path, case):
+    options = "--epochs 12 --dropout 0 --word-dropout 0 --embedding-scale 1 --optimizer"
+    status, _, err = cli(*tiny, *options.split(), *case.split(), "--out", tmp_path)
+    assert status == 0, err
+    first, *_, last = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert last["loss"] < first["loss"]
+    assert last["examples"] == 108
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["bytes_exchanged"] > 0) == ("--workers" in case)
+
+
+def test_options_of_another_method_are_refused_and_an_unstable_rate_is_flagged(cli, tiny, tmp_path):
+    assert "adamsingle has no --period" in cli(*tiny, "--optimizer=adamsingle", "--period=2").err
+    options = "--optimizer eamsgd --workers 3 --synchronous --moving-rate 0.6 --out".split()
+    (tmp_path / ".lock").mkdir()  # ends the run before it compiles a step
+    assert "warning: moving_rate=0.6 is unstable" in cli(*tiny, *options, tmp_path).err
+
+
+@pytest.fixture
+def pair():
+    """Starts a command as two processes that talk over loopback."""
+    # JAX's CPU collectives listen on the address that the host's name has.
+    if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
+        pytest.skip("this host's name does not resolve to loopback")
+    started = []
+
+    def start(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", 2]
+        for i in range(2):
+            started.append(
+                launch([*arguments, *cluster, "--process-id", i], stdout=subprocess.DEVNULL)
+            )
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(processes):
+    errors = [process.communicate(timeout=200)[1] for process in processes]
+    return [process.returncode for process in processes], errors
+
+
+@pytest.mark.slow
+def test_two_processes_equal_one_and_survive_kills_and_sigterm(
+    cli, tiny, tmp_path, pair, monkeypatch
+):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    options = "--optimizer adam --workers 2 --period 3 --noise 0.01 --epochs 150 --keep-best"
+    command = [*tiny, *options.split(), "--checkpoint-every", 40]
+    assert cli(*command, "--out", tmp_path / "one").status == 0
+    statuses, errors = finish(pair(*command, "--out", tmp_path / "two"))
+    assert statuses == [0, 0], errors
+    whole = Classifier.load(tmp_path / "two").params
+    assert_close(whole, Classifier.load(tmp_path / "one").params, 1e-6)
+
+    store = Store(tmp_path / "broken" / "checkpoints")
+
+    def after_a_save():
+        before = store.numbers()[-1:]
+        processes = pair(*command, "--out", tmp_path / "broken", "--resume")
+        wait_until(lambda: store.numbers()[-1:] != before, processes[0])
+        return processes
+
+    for victim in (1, 0):
+        processes = after_a_save()
+        processes[victim].kill()
+        _, err = processes[1 - victim].communicate(timeout=15)
+        assert processes[1 - victim].returncode != 0
+        assert "another process has died" in err
+        assert "Traceback" not in err
+
+    processes = after_a_save()
+    processes[1].terminate()
+    assert finish(processes)[0] == [143, 143]
+
+    assert finish(pair(*command, "--out", tmp_path / "broken", "--resume"))[0] == [0, 0]
+    assert_close(Classifier.load(tmp_path / "broken").params, whole)
+    final = [Store(tmp_path / name / "checkpoints").load().arrays for name in ("broken", "two")]
+    assert_close(*final)
