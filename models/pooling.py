@@ -3,90 +3,125 @@
 A window's score is a sum of one term for each of its positions, and a term depends only on the
 word and its offset in the window. So one matrix product over the batch's distinct words gives
 every term, and the scores are sums of its rows. In natural text that is several times less
-arithmetic than a product over all windows.
+arithmetic than a product over all windows. Going back, only the winning window of each row and
+filter has a gradient.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 
 from optim_jax.models.packing import CHUNK, Packed
 
+_ROWS_AT_ONCE = 8
+_WORDS_PER_ROW = 8  # above this, loops over the winners beat products over all words on a CPU
 
+
+@jax.custom_vjp
 def convolve_and_pool(features: jax.Array, kernel: jax.Array, packed: Packed) -> jax.Array:
     """Each row's highest score for each filter, without the bias.
 
     ``features`` has a row for each of ``packed.words``, and ``kernel`` the shape
     ``(width, features, filters)``. Of tied windows the first gets the gradient, as in Torch.
     """
-    return _pool([features @ tap for tap in kernel], packed)
+    return _forward(features, kernel, packed)[0]
 
 
-def _rows(table: jax.Array, index: jax.Array) -> jax.Array:
+def _take(table: jax.Array, index: jax.Array) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _chunk_scores(terms: list[jax.Array], packed: Packed) -> list[jax.Array]:
-    """For each place in a chunk, the scores there. Unrolled, so that XLA fuses what follows."""
-    scores = []
-    for place in range(CHUNK):
-        # A place past the chunk's last real window repeats that window, which changes no max.
-        start = jnp.clip(packed.counts - 1, 0, place)[:, None]
-        words = jnp.take_along_axis(packed.chunks, start + jnp.arange(len(terms)), axis=1)
-        first, *rest = (_rows(term, words[:, offset]) for offset, term in enumerate(terms))
-        scores.append(sum(rest, first))
-    return scores
+def _add_at(table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    return table.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _row_max(chunk_max: jax.Array, packed: Packed) -> jax.Array:
+def _row_max(by_chunk: jax.Array, packed: Packed) -> jax.Array:
     rows = len(packed.lengths)
     owners = jnp.where(packed.counts > 0, packed.owners, rows)  # spare chunks are dropped
-    return jax.ops.segment_max(chunk_max, owners, rows, indices_are_sorted=True)
+    return jax.ops.segment_max(by_chunk, owners, rows, indices_are_sorted=True)
 
 
-def _finish(pooled: jax.Array) -> jax.Array:
-    return jnp.where(pooled == -jnp.inf, 0, pooled)  # spare rows
-
-
-@jax.custom_vjp
-def _pool(terms: list[jax.Array], packed: Packed) -> jax.Array:
-    best, *others = _chunk_scores(terms, packed)
-    for score in others:
-        best = jnp.maximum(best, score)
-    return _finish(_row_max(best, packed))
-
-
-def _pool_forward(terms: list[jax.Array], packed: Packed) -> tuple[jax.Array, tuple]:
-    scores = _chunk_scores(terms, packed)
-    best = scores[0]
-    for score in scores[1:]:
-        best = jnp.maximum(best, score)
-    pooled = _row_max(best, packed)
+def _forward(features: jax.Array, kernel: jax.Array, packed: Packed) -> tuple[jax.Array, tuple]:
+    terms = [features @ tap for tap in kernel]
+    # A place past a chunk's last real window repeats that window, which changes no max.
+    starts = jnp.clip(packed.counts[:, None] - 1, 0, jnp.arange(CHUNK))
+    words = [jnp.take_along_axis(packed.chunks, starts + i, axis=1) for i in range(len(kernel))]
+    # Unrolled over the places, so that XLA fuses the lookups into the max and stores no scores.
+    scores = [
+        functools.reduce(
+            jnp.add, (_take(t, w[:, place]) for t, w in zip(terms, words, strict=True))
+        )
+        for place in range(CHUNK)
+    ]
+    pooled = _row_max(functools.reduce(jnp.maximum, scores), packed)
 
     # Number each window by the place of its first token in `chunks`; the lowest at the max wins.
     chunks, span = packed.chunks.shape
-    target, nowhere = _rows(pooled, packed.owners), chunks * span
-    starts = span * jnp.arange(chunks, dtype=jnp.int32)[:, None]
-    winner = jnp.full(best.shape, nowhere, jnp.int32)
+    target, first = _take(pooled, packed.owners), span * jnp.arange(chunks, dtype=jnp.int32)
+    winner = jnp.full(target.shape, chunks * span, jnp.int32)
     for place in reversed(range(CHUNK)):
-        winner = jnp.where(scores[place] == target, starts + place, winner)
+        winner = jnp.where(scores[place] == target, first[:, None] + place, winner)
     winner = -_row_max(-winner, packed)
-    return _finish(pooled), (winner, packed)
+    pooled = jnp.where(pooled == -jnp.inf, 0, pooled)  # spare rows
+    return pooled, (features, kernel, packed.chunks.ravel(), winner)
 
 
-def _pool_backward(saved: tuple, grad: jax.Array) -> tuple[list[jax.Array], None]:
-    """Only the winning window of each row and filter gets a gradient."""
-    winner, packed = saved
-    words, filters = len(packed.words), grad.shape[1]
-    tokens = packed.chunks.ravel()
+def _backward(saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    features, kernel, tokens, winner = saved
     found = (winner >= 0) & (winner < len(tokens))
-    grad, winner = jnp.where(found, grad, 0).ravel(), jnp.where(found, winner, 0)
-    grads = []
-    for offset in range(packed.chunks.shape[1] - CHUNK + 1):
-        cells = _rows(tokens, winner + offset) * filters + jnp.arange(filters, dtype=jnp.int32)
-        flat = jnp.zeros(words * filters, grad.dtype).at[cells.ravel()]
-        summed = flat.add(grad, mode="promise_in_bounds", wrap_negative_indices=False)
-        grads.append(summed.reshape(words, filters))
-    return grads, None
+    grad, winner = jnp.where(found, grad, 0), jnp.where(found, winner, 0)
+    words = jnp.stack([_take(tokens, winner + offset) for offset in range(len(kernel))])
+    # The one place where the form is chosen. Loops of small steps suit only a CPU.
+    on_cpu = _by_loops if len(features) > _WORDS_PER_ROW * len(grad) else _by_products
+    arguments = features, kernel, words, grad
+    grads = jax.lax.platform_dependent(*arguments, cpu=on_cpu, default=_by_products)
+    return grads[0], grads[1], None
 
 
-_pool.defvjp(_pool_forward, _pool_backward)
+convolve_and_pool.defvjp(_forward, _backward)
+
+# Both forms take `words[offset, row, filter]`, the word at that offset of the winning window, and
+# `grad[row, filter]`. They give the gradients of the features and of the kernel.
+
+
+def _by_products(
+    features: jax.Array, kernel: jax.Array, words: jax.Array, grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Scatter ``grad`` into the gradient of each word's terms, then multiply."""
+    filters = grad.shape[1]
+    cells = words * filters + jnp.arange(filters, dtype=words.dtype)
+    empty = jnp.zeros(len(features) * filters, grad.dtype)
+    terms = [_add_at(empty, at.ravel(), grad.ravel()).reshape(-1, filters) for at in cells]
+    for_features = functools.reduce(
+        jnp.add, (t @ tap.T for t, tap in zip(terms, kernel, strict=True))
+    )
+    return for_features, jnp.stack([features.T @ t for t in terms])
+
+
+def _by_loops(
+    features: jax.Array, kernel: jax.Array, words: jax.Array, grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Touch only the winners' features, a cache's worth at a time."""
+    (width, size, filters), rows = kernel.shape, len(grad)
+    spare = (0, -rows % _ROWS_AT_ONCE), (0, 0)
+    groups = (
+        jnp.pad(words.swapaxes(0, 1).reshape(rows, -1), spare).reshape(
+            -1, _ROWS_AT_ONCE, width * filters
+        ),
+        jnp.pad(jnp.tile(grad, width), spare).reshape(-1, _ROWS_AT_ONCE, width * filters),
+    )
+
+    def gather(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        parts = (_take(features, at) * g[:, None] for at, g in zip(*group, strict=True))
+        return sum(parts, total), None
+
+    total, _ = jax.lax.scan(gather, jnp.zeros((width * filters, size), grad.dtype), groups)
+    for_kernel = total.reshape(width, filters, size).swapaxes(1, 2)
+
+    def scatter(total: jax.Array, one: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        at, g, taps = one  # of one filter
+        return _add_at(total, at, g[None, :, None] * taps[:, None, :]), None
+
+    by_filter = words.transpose(2, 0, 1), grad.T, kernel.transpose(2, 0, 1)
+    return jax.lax.scan(scatter, jnp.zeros_like(features), by_filter)[0], for_kernel

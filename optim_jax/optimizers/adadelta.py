@@ -50,8 +50,13 @@ def adadelta(
         g: jax.Array, s: jax.Array, a: jax.Array, *, lr: jax.Array, gain: jax.Array, eps: jax.Array
     ) -> tuple[jax.Array, ...]:
         s = s + gain * (squared(g) - s)
-        d = jnp.sqrt(a + eps) / jnp.sqrt(s + eps) * g
-        return -lr * d, s, a + gain * (squared(d) - a)
+        a = a + gain * ((a + eps) * (squared(g) / (s + eps)) - a)
+        # The same d, solved for from the new a. Otherwise XLA would keep a copy of the old one,
+        # which makes the update four times slower.
+        rho = 1 - gain
+        below = rho * (s + eps) + gain * squared(g)
+        d = g * jnp.sqrt((a + rho * eps) / jnp.where(below == 0, 1, below))
+        return -lr * d, s, a
 
     def update(
         grads: optax.Updates, state: AdadeltaState, params: optax.Params | None = None

@@ -16,6 +16,7 @@ from optim_jax.text.classifier import Classifier
 from optim_jax.text.curves import draw_curves
 from optim_jax.text.examples import InputError, log
 from optim_jax.text.optimizer import build_optimizer
+from optim_jax.text.recipe import build_engine
 from optim_jax.text.scoring import score
 from optim_jax.text.settings import Settings
 from optim_jax.text.task import Task
@@ -46,7 +47,9 @@ def fit(settings: Settings, began: float | None = None) -> Fitted:
     task = Task(settings, _stored_classifier(settings))
     recipe = settings.training
     # Everything that can be refused is, before --overwrite removes anything.
-    engine = task.engine(_selection(task))
+    engine = build_engine(task.classifier, settings, len(task.batches))
+    for hook in _selection(task):
+        hook.attach(engine)
     state = engine.step.init(task.initial_params(recipe.seed), seed=recipe.seed)
     if settings.output.tensorboard:
         hooks.TensorBoard(".")  # fails without the extra

@@ -149,6 +149,8 @@ class Training:
     """Batches to an update."""
     freeze: tuple[Literal["embed", "project", "conv", "hidden", "output"], ...] = ()
     """Layers that stay as they start; 'embed' freezes the word vectors."""
+    lazy_embeddings: bool = False
+    """Update only the vectors of a batch's words: fast for large vocabularies."""
     bfloat16: bool = False
     """Run the network in bfloat16."""
     nonfinite: Literal["raise", "skip"] = "raise"

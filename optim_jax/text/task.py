@@ -1,16 +1,13 @@
-"""Everything a run needs before its first step: data, starting weights, batches and an engine."""
+"""Everything a run needs before its first step: data, starting weights and batches."""
 
 import dataclasses
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._trees import PyTree
@@ -21,13 +18,10 @@ from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import BATCH, Classifier
 from optim_jax.text.examples import Example, InputError, log
 from optim_jax.text.labels import collect_labels, label_ids
-from optim_jax.text.optimizer import build_optimizer, worker_axis
 from optim_jax.text.reading import read_examples
 from optim_jax.text.settings import SIZES, Settings
 from optim_jax.text.vectors import read_vectors
 from optim_jax.text.vocabulary import Vocabulary, frequent_words
-from optim_jax.training.engine import Engine, Hooks
-from optim_jax.training.metrics import accuracy_any
 
 
 class Split(NamedTuple):
@@ -105,30 +99,6 @@ class Task:
             params["embed"]["embedding"][i] = vector
         return params
 
-    def engine(self, hooks: Sequence[Hooks] = (), settings: Settings | None = None) -> Engine:
-        """An engine for this data, with the task's own recipe or that of ``settings``."""
-        settings = settings or self.settings
-        recipe = settings.training
-        updates = recipe.epochs * len(self.batches) // recipe.accumulate
-        if not updates:
-            raise InputError(f"--accumulate {recipe.accumulate} is more batches than the run has")
-        return Engine(
-            self.classifier._network[0],
-            build_optimizer(settings, updates),
-            hooks=hooks,
-            criterion=partial(_cross_entropy, smoothing=recipe.label_smoothing),
-            metrics={"accuracy": accuracy_any},
-            l1=recipe.l1,
-            l2=recipe.l2,
-            noise=recipe.noise,
-            clip_norm=recipe.clip_norm,
-            frozen=recipe.freeze,
-            accumulate=recipe.accumulate,
-            compute_dtype=jnp.bfloat16 if recipe.bfloat16 else None,
-            nonfinite=recipe.nonfinite,
-            workers=worker_axis(settings),
-        )
-
     def _new_classifier(self, labels: list[str]) -> Classifier:
         data, model = self.settings.data, self.settings.model
         words = frequent_words((example.text for example in self.train.examples), data.max_tokens)
@@ -169,13 +139,3 @@ def _hold_out(
         seen += len(rows)  # the rounding is carried over, so that rare labels have a share too
         held.update(rows[: max(min(round(fraction * seen) - len(held), len(rows) - 1), 0)])
     return [x for i, x in enumerate(examples) if i not in held], [examples[i] for i in sorted(held)]
-
-
-def _cross_entropy(log_probs: jax.Array, ids: jax.Array, smoothing: float) -> Any:
-    """Minus the log of the probability of any right label, over the rows that have one."""
-    known = ids[:, 0] >= 0
-    scores = jnp.take_along_axis(log_probs, jnp.maximum(ids, 0), axis=1)
-    if ids.shape[1] > 1:
-        scores = jax.nn.logsumexp(scores, axis=1, keepdims=True, where=(ids >= 0) | ~known[:, None])
-    losses = -(1 - smoothing) * scores[:, 0] - smoothing * log_probs.mean(1)
-    return jnp.sum(jnp.where(known, losses, 0)) / jnp.maximum(known.sum(), 1)

@@ -10,6 +10,7 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.distributed.workers import Workers
 from optim_jax.training.events import TracedHook
+from optim_jax.training.lazy import Select
 from optim_jax.training.metrics import Metric
 from optim_jax.training.objective import Objective
 from optim_jax.training.pipeline import Pipeline
@@ -28,6 +29,7 @@ def make_train_step(
     noise: Scalar = 0.0,
     clip_norm: Scalar | None = None,
     frozen: PyTree = (),
+    lazy: Mapping[str, Select] | None = None,
     accumulate: int = 1,
     compute_dtype: jax.typing.DTypeLike | None = None,
     nonfinite: Literal["raise", "skip"] = "raise",
@@ -56,6 +58,10 @@ def make_train_step(
         clip_norm: The bound on the joint norm of the gradients.
         frozen: Paths such as ``["embed", "conv/bias"]``, or a pytree prefix of flags. These
             weights get no gradient, penalty, noise or optimizer state.
+        lazy: Embedding tables of which a step updates only the rows that its batch uses, as
+            ``torch.optim.SparseAdam`` does. It maps a table's path to ``select(batch)``, which
+            returns the distinct row ids, padded with -1, and the batch with each id replaced by
+            its place among them. The model then sees a table of those rows alone.
         accumulate: Update once for this many batches, with the mean of their gradients.
         compute_dtype: Run ``fn`` in this type, such as ``jnp.bfloat16``. The weights, the
             criterion and the optimizer keep their precision.
@@ -78,7 +84,9 @@ def make_train_step(
     _checks.counting(accumulate=accumulate)
     if nonfinite not in ("raise", "skip"):
         raise ValueError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
+    if lazy and (accumulate > 1 or workers is not None):
+        raise ValueError("lazy updates go with neither accumulate nor workers, whose rows differ")
     objective = Objective(fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype)
-    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen)
+    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen, lazy or {})
     arguments = objective, pipeline, accumulate, nonfinite == "raise", donate
     return TrainStep(*arguments) if workers is None else WorkersStep(*arguments, Workers(workers))

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,7 +13,7 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
 from optim_jax.training.events import TracedHook, check_event
-from optim_jax.training.feed import Batches, Feed
+from optim_jax.training.feed import Batches, Feed, grouped
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
@@ -130,6 +130,7 @@ class Engine:
         valid: Iterable[PyTree] | None = None,
         model_state: PyTree = None,
         seed: int | jax.Array = 0,
+        steps_per_call: int = 1,
     ) -> Run:
         """Train up to the end of epoch number ``epochs``, and return the finished :class:`Run`.
 
@@ -143,8 +144,10 @@ class Engine:
             valid: Batches to evaluate after each epoch.
             model_state: The model's initial state, such as batch statistics.
             seed: The source of dropout and noise.
+            steps_per_call: Take this many steps in one compiled loop, which speeds up small
+                models. Their ``sample`` hooks all run before, and ``update`` hooks once after.
         """
-        _checks.counting(epochs=epochs)
+        _checks.counting(epochs=epochs, steps_per_call=steps_per_call)
         if isinstance(start, TrainState):
             state = jax.tree.map(jnp.copy, start)
             if (done := self.step._position(state)[0] - 1) >= epochs:
@@ -161,7 +164,7 @@ class Engine:
                 if run.stopped:
                     break
                 run.epoch = epoch
-                self._train_epoch(run, feed, valid)
+                self._train_epoch(run, feed, valid, steps_per_call)
             self.step.check(run.state)
             self._fire("end", run)
         return run
@@ -198,25 +201,32 @@ class Engine:
             self._fire("end", run)
         return result
 
-    def _train_epoch(self, run: Run, feed: Feed, valid: Iterable[PyTree] | None) -> None:
+    def _train_epoch(
+        self, run: Run, feed: Feed, valid: Iterable[PyTree] | None, steps_per_call: int
+    ) -> None:
         batches, run.total_batches = feed.epoch(run.epoch, run.batches)
         if run.batches == 0:
             self._fire("start_epoch", run, run.epoch)
         if run.stopped:
             return
         began = time.perf_counter() - run.seconds
-        for run.batch in batches:
-            self._fire("sample", run, run.step + 1)
+        for steps, batch in grouped(self._sampled(run, batches), steps_per_call):
             if run.stopped:
-                return
-            run.state, run.metrics = self.step(run.state, run.batch)
-            run.totals.add(run.metrics)
-            run.step += 1
-            run.batches += 1
+                break
+            if steps == 1:
+                run.state, run.metrics = self.step(run.state, batch)
+                run.totals.add(run.metrics)
+            else:
+                run.state, run.metrics, sums = self.step._several(run.state, batch)
+                run.totals.add_sums(sums, steps)
+            run.step += steps
+            run.batches += steps
             run.seconds = time.perf_counter() - began
-            self._fire("update", run, run.step)
+            self._fire("update", run, run.step, steps)
             if run.stopped:
-                return
+                break
+        if run.stopped:
+            return
         if not run.batches:
             raise ValueError(f"epoch {run.epoch} has no batches{_ONE_PASS}")
 
@@ -236,9 +246,18 @@ class Engine:
         )
         self._fire("end_epoch", run, run.epoch)
 
-    def _fire(self, event: str, run: Run, count: int = 0) -> None:
+    def _sampled(self, run: Run, batches: Iterable[PyTree]) -> Iterator[PyTree]:
+        for step, batch in enumerate(batches, run.step + 1):
+            run.batch = batch
+            self._fire("sample", run, step)
+            if run.stopped:
+                return
+            yield run.batch
+
+    def _fire(self, event: str, run: Run, count: int = 0, advance: int = 1) -> None:
+        """Call the hooks whose ``every`` divides one of the ``advance`` numbers up to ``count``."""
         for handler in self._handlers[event]:
-            if count % handler.every == 0 and handler.training in (None, run.training):
+            if count % handler.every < advance and handler.training in (None, run.training):
                 handler.hook(run)
 
 

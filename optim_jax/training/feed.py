@@ -1,8 +1,13 @@
 """Each epoch's batches, from any kind of source and from any position in it."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree
@@ -37,6 +42,21 @@ class Feed:
         if isinstance(batches, Sequence) and total is not None:
             return map(batches.__getitem__, range(start, total)), total
         return itertools.islice(batches, start, total), total
+
+
+def grouped(batches: Iterable[PyTree], size: int) -> Iterator[tuple[int, PyTree]]:
+    """``(size, stacked batches)`` where that many in a row have one shape, else ``(1, batch)``."""
+    batches = iter(batches)
+    while group := list(itertools.islice(batches, size)):
+        stacked = None
+        if len(group) == size > 1:
+            with contextlib.suppress(ValueError, TypeError):  # their shapes differ
+                stacked = jax.tree.map(_stack, *group)
+        yield from ((1, batch) for batch in group) if stacked is None else [(size, stacked)]
+
+
+def _stack(*arrays: Any) -> Any:
+    return jnp.stack(arrays) if isinstance(arrays[0], jax.Array) else np.array(arrays)
 
 
 def _repeated(source: Iterable[PyTree]) -> Iterator[PyTree]:

@@ -1,7 +1,7 @@
 """From a batch's gradient to new weights: penalties, noise, clipping, optimizer."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar, find, spread
+from optim_jax.training.lazy import Select
 from optim_jax.transforms.clipping import Norm, clip
 from optim_jax.transforms.noise import GradientNoiseState, add_noise
 from optim_jax.transforms.penalties import add_l1, add_l2, penalty
@@ -24,6 +25,7 @@ class Pipeline:
     noise: Scalar
     clip_norm: Scalar | None
     frozen: PyTree
+    lazy: Mapping[str, Select]
 
     def __post_init__(self) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):

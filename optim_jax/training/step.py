@@ -17,9 +17,11 @@ from optim_jax.optimizers._common import zeros
 from optim_jax.optimizers.states import eval_params, last_rate
 from optim_jax.training import guard
 from optim_jax.training.events import Trace
+from optim_jax.training.lazy import UsedRows
 from optim_jax.training.objective import Objective, Outcome
 from optim_jax.training.pipeline import Pipeline
 from optim_jax.training.state import Accumulated, TrainState
+from optim_jax.training.totals import shares
 from optim_jax.transforms.clipping import Norm, global_norm
 from optim_jax.transforms.noise import as_key, key_data
 
@@ -38,6 +40,7 @@ class TrainStep:
         self._accumulate, self._stops, self._watches = accumulate, stops, stops
         self._last_skipped: jax.Array | None = None
         self.jitted = jax.jit(self._step, donate_argnums=(0,) if donate else ())
+        self._jitted_steps = jax.jit(self._steps, donate_argnums=(0,) if donate else ())
         self._begin = jax.jit(self._first_state)
         self._evaluate = jax.jit(self._evaluation)
 
@@ -51,12 +54,15 @@ class TrainStep:
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         state, metrics = self.jitted(state, batch)
+        self._watch(state, metrics)
+        return state, metrics
+
+    def _watch(self, state: TrainState, metrics: dict[str, Any]) -> None:
         if self._watches and not isinstance(state.step, jax.core.Tracer):
             # Look at the step before this one, so that the device always has work queued.
             earlier, self._last_skipped = self._last_skipped, metrics["skipped"]
             if earlier is not None and np.asarray(earlier).any():
                 self.check(state)
-        return state, metrics
 
     def check(self, state: TrainState) -> None:
         """Raise ``NonFiniteError`` if a step has stopped the run. Waits for the device."""
@@ -82,6 +88,11 @@ class TrainStep:
         return self._eval_variables(state)[0]
 
     # What the engine asks of a state. A worker axis changes the answers.
+
+    def _several(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+        state, metrics, sums = self._jitted_steps(state, batches)
+        self._watch(state, metrics)
+        return state, metrics, sums
 
     def _eval_variables(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         return _eval_variables(state.opt_state, state.params, state.model_state)
@@ -119,12 +130,23 @@ class TrainStep:
         return _strong(state)
 
     def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        rows = UsedRows(self._pipeline.lazy, state.params, batch)
+        new, metrics = self._advance(rows.cut(state), rows)
+        return rows.paste(state, new), metrics
+
+    def _steps(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+        """A step for each of the stacked batches, the last one's metrics, and all their sums."""
+        state, metrics = jax.lax.scan(self._step, state, batches)
+        sums = jax.tree.map(lambda x: x.sum(0), jax.vmap(shares)(metrics))
+        return state, jax.tree.map(lambda x: x[-1], metrics), sums
+
+    def _advance(self, state: TrainState, rows: UsedRows) -> tuple[TrainState, dict[str, Any]]:
         pipeline = self._pipeline.bind(state.params)
         params = pipeline.trainable(state.params)
         with_frozen = partial(pipeline.with_frozen, state.params)
         model_key, noise_key = self._keys(state)
 
-        trace = Trace(True, state.epoch, state.step + 1, state.params, batch)
+        trace = Trace(True, state.epoch, state.step + 1, state.params, rows.batch)
         outcome, batch_grads = self._combine(
             state,
             *self._objective.differentiate(
@@ -145,7 +167,7 @@ class TrainStep:
                 1 / (waiting.batches + 1.0), optax.tree.add(waiting.grads, grads)
             )
             grads = optax.tree.cast_like(mean, grads)
-        grads = pipeline.perturb(grads, params, noise_key, state.epoch)
+        grads = rows.without_spares(pipeline.perturb(grads, params, noise_key, state.epoch))
         norm = global_norm(grads)
 
         def take(usable: bool | jax.Array) -> TrainState:
@@ -228,6 +250,7 @@ class TrainStep:
         obstacles = {
             "gradient noise": not _checks.is_off(self._pipeline.noise),
             "clipping": self._pipeline.clip_norm is not None,
+            "lazy updates": bool(self._pipeline.lazy),
             "gradient accumulation": self._accumulate > 1,
             "a hook that replaces gradients": self._objective.replaces_gradients,
         }

@@ -41,7 +41,7 @@ def _aligned(weights: jax.Array, value: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(weights.astype(jnp.float32), value.shape, leading)
 
 
-def _weighted(metrics: dict[str, Any]) -> dict[str, Any]:
+def shares(metrics: dict[str, Any]) -> dict[str, Any]:
     """One batch's share of the sums. A skipped batch adds only to ``skipped``."""
     skipped = metrics.get("skipped", jnp.zeros_like(metrics["examples"], bool))
     examples = jnp.where(skipped, 0, metrics["examples"])
@@ -50,17 +50,18 @@ def _weighted(metrics: dict[str, Any]) -> dict[str, Any]:
         weight = jax.lax.broadcast_in_dim(weight, jnp.shape(value), tuple(range(weight.ndim)))
         return jnp.where(weight == 0, 0, widen(value) * weight)
 
-    shares = {
+    parts = {
         name: Counts(share(value.table, 1.0 - skipped))
         if isinstance(value, Counts)
         else share(value, examples)
         for name, value in metrics.items()
     }
-    return shares | {"examples": Counts(examples), "skipped": Counts(widen(skipped))}
+    return parts | {"examples": Counts(examples), "skipped": Counts(widen(skipped))}
 
 
-_first = jax.jit(_weighted)
-_add = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, _weighted(new)), donate_argnums=0)
+_first = jax.jit(shares)
+_add = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, shares(new)), donate_argnums=0)
+_add_sums = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, new), donate_argnums=0)
 
 
 class Totals:
@@ -77,8 +78,16 @@ class Totals:
 
     def add(self, metrics: dict[str, Any]) -> None:
         self._device = _first(metrics) if self._device is None else _add(self._device, metrics)
-        self._batches += 1
-        if self._batches % _BATCHES_ON_DEVICE == 0:
+        self._count(1)
+
+    def add_sums(self, sums: dict[str, Any], batches: int) -> None:
+        """Add the summed ``shares`` of several batches."""
+        self._device = sums if self._device is None else _add_sums(self._device, sums)
+        self._count(batches)
+
+    def _count(self, batches: int) -> None:
+        self._batches += batches
+        if self._batches >= _BATCHES_ON_DEVICE:
             self._drain()
 
     def result(self) -> dict[str, Any]:
@@ -107,7 +116,7 @@ class Totals:
             sums = self._host["counts" if isinstance(value, Counts) else "means"]
             value = value.table if isinstance(value, Counts) else value
             sums[name] = np.add(sums.get(name, 0.0), np.asarray(value, np.float64))
-        self._device = None
+        self._device, self._batches = None, 0
 
 
 def _whole(x: np.ndarray) -> np.ndarray:

@@ -49,6 +49,9 @@ class WorkersStep(TrainStep):
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         return super().__call__(state, self._workers.deal(batch))
 
+    def _several(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+        raise ValueError("steps_per_call cannot be used with workers")
+
     def _first_state(self, params: optax.Params, model_state: PyTree, key: jax.Array) -> TrainState:
         state = super()._first_state(params, model_state, key)
         return state if _exchanges(state) else share_noise(state, self._axis)

@@ -39,17 +39,20 @@ def add_l2(c: PyTree) -> optax.GradientTransformation:
 
 def penalty(l1: PyTree, l2: PyTree, params: optax.Params) -> jax.Array:
     """The term whose gradient ``add_l1(l1)`` and ``add_l2(l2)`` add, also under ``jax.grad``."""
-    terms: list[tuple[str, PyTree, Callable[[jax.Array], jax.Array]]] = [
+    terms: list[tuple[str, PyTree, Callable[[jax.Array], jax.Array], float]] = [
         # Not jnp.abs, whose derivative at 0 is 1.
-        ("l1", l1, lambda w: w * jnp.conj(jax.lax.stop_gradient(jnp.sign(w)))),
-        ("l2", l2, lambda w: squared(w) / 2),
+        ("l1", l1, lambda w: w * jnp.conj(jax.lax.stop_gradient(jnp.sign(w))), 1.0),
+        ("l2", l2, squared, 0.5),
     ]
     total = jnp.zeros([], float)
-    for name, prefix, size in terms:
+    for name, prefix, size, factor in terms:
         coefficients = jax.tree.leaves(spread(name, prefix, params, 0))
         for c, w in zip(coefficients, jax.tree.leaves(params), strict=True):
             if not _checks.is_off(c):
-                total += jnp.sum(_times(c, size(widen(w)))).real.astype(float)
+                sizes = size(widen(w))
+                # A coefficient inside the sum would cost XLA another pass over the weights.
+                term = jnp.sum(_times(c, sizes if jnp.ndim(c) else sizes.sum()))
+                total += factor * term.real.astype(float)
     return total
 
 

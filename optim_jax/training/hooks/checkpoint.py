@@ -63,6 +63,8 @@ class Checkpoint:
         # Restore before any other hook looks, and save after all have had their say.
         engine.on("start", self._start, training=True, order=-100)
         engine.on("update", self._save_if_due, order=100)
+        if self._every_steps is not None:
+            engine.on("update", self._save_unless_stopped, every=self._every_steps, order=100)
         engine.on("end", self._save, training=True, order=100)
 
     def _start(self, run: Run) -> None:
@@ -107,9 +109,11 @@ class Checkpoint:
             due, number = highest(due, self._signal) if run.step % _AGREE_EVERY == 0 else (0, 0)
             if number:
                 run.stop(signal.Signals(number).name)
-        if self._every_steps is not None:
-            due = run.step % self._every_steps == 0
-        if due and not run.stopped:
+        if due and self._every_steps is None:
+            self._save_unless_stopped(run)
+
+    def _save_unless_stopped(self, run: Run) -> None:
+        if not run.stopped:  # the end of the run saves
             self._save(run)
 
     def _save(self, run: Run) -> None:

@@ -1,0 +1,1 @@
+"""Our speed beside the peers'. Run ``python -m benchmarks --help``."""

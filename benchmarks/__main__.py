@@ -1,0 +1,75 @@
+"""Measure optim-jax beside its peers, on whatever device JAX finds."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import machine, report
+from benchmarks.harness import race
+from benchmarks.suites import SUITES, Options
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--data", type=Path, help="labelled texts; by default the built-in ones")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="replace the manual's table and chart")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"there is no suite {min(unknown)!r}")
+    if arguments.write and arguments.suites:
+        parser.error("--write replaces the whole table, so it runs all suites")
+    if importlib.util.find_spec("torch") is None:
+        parser.error('the peers need PyTorch: pip install ".[torch]"')
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the device
+    device = _device()
+    options = Options(arguments.data, arguments.rounds, accelerator=device != "cpu")
+    name = f"{os.cpu_count()} cores of {_processor()}" if device == "cpu" else device
+    versions = ", ".join(f"{x} {importlib.metadata.version(x)}" for x in ("jax", "optax", "torch"))
+    limits = race({"products": machine.products, "memory": machine.memory}, 9)
+    lines = [
+        f"Measured on {name}, with {versions}. At best the machine multiplied matrices at "
+        f"{machine.FLOPS / min(limits['products'].seconds) / 1e9:,.0f} GFLOP/s and streamed memory "
+        f"at {machine.BYTES / min(limits['memory'].seconds) / 1e9:,.0f} GB/s.",
+        "",
+        *report.HEADER,
+    ]
+    print(*lines, sep="\n", flush=True)
+    races = []
+    for suite in arguments.suites or SUITES:
+        for result in SUITES[suite](options):
+            races.append(result)
+            lines += report.rows(result)
+            print(*report.rows(result), sep="\n", flush=True)
+    if arguments.write:
+        page = DOCS / "benchmarks.md"
+        before, _, after = page.read_text(encoding="utf-8").split("<!-- measured -->\n")
+        table = "\n".join(lines) + "\n"
+        page.write_text("<!-- measured -->\n".join([before, table, after]), encoding="utf-8")
+        report.draw(races, name, DOCS / "benchmarks.png")
+
+
+def _device() -> str:
+    """Asked in another process, so that this one holds no device."""
+    code = "import jax; print(jax.devices()[0].device_kind)"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return match[1] if match else platform.processor()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The machine's own limits, and the time from launching the command to its first step."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Work
+
+SIDE, ELEMENTS = 2048, 25_000_000
+FLOPS, BYTES = 2 * SIDE**3, 3 * 4 * ELEMENTS
+
+# Leaves at the first finished step.
+_LAUNCH = """
+import os, sys, optim_jax as oj
+from optim_jax.cli import main
+train = oj.Engine.train
+def until_first_step(engine, *args, **kwargs):
+    engine.on("update", lambda run: (float(run.metrics["loss"]), os._exit(0)))
+    return train(engine, *args, **kwargs)
+oj.Engine.train = until_first_step
+main(sys.argv[1:])
+sys.exit(1)
+"""
+
+
+def products() -> Work:
+    import jax
+
+    x, product = jax.numpy.ones((SIDE, SIDE)), jax.jit(lambda x: x @ x)
+    return Work(lambda: product(x).block_until_ready())
+
+
+def memory() -> Work:
+    """Reads two arrays and writes one, in place."""
+    import jax
+
+    add = jax.jit(lambda x, y: jax.tree.map(jax.numpy.add, x, y), donate_argnums=0)
+    x, y = ([jax.numpy.ones(ELEMENTS // 25) for _ in range(25)] for _ in range(2))
+
+    def run() -> None:
+        nonlocal x
+        x = jax.block_until_ready(add(x, y))
+
+    return Work(run)
+
+
+def launch(data: Path | None, scratch: str, *, cached: bool) -> Work:
+    """The warm-up run fills the compilation cache, which is in ``scratch`` and starts empty."""
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {"XDG_CACHE_HOME": scratch, "JAX_ENABLE_COMPILATION_CACHE": str(cached)}
+
+    def run() -> None:
+        options = [
+            "--out",
+            tempfile.mkdtemp(dir=scratch),
+            *(["--train", str(data)] if data else []),
+        ]
+        command = [sys.executable, "-c", _LAUNCH, "train", *options]
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+
+    return Work(run)

@@ -1,0 +1,167 @@
+"""What is raced against what."""
+
+import importlib
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks import machine, mlp, updates
+from benchmarks.harness import Timing, Work, race
+from benchmarks.workload import Workload, synthetic
+
+
+class Options(NamedTuple):
+    data: Path | None
+    rounds: int
+    accelerator: bool
+
+
+class Race(NamedTuple):
+    """The first contender is ours. A run does ``count`` of ``unit``."""
+
+    title: str
+    timings: dict[str, Timing]
+    count: float
+    unit: str
+
+
+def _build(where: str, *args: Any, **kwargs: Any) -> Work:
+    """Imports a contender only in its own process, so that no other pays for its library."""
+    module, name = where.split(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args, **kwargs)
+
+
+def _real_text(options: Options) -> tuple[str, Workload]:
+    from optim_jax.text.demo import standard_library
+    from optim_jax.text.reading import read_examples
+    from optim_jax.text.settings import FileOptions
+    from optim_jax.text.vocabulary import Vocabulary, frequent_words
+
+    examples = read_examples(options.data, FileOptions()) if options.data else standard_library()
+    texts = [example.text for example in examples]
+    vocabulary = Vocabulary(frequent_words(texts, 1000))
+    corpus = vocabulary.encode(texts, 1000)
+    _, labels = np.unique([example.labels[0] for example in examples], return_inverse=True)
+    name = "/".join(options.data.parts[-2:]) if options.data else "the built-in docstrings"
+    return name, Workload(np.split(corpus.tokens, corpus.starts[1:-1]), labels, len(vocabulary), 64)
+
+
+def _training(title: str, load: Workload, rounds: int) -> Race:
+    ragged = len(set(map(len, load.rows))) > 1
+    sort = ", sorted by length" if ragged else ""
+    torch = partial(_build, "cnn_torch.train", load)
+    contenders = {
+        "optim-jax": partial(_build, "cnn_ours.train", load),
+        "PyTorch eager": torch,
+        f"PyTorch eager{sort}": partial(torch, by_length=ragged),
+        f"torch.compile{sort}": partial(torch, by_length=ragged, compiled=True),
+        f"Flax + Optax{sort}": partial(_build, "cnn_flax.train", load),
+    }
+    timings = race(contenders, rounds, 3e-2 if load.bfloat16 else 1e-3)
+    return Race(title, timings, -(-len(load.rows) // load.batch_size), "step")
+
+
+def epochs(options: Options) -> Iterator[Race]:
+    name, load = _real_text(options)
+    yield _training(f"Original CNN, whole epochs of {name}, batch 64", load, options.rounds)
+    for bfloat16 in (False, True) if options.accelerator else ():
+        title = f"The same, batch 1,024, {'bfloat16' if bfloat16 else 'float32'}"
+        yield _training(title, load._replace(batch_size=1024, bfloat16=bfloat16), options.rounds)
+
+
+def long_rows(options: Options) -> Iterator[Race]:
+    for zipf, words in (True, "Zipf's law"), (False, "all words equally likely"):
+        load = synthetic(32 * 12, 150, 20_000, 32, zipf)
+        title = f"Rows of 150 tokens, vocabulary 20,000 ({words}), batch 32"
+        yield _training(title, load, options.rounds)
+
+
+def prediction(options: Options) -> Iterator[Race]:
+    name, load = _real_text(options)
+    contenders = {
+        "optim-jax": partial(_build, "cnn_ours.predict", load),
+        "PyTorch eager": partial(_build, "cnn_torch.predict", load),
+        "PyTorch eager, sorted by length": partial(
+            _build, "cnn_torch.predict", load, by_length=True
+        ),
+    }
+    yield Race(
+        f"Prediction, {name}",
+        race(contenders, options.rounds),
+        len(load.rows) / 1000,
+        "1,000 texts",
+    )
+
+
+def engine(options: Options) -> Iterator[Race]:
+    name, load = _real_text(options)
+    contenders = {
+        "Engine": partial(_build, "cnn_ours.train", load),
+        "A bare loop over the same step": partial(_build, "cnn_ours.train", load, bare=True),
+    }
+    timings = race(contenders, 3 * options.rounds)
+    yield Race(f"The engine's cost, {name}", timings, -(-len(load.rows) // 64), "step")
+
+
+def vocabulary(options: Options) -> Iterator[Race]:
+    def contender(words: int, lazy: bool) -> Callable[[], Work]:
+        # The same rows each time, with their words spread over the whole table.
+        load = synthetic(64 * 20, 15, 5_000, 64, zipf=True)
+        rows = [np.where(row > 2, row * (words // 5_000), row) for row in load.rows]
+        load = load._replace(rows=rows, vocabulary=words)
+        return partial(_unchecked, partial(_build, "cnn_ours.train", load, bare=True, lazy=lazy))
+
+    contenders = {
+        "500,000 words, lazy": contender(500_000, True),
+        "5,000 words, lazy": contender(5_000, True),
+        "5,000 words": contender(5_000, False),
+        "500,000 words": contender(500_000, False),
+    }
+    yield Race("The size of the vocabulary, batch 64", race(contenders, options.rounds), 20, "step")
+
+
+def _unchecked(build: Callable[[], Work]) -> Work:
+    """For contenders that are different models on purpose."""
+    return Work(build().run)
+
+
+def rules(options: Options) -> Iterator[Race]:
+    for rule in (*updates.RULES, "chain"):
+        contenders = {
+            "optim-jax": partial(updates.in_jax, rule, ours=True),
+            "Optax": partial(updates.in_jax, rule, ours=False),
+        }
+        for form in updates.torch_forms(rule) if rule != "chain" else ():
+            contenders[f"PyTorch, {form}"] = partial(updates.in_torch, rule, form)
+        name = "L2 + noise + clipping + Adam" if rule == "chain" else rule
+        timings = race(contenders, 3 * options.rounds, 1e-3)
+        yield Race(f"{name}, 25M parameters", timings, updates.STEPS, "update")
+
+
+def small_mlp(options: Options) -> Iterator[Race]:
+    contenders = {
+        "Engine, steps_per_call=64": partial(mlp.ours, 64),
+        "Engine": partial(mlp.ours, 1),
+        "PyTorch loop": mlp.in_torch,
+    }
+    title = f"MLP {'-'.join(map(str, mlp.SIZES))}, batch {mlp.BATCH}"
+    yield Race(title, race(contenders, 3 * options.rounds, 1e-3), mlp.STEPS, "step")
+
+
+def launch(options: Options) -> Iterator[Race]:
+    with tempfile.TemporaryDirectory() as scratch:
+        contenders = {
+            "Second launch": partial(machine.launch, options.data, scratch, cached=True),
+            "Without the cache": partial(machine.launch, options.data, scratch, cached=False),
+        }
+        yield Race("From launch to the first step", race(contenders, options.rounds), 1, "launch")
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (epochs, long_rows, prediction, engine, vocabulary, rules, small_mlp, launch)
+}
