@@ -32,6 +32,8 @@ def main() -> None:
         parser.error('the peers need PyTorch: pip install ".[torch]"')
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the device
+    # What the command sets for itself, every contender gets.
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
     device = _device()
     options = Options(arguments.data, arguments.rounds, accelerator=device != "cpu")
     name = f"{os.cpu_count()} cores of {_processor()}" if device == "cpu" else device

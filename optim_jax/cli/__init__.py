@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Sequence
 
 import jax
-import platformdirs
+
+from optim_jax.cli import process
 
 _COMMANDS = {
     "train": "train a text classifier",
@@ -27,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(usage, file=sys.stdout if asked else sys.stderr)
         return 0 if asked else 2
 
-    _cache_compilations()
+    process.reuse_freed_memory()
+    process.cache_compilations()
     log, handler = logging.getLogger("optim_jax"), logging.StreamHandler()
     handler.setFormatter(_Notes())
     log.addHandler(handler)
@@ -56,15 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.propagate = True
     return 1
-
-
-def _cache_compilations() -> None:
-    """Keep compiled programs in the user's cache folder, unless JAX is told of another."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = platformdirs.user_cache_path("optim-jax")
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", 2**29)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 class _Notes(logging.Formatter):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,7 @@ import jax
 import numpy as np
 
 from optim_jax._trees import PyTree
-from optim_jax.models import as_function
-from optim_jax.models.packing import RESERVED
+from optim_jax.models.packing import END, RESERVED
 from optim_jax.text import demo
 from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import BATCH, Classifier
@@ -82,10 +82,7 @@ class Task:
 
     def initial_params(self, seed: int) -> PyTree:
         """Random weights, with the word vectors or another run's weights laid over them."""
-        key = jax.random.key(seed)
-        params = jax.tree.map(
-            np.array, jax.jit(lambda key: as_function(self.classifier._module(key))[1])(key)
-        )
+        params = _random_weights(self.classifier, seed)
         if (donor := self._donor) is not None:
             old = jax.device_get(donor.params)
             params |= {name: old[name] for name in ("project", "conv", "hidden")}
@@ -123,6 +120,22 @@ class Task:
         corpus = self.classifier._encode(split.source, [example.text for example in split.examples])
         seed = self.settings.training.seed
         return Batcher(corpus, split.ids, size, self.classifier.model.width, seed, workers)
+
+
+def _random_weights(classifier: Classifier, seed: int) -> PyTree:
+    """Weights as ``TextCNN`` draws them, but from NumPy, which needs seconds less to start."""
+    rng, shapes = np.random.default_rng(seed), dict(classifier._network[1])
+    table = rng.standard_normal(shapes.pop("embed")["embedding"].shape, np.float32)
+    table *= classifier.model.embedding_scale
+    table[: END + 1] = 0
+    params = {"embed": {"embedding": table}}
+    for name, layer in sorted(shapes.items()):
+        bound = math.prod(layer["kernel"].shape[:-1]) ** -0.5
+        params[name] = {
+            part: rng.uniform(-bound, bound, like.shape).astype(np.float32)
+            for part, like in sorted(layer.items())
+        }
+    return params
 
 
 def _hold_out(

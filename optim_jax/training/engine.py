@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optim_jax import _checks
@@ -149,7 +150,7 @@ class Engine:
         """
         _checks.counting(epochs=epochs, steps_per_call=steps_per_call)
         if isinstance(start, TrainState):
-            state = jax.tree.map(jnp.copy, start)
+            state = _copy(start)
             if (done := self.step._position(state)[0] - 1) >= epochs:
                 raise ValueError(f"epochs={epochs}, but the state has finished {done} already")
         else:
@@ -183,7 +184,7 @@ class Engine:
             run.epoch, run.step, _ = self.step._position(state)
             weights, model_state = self.step._eval_variables(state)
         run.total_batches = len(batches) if isinstance(batches, Sized) else None
-        position = jnp.int32(run.epoch), jnp.int32(run.step)
+        position = np.int32(run.epoch), np.int32(run.step)
         with run.cleanup:
             self._fire("start", run)
             for run.batch in batches:
@@ -261,4 +262,5 @@ class Engine:
                 handler.hook(run)
 
 
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 _ONE_PASS = " (an iterator or generator is used up after one pass: pass a list)"
