@@ -1,7 +1,14 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import optim_jax  # noqa: F401  (before pytest imports optim_jax/lbfgs/, which would hide oj.lbfgs)
+
+# The command would otherwise keep its compilations in the user's own cache folder.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 4)  # for shard_map
 
 settings.register_profile(

@@ -21,7 +21,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         import torch
     except ImportError as error:
         raise ImportError(
-            f"reading {path} needs PyTorch: pip install 'optim-jax[torch]'"
+            f"reading {path} needs PyTorch: pip install '.[torch]'"
         ) from error
     with open(path, "rb") as file:
         try:

@@ -51,6 +51,8 @@ def fit(settings: Settings, began: float | None = None) -> Fitted:
     for hook in _selection(task):
         hook.attach(engine)
     state = engine.step.init(task.initial_params(recipe.seed), seed=recipe.seed)
+    if jax.process_count() == 1:
+        jax.eval_shape(engine.step, state, task.batches.epoch(1)[0])
     if settings.output.tensorboard:
         hooks.TensorBoard(".")  # fails without the extra
 

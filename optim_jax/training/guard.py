@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax._trees import leaf_names
+from optim_jax._trees import find, leaf_names
+from optim_jax.lbfgs.state import LBFGSState
+from optim_jax.lbfgs.status import LBFGSStatus
 from optim_jax.training.state import Fault, TrainState
 
 
@@ -38,6 +40,17 @@ def diagnose(state: TrainState, grads: optax.Updates) -> Fault:
     return optax.tree.where(state.fault.step > 0, state.fault, Fault(state.step + 1, culprit))
 
 
+def after_closure(state: TrainState) -> tuple[TrainState, jax.Array | bool]:
+    """Count an L-BFGS update that met a non-finite loss on its way, which it does not step to."""
+    inner = find(state.opt_state, lambda node: isinstance(node, LBFGSState))
+    if not inner:
+        return state, True
+    failed = jnp.stack([part.status == LBFGSStatus.NON_FINITE for part in inner]).any()
+    first = failed & (state.fault.step == 0)
+    fault = optax.tree.where(first, Fault(state.step + 1, jnp.int32(-1)), state.fault)
+    return state._replace(skipped=state.skipped + failed, fault=fault), ~failed
+
+
 def describe(params: optax.Params, step: int, culprit: int) -> str:
     """The message for a fault that :func:`diagnose` recorded."""
     names = [name or "the parameters" for name in leaf_names(params)]
@@ -45,5 +58,6 @@ def describe(params: optax.Params, step: int, culprit: int) -> str:
         *(f"the value of {name}" for name in names),
         *(f"the gradient of {name}" for name in names),
         "the loss",
+        "the loss where L-BFGS tried to go",
     ]
     return f"step {step}: {suspects[culprit]} is not finite"

@@ -220,10 +220,11 @@ class TrainStep:
         if self._stops:
             usable &= state.fault.step == 0
 
-        def skip() -> TrainState:
-            return state._replace(skipped=state.skipped + 1, fault=guard.diagnose(state, grads))
+        def skip() -> tuple[TrainState, bool]:
+            fault = guard.diagnose(state, grads)
+            return state._replace(skipped=state.skipped + 1, fault=fault), False
 
-        return jax.lax.cond(self._agreed(usable), lambda: take(True), skip), usable
+        return jax.lax.cond(self._agreed(usable), lambda: guard.after_closure(take(True)), skip)
 
     def _keys(self, state: TrainState) -> tuple[jax.Array, jax.Array]:
         """This step's keys for the model and for the noise."""

@@ -45,7 +45,8 @@ def test_twenty_sigkills_change_no_bit_of_the_weights(cli, tiny, tmp_path, monke
     ]
     assert cli(*options, "--checkpoint-every", 10**6, "--out", tmp_path / "whole").status == 0
 
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder, rng, during_a_save = tmp_path / "killed", random.Random(0), 0
     store = Store(folder / "checkpoints")
 

@@ -4,9 +4,12 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
+from optim_jax.models import as_function
 from optim_jax.text import Classifier
 from optim_jax.text.optimizer import RULES, build_optimizer
+from optim_jax.text.recipe import build_engine
 from optim_jax.text.settings import PRESETS, preset
 from optim_jax.text.task import Task
 from optim_jax.training.hooks.checkpoint import locked
@@ -92,6 +95,38 @@ def test_another_runs_weights_start_a_run_with_new_words_and_labels(trained, dat
     assert_close(params, old.params)
 
 
+def test_the_command_draws_its_weights_as_the_model_does(data):
+    task = Task(preset("default").changed(train=data, filters=300, hidden=200))
+    _, drawn, _ = as_function(task.classifier._module(jax.random.key(0)))
+    ours = task.initial_params(0)
+    assert not ours["embed"]["embedding"][:2].any()
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(drawn), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert stats.ks_2samp(a.ravel(), b.ravel()).pvalue > 1e-3
+
+
+def test_lazy_embeddings_give_plain_sgds_weights(data):
+    def weights(lazy):
+        sizes = {"filters": 8, "hidden": 8, "optimizer": "optim.sgd", "lazy_embeddings": lazy}
+        task = Task(settings := preset("default").changed(train=data, **sizes))
+        engine = build_engine(task.classifier, settings, len(task.batches))
+        return engine.train(task.initial_params(0), task.batches.epoch, epochs=2).state.params
+
+    assert_close(weights(True), weights(False), 1e-6)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_step_lowers_for_accelerators(data, platform):
+    options = {"noise": 0.01, "l2": 1e-4, "clip_norm": 5.0, "bfloat16": platform == "tpu"}
+    task = Task(settings := preset("default").changed(train=data, batch_size=1, **options))
+    step = build_engine(task.classifier, settings, len(task.batches)).step
+    state = jax.eval_shape(step.init, task.classifier._network[1])
+    exported = jax.export.export(step.jitted, platforms=[platform])(state, task.batches.epoch(1)[0])
+    assert exported.platforms == (platform,)
+    assert "stablehlo.dot_general" in exported.mlir_module()
+    assert "stablehlo.while" not in exported.mlir_module()  # the CPU's loops are left out
+
+
 def test_the_split_follows_the_seed_and_covers_every_label(data):
     a, b, c = (Task(preset("default").changed(train=data, seed=seed)) for seed in (1, 1, 2))
     assert a.valid.examples == b.valid.examples != c.valid.examples
@@ -127,6 +162,7 @@ def test_optimizer_options_reach_the_rule():
         ("--encoding klingon", "not a text encoding"),
         ("--label-column nope", "matches no column; it has 'text', 'label'"),
         ("--valid-fraction 0 --patience 2", "need validation rows"),
+        ("--optimizer lbfgs --clip-norm 1", "clipping cannot be used with L-BFGS"),
         ("--resume", "needs --out"),
     ],
 )

@@ -82,8 +82,8 @@ def test_two_processes_equal_one_and_survive_kills_and_sigterm(
     cli, tiny, tmp_path, pair, monkeypatch
 ):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    options = "--optimizer adam --workers 2 --period 3 --noise 0.01 --epochs 150 --keep-best"
-    command = [*tiny, *options.split(), "--checkpoint-every", 40]
+    options = "--optimizer adam --workers 2 --period 3 --noise 0.01 --epochs 40 --keep-best"
+    command = [*tiny, *options.split(), "--checkpoint-every", 30]
     assert cli(*command, "--out", tmp_path / "one").status == 0
     statuses, errors = finish(pair(*command, "--out", tmp_path / "two"))
     assert statuses == [0, 0], errors

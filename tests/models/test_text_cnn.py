@@ -87,14 +87,15 @@ def values_and_gradients(model, params, cotangent, *inputs):
     return values, backward(cotangent)
 
 
-@pytest.mark.parametrize("width", [1, 2, 5])
+@pytest.mark.parametrize(("width", "words"), [(1, 12), (2, 12), (2, 48), (5, 48)])
 @settings(max_examples=40)
 @given(
     rows=st.lists(st.lists(st.integers(0, 11), max_size=30), min_size=3, max_size=3),
     seed=st.integers(0, 1000),
     ties=st.booleans(),
 )
-def test_the_packed_path_equals_the_plain_one(x64, width, rows, seed, ties):
+def test_the_packed_path_equals_the_plain_one(x64, width, words, rows, seed, ties):
+    """With room for many words to a row, the backward pass takes its other form."""
     forward, params = small(width)
     rng = np.random.default_rng(seed)
     params = jax.tree.map(lambda w: rng.normal(size=w.shape) / 2, params)
@@ -106,7 +107,7 @@ def test_the_packed_path_equals_the_plain_one(x64, width, rows, seed, ties):
     lengths = np.array([len(row) for row in rows])
     assert_close(
         values_and_gradients(
-            forward, params, cotangent, pad(pack(rows, width), Capacity(5, 12, 16))
+            forward, params, cotangent, pad(pack(rows, width), Capacity(5, words, 16))
         ),
         values_and_gradients(plain, params, cotangent, padded, lengths),
         1e-12,

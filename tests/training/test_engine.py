@@ -220,3 +220,17 @@ def test_progress_prints_results_and_draws_its_bar_on_standard_error(capsys, mon
     out, err = capsys.readouterr()
     assert out.splitlines()[1].startswith("epoch 2/2  loss 5.000  valid_loss 5.000  ")
     assert "3/3" in err
+
+
+def test_several_steps_per_call_give_the_same_run():
+    rng = np.random.default_rng(0)
+    batches = [tuple(rng.normal(size=(2, size)).astype("f4")) for size in [4] * 9 + [3] * 3]
+    batches[1][0][0] = np.nan
+    engine, seen = regression(noise=0.1, nonfinite="skip"), []
+    one = engine.train(0.0, batches)
+    engine.on("update", lambda run: seen.append(run.step), every=3)
+    several = engine.train(0.0, batches, steps_per_call=4)
+    assert seen == [4, 8, 9, 12]
+    assert_close(several.state, one.state, 1e-6)
+    for name in ("loss", "examples", "skipped", "grad_norm"):
+        assert several.history[0][name] == pytest.approx(one.history[0][name])

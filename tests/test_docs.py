@@ -1,0 +1,50 @@
+"""The manual's Python runs, each page in one namespace, and its links lead somewhere."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import optim_jax as oj
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(x, id=x.name, marks=[pytest.mark.torch] * ("import torch" in code_of(x)))
+        for x in PAGES
+        if code_of(x)
+    ],
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/fixtures/format-1/run", tmp_path / "runs/mine")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_of(page), str(page), "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_training_ones_own_model_with_a_hook_takes_under_15_lines():
+    text = (ROOT / "docs/training.md").read_text("utf-8")
+    example = re.search(r"```python\n(.*?)```", text, re.S)[1]
+    assert len([line for line in example.splitlines() if line]) < 15
+    exec(example, namespace := {})
+    assert namespace["run"].history[-1]["valid_accuracy"] > 0.9
+
+
+def test_every_public_name_has_a_docstring():
+
+    for module in (oj, oj.hooks, oj.metrics, oj.pytorch, oj.models, oj.text):
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
