@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import optim_jax  # noqa: F401  (before pytest imports optim_jax/lbfgs/, which would hide oj.lbfgs)
 
+# Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # The command would otherwise keep its compilations in the user's own cache folder.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 jax.config.update("jax_enable_compilation_cache", False)

@@ -8,6 +8,8 @@ import numpy as np
 
 from optim_jax.cli import main
 from optim_jax.text import Classifier
+from optim_jax.training.store import Store
+from tests.helpers import assert_close
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text("utf-8"))
@@ -28,4 +30,6 @@ def test_a_run_of_format_1_resumes_in_mid_epoch_to_the_same_end(tmp_path):
     assert main(["train", "--out", str(folder), *options]) == 0
     probabilities = Classifier.load(folder).probabilities(EXPECTED["texts"])
     np.testing.assert_allclose(probabilities, EXPECTED["probabilities"], atol=1e-4)
+    ours, theirs = (Store(run / "checkpoints").load().arrays for run in (folder, FIXTURE / "run"))
+    assert_close(ours, theirs, 1e-4)
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 4

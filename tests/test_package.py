@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_importing_the_library_loads_nothing_heavy_and_touches_no_device():
     code = "import sys, jax, optim_jax; jax.config.update('jax_num_cpu_devices', 2); "
-        "print(*sys.modules)"
+    code += "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"flax", "orbax", "torch", "ray", "matplotlib"}.isdisjoint(loaded)
 

@@ -1,6 +1,7 @@
 """The ``optim-jax`` command."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     process.reuse_freed_memory()
     process.cache_compilations()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("optim_jax"), logging.StreamHandler()
     handler.setFormatter(_Notes())
     log.addHandler(handler)

@@ -31,16 +31,32 @@ _ORIGINAL: dict[str, dict[str, Any]] = {
     "adadelta": {"eps": 1e-6},
 }
 _TUNED: dict[str, dict[str, Any]] = {
-    "sgd": {"learning_rate": 0.1},
+    "sgd": {"learning_rate": 1.0},
     "msgd": {"learning_rate": 0.1, "momentum": 0.9},
-    "rmsprop": {"learning_rate": 1e-3},
+    "rmsprop": {"learning_rate": 3e-3},
     "adam": {"learning_rate": 2e-3},
-    "adamax": {"learning_rate": 5e-3},
+    "adamax": {"learning_rate": 1.5e-2},
     "adagrad": {"learning_rate": 2e-2},
     "adadelta": {"eps": 1e-6},
+    # PyTorch's rules take the rate of ours with the same equation.
+    "pytorch.SGD": {"lr": 1.0},
+    "pytorch.RMSprop": {"lr": 1e-3},
+    "pytorch.Adam": {"lr": 2e-3},
+    "pytorch.AdamW": {"lr": 2e-3},
+    "pytorch.Adamax": {"lr": 1.5e-2},
+    "pytorch.Adagrad": {"lr": 2e-2},
 }
-
-
+# On changing batches, fixed steps diverge and many iterations overfit each batch. A history of 100
+# would take 200 times the model's memory.
+_LBFGS: dict[str, dict[str, Any]] = {
+    "lbfgs": {"line_search": "strong_wolfe", "max_iter": 2, "history_size": 10},
+    "pytorch.LBFGS": {
+        "line_search_fn": "strong_wolfe",
+        "max_iter": 2,
+        "max_eval": 25,
+        "history_size": 10,
+    },
+}
 _SGD_ONLY = ("dampening", "nesterov", "weight_decay")
 _METHOD_OPTIONS = {
     None: (),
@@ -103,7 +119,12 @@ def _rule(settings: Settings, updates: int) -> optax.GradientTransformation:
     parameters = inspect.signature(OPTIMIZERS[rule]).parameters
     rate = next(iter(parameters))  # PyTorch calls it lr
     defaults = _ORIGINAL if settings.training.preset == "original" else _TUNED
-    arguments = dict(defaults.get(rule, {}))
+    arguments = dict((defaults | _LBFGS).get(rule, {}))
+    in_turn = (
+        _method(settings) in ("global", "local", "downpour") and not settings.parallel.synchronous
+    )
+    if in_turn and defaults is _TUNED:  # the centre takes every worker's stale step in full
+        arguments[rate] = arguments.get(rate, parameters[rate].default) / settings.parallel.workers
     for name, value in vars(chosen).items():
         if value is not None and name not in ("optimizer", "schedule", "warmup", "set"):
             arguments[rate if name == "learning_rate" else name] = value
@@ -121,7 +142,7 @@ def _rule(settings: Settings, updates: int) -> optax.GradientTransformation:
     _checks.below_one(warmup=chosen.warmup)
     peak = arguments.get(rate, parameters[rate].default)
     _checks.non_negative(learning_rate=peak)
-    if chosen.schedule == "cosine" and not rule.lower().endswith("lbfgs"):
+    if chosen.schedule == "cosine" and rule not in _LBFGS:
         warmup = int(chosen.warmup * updates)
         arguments[rate] = optax.warmup_cosine_decay_schedule(
             peak / (warmup + 1), peak, warmup, max(updates, warmup + 1)

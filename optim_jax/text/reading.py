@@ -33,6 +33,8 @@ def read_examples(path: Path, options: FileOptions, known: Collection[str] = ())
         examples = read_table(path, text, options, known)
     if not examples:
         raise InputError(f"{path} has no rows below its header")
+    if empty := [example.line for example in examples if not example.text.strip()]:
+        log.warning("%s: %d row(s) have no text, the first on line %d", path, len(empty), empty[0])
     return examples
 
 
@@ -60,7 +62,10 @@ def _decode(path: Path, encoding: str) -> str:
         raise undecodable(f"{path}, line {line}", encoding) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise undecodable(f"{path}, line {line}", encoding)
+        raise InputError(
+            f"{path}, line {line}: there is a NUL character. Is the file binary, or does it need "
+            "--encoding utf-16?"
+        )
     return text.removeprefix("\ufeff")
 
 

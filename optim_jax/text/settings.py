@@ -183,9 +183,9 @@ class Parallel:
     """The server takes all pushes at once, not in turn."""
     moving_rate: float | None = None
     """How far eamsgd pulls a worker and the centre together."""
-    outer_learning_rate: float = 0.7
+    outer_learning_rate: float = 1.0
     """The rate of diloco's outer optimizer."""
-    outer_momentum: float = 0.9
+    outer_momentum: float = 0.5
     """Its Nesterov momentum."""
 
     def __post_init__(self) -> None:

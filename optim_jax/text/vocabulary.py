@@ -18,10 +18,12 @@ from optim_jax.models.packing import BEGIN, END, RESERVED, UNKNOWN
 # Scripts that are written without spaces: each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
 _TOKEN = regex.compile(rf"[\w--[{_UNSPACED}]]+|[^\s\p{{Cf}}]\p{{M}}*", regex.V1)
+# The quotes and dashes that word processors put in the place of typed ones.
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
 
 
 def normalize(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold().translate(_PLAIN)
 
 
 def tokenize(text: str) -> list[str]:

@@ -149,6 +149,7 @@ class Store:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=self._keep if writes else None,
             read_only=not writes,
+            save_interval_steps=int(writes),
             create=False,
             cleanup_tmp_directories=writes,
             enable_async_checkpointing=False,

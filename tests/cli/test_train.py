@@ -138,7 +138,8 @@ def test_the_split_follows_the_seed_and_covers_every_label(data):
 def test_every_optimizer_name_has_working_defaults(recipe):
     for name in RULES:
         tx = build_optimizer(preset(recipe).changed(optimizer=name), 100)
-        assert jax.tree.leaves(jax.eval_shape(tx.init, np.ones(3, "f4")))
+        init = jax.vmap(tx.init, axis_name="workers")
+        assert jax.tree.leaves(jax.eval_shape(init, np.ones((1, 3), "f4")))
 
 
 def test_optimizer_options_reach_the_rule():

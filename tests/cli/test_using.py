@@ -27,10 +27,13 @@ def test_predict_gives_a_line_for_every_line(cli, trained):
 
 def test_predict_answers_before_its_input_ends(trained):
     command = [sys.executable, "-m", "optim_jax", "predict", trained[0]]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as p:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as p:
         for text, label in [("a spy", "007"), ("the sodium", "NA")]:
             print(text, file=p.stdin, flush=True)
             assert p.stdout.readline().split("\t")[0] == label
+        assert p.communicate() == ("", "")
 
 
 def test_evaluate_counts_any_right_label_and_unknown_ones_as_wrong(cli, trained, tmp_path):

@@ -20,9 +20,8 @@ CASES = [
     "sgd --workers 6 --accumulate 2",
     "adam --workers 6 --period 2 --mode local --synchronous",
     "downpour",
-    "lbfgs --batch-size 200 --set line_search=strong_wolfe max_iter=3",
-    *(name for name in RULES if name.startswith("pytorch.") and name != "pytorch.lbfgs"),
-    "pytorch.LBFGS --batch-size 200 --set line_search_fn=strong_wolfe max_iter=3",
+    "lbfgs",
+    *(name for name in RULES if name.startswith("pytorch.")),
     "optim.sgd --bfloat16",
 ]
 QUICK = ("eamsgd", "lbfgs")

@@ -165,5 +165,5 @@ def test_a_cast_that_destroys_a_value_is_refused(value, dtype, message):
 
 def test_reading_a_file_without_pytorch_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"optim-jax\[torch\]"):
+    with pytest.raises(ImportError, match=r"\.\[torch\]"):
         load(tmp_path / "model.pt")

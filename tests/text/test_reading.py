@@ -168,6 +168,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     ("content", "note"),
     [
         (FORMS["label first"], "text from column 2 ('text'), labels from column 1 ('label')"),
+        ("text,label\nfine,a\n,b\n", "1 row(s) have no text, the first on line 3"),
         (FORMS["title"], "line 1: skipped as a title"),
         (FORMS["foreign header"], "took line 1 as the header"),
         (FORMS["two files joined"], "line 6: skipped a repeat of the header"),

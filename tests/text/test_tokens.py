@@ -19,6 +19,7 @@ from optim_jax.text.vocabulary import Corpus, Vocabulary, tokenize
     [
         ("Top-up 007 FAILED!", "top - up 007 failed !"),
         ("Cafe\u0301\u00a0\uff21\ufeff", "café a"),
+        ("can\u2019t \u2013 \u201cno\u201d", 'can \' t - " no "'),
         ("मेरा कार्ड", "मेरा कार्ड"),
         ("iPhone是カード", "iphone 是 カ ー ド"),
         ("บัตร", "บั ต ร"),

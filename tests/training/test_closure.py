@@ -11,7 +11,7 @@ from tests.helpers import assert_close
 
 def test_penalties_enter_the_closure():
     engine = oj.Engine(lambda w, _: jnp.sum((w - 1) ** 2) / 2, oj.lbfgs(), l2=1.0)
-    assert_close(engine.train(jnp.zeros(1), [None]).state.params, np.array([0.5]), 1e-6)
+    assert_close(engine.train(jnp.zeros(1), [None] * 2).state.params, np.array([0.5]), 1e-6)
 
 
 def test_the_batch_and_key_stay_fixed_within_a_step_and_frozen_weights_stay_put():
