@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     process.reuse_freed_memory()
     process.cache_compilations()
+    process.hide_late_writes()
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("optim_jax"), logging.StreamHandler()

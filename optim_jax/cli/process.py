@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import sys
 
 import jax
 import platformdirs
@@ -27,3 +28,9 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def hide_late_writes() -> None:
+    """After a failed save, Orbax's other writes report to a closed loop, each with a traceback."""
+    usual = sys.unraisablehook
+    sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else usual(x)

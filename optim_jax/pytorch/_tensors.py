@@ -20,9 +20,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     try:
         import torch
     except ImportError as error:
-        raise ImportError(
-            f"reading {path} needs PyTorch: pip install '.[torch]'"
-        ) from error
+        raise ImportError(f"reading {path} needs PyTorch: pip install '.[torch]'") from error
     with open(path, "rb") as file:
         try:
             return torch.load(file, map_location="cpu", weights_only=True)

@@ -27,6 +27,7 @@ def wait_until(condition, process):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_says_how_to_go_on(tiny, tmp_path):
     with launch([*tiny, "--epochs", 10_000, "--out", tmp_path], stdout=subprocess.PIPE) as process:
         process.stdout.readline()

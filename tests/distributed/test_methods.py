@@ -67,9 +67,11 @@ def bowl(w, t, i):
     return w**2 / 2
 
 
-@pytest.mark.parametrize("workers", [1, 3, 5])  # with an even number the bound has slack
+@pytest.mark.parametrize("workers", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 5))])
 @pytest.mark.parametrize("rate", [0.1, 1.0, 1.8])
 def test_easgd_is_stable_just_inside_the_papers_bound_and_not_just_outside(rate, workers, x64):
+    """For an odd number of workers the bound is tight. For an even one it has slack."""
+
     def distance(moving_rate):
         def worker(i):
             tx = oj.eamsgd(rate, moving_rate)
@@ -133,7 +135,7 @@ def test_diloco_with_outer_rate_one_averages_parameters(layout, x64):
         (oj.on_server(optax.lamb(0.1), synchronous=True), optax.lamb(0.1)),
     ],
 )
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["shard_map", pytest.param("vmap", marks=pytest.mark.slow)])
 def test_what_amounts_to_data_parallelism(wrapped, plain, layout, x64):
     loss, start = recorded_problem()
     centers, _, _ = train(wrapped, loss, start, 6, layout=layout)

@@ -93,6 +93,9 @@ def test_another_shape_or_dtype_is_named(tmp_path, params, message):
         oj.hooks.load_params(tmp_path, params)
 
 
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # Orbax's late writes
 def test_a_full_disk_gives_a_short_error_and_spares_the_previous_checkpoint(tmp_path):
     params = {"w": jnp.array(np.random.default_rng(0).normal(size=500_000), "f4")}
     simple(tmp_path, params, keep=1)
