@@ -55,7 +55,7 @@ def msgd(
     ) -> tuple[jax.Array, jax.Array | None]:
         if lookahead is None:
             return -lr * g, None
-        lookahead = mu * (lookahead - lr * g)
+        lookahead = mu * lookahead - (mu * lr) * g  # a shared lr * g would be stored
         return lookahead - lr * g, lookahead
 
     def update(
