@@ -13,7 +13,21 @@ from pathlib import Path
 
 from optim_jax import cli
 
-METHODS: list[str] = []
+METHODS = [
+    "adam",
+    "adamsingle --workers 4 --learning-rate 0.008",
+    *(
+        f"{method} --workers 4 --period {period}"
+        for method in (
+            "adam --mode local --synchronous --learning-rate 0.008",
+            "diloco --learning-rate 0.004",
+            "eamsgd --learning-rate 0.3",
+            "downpour",
+            "adam",
+        )
+        for period in (1, 8, 64)
+    ),
+]
 
 
 def main() -> None:
