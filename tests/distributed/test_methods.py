@@ -77,7 +77,7 @@ def test_easgd_is_stable_just_inside_the_papers_bound_and_not_just_outside(rate,
             tx = oj.eamsgd(rate, moving_rate)
             return descend(tx, lambda w: w**2 / 2, 1.0 + 0 * i, 4000)[0]
 
-        return jnp.abs(spread(worker, workers, "vmap")).max()
+        return jnp.abs(spread(worker, workers, "vmap")).sum()
 
     bound = (4 - 2 * rate) / (4 - rate)
     inside, outside = jax.vmap(distance)(jnp.array([0.98, 1.02]) * bound)
