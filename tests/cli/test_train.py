@@ -63,6 +63,7 @@ def test_a_finished_run_is_protected_and_can_be_extended(cli, tiny, trained, dat
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 9
 
 
+@pytest.mark.slow
 def test_overwriting_with_frozen_vectors_and_early_stopping(cli, tiny, trained, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
@@ -105,6 +106,7 @@ def test_the_command_draws_its_weights_as_the_model_does(data):
         assert stats.ks_2samp(a.ravel(), b.ravel()).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_lazy_embeddings_give_plain_sgds_weights(data):
     def weights(lazy):
         sizes = {"filters": 8, "hidden": 8, "optimizer": "optim.sgd", "lazy_embeddings": lazy}
@@ -182,6 +184,7 @@ def test_a_folder_with_someone_elses_model_is_left_alone(cli, tiny, tmp_path):
     assert "not a run folder but has model" in cli(*tiny, "--out", tmp_path, "--overwrite").err
 
 
+@pytest.mark.slow
 def test_a_diverging_run_names_the_step(cli, tiny, tmp_path):
     options = "--preset original --optimizer sgd --learning-rate 1e30"
     status, _, err = cli(*tiny, *options.split(), "--out", tmp_path)

@@ -25,6 +25,7 @@ def test_predict_gives_a_line_for_every_line(cli, trained):
     assert "line 2: this is not utf-8" in cli("predict", trained[0], stdin=b"a\ncaf\xe9\n").err
 
 
+@pytest.mark.slow
 def test_predict_answers_before_its_input_ends(trained):
     command = [sys.executable, "-m", "optim_jax", "predict", trained[0]]
     with subprocess.Popen(

@@ -24,12 +24,10 @@ CASES = [
     *(name for name in RULES if name.startswith("pytorch.")),
     "optim.sgd --bfloat16",
 ]
-QUICK = ("eamsgd", "lbfgs")
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(x, marks=[] if x.startswith(QUICK) else pytest.mark.slow) for x in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_every_optimizer_trains(cli, tiny, tmp_path, case):
     options = "--epochs 12 --dropout 0 --word-dropout 0 --embedding-scale 1 --optimizer"
     status, _, err = cli(*tiny, *options.split(), *case.split(), "--out", tmp_path)

@@ -195,6 +195,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_one_workers_nan_spoils_nothing_in_a_pytree_of_mixed_types(method):
     def loss(poison):

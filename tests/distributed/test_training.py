@@ -14,7 +14,7 @@ BATCHES = [
     (RNG.normal(size=(12, 3)).astype("f4"), RNG.normal(size=12).astype("f4"), np.arange(12) < real)
     for real in (12, 12, 12, 5)
 ]
-both_layouts = pytest.mark.parametrize("workers", [3, 6])
+both_layouts = pytest.mark.parametrize("workers", [3, pytest.param(6, marks=pytest.mark.slow)])
 
 
 def engine(tx, **options):
