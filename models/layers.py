@@ -3,6 +3,8 @@
 import jax
 from flax import nnx
 
+from optim_jax.models.packing import END
+
 
 def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
     """A linear layer whose weights and biases start uniform in ``±1 / sqrt(inputs)``."""
@@ -12,3 +14,12 @@ def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
         return jax.random.uniform(key, shape, dtype, -bound, bound)
 
     return nnx.Linear(inputs, outputs, kernel_init=uniform, bias_init=uniform, rngs=rngs)
+
+
+def embedding_table(rows: int, size: int, scale: float, rngs: nnx.Rngs) -> nnx.Embed:
+    """Embeddings that start normal with deviation ``scale``; the begin and end marks' at zero."""
+
+    def normal(key: jax.Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> jax.Array:
+        return (scale * jax.random.normal(key, shape, dtype)).at[: END + 1].set(0)
+
+    return nnx.Embed(rows, size, embedding_init=normal, rngs=rngs)

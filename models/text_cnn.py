@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from optim_jax import _checks
-from optim_jax.models.layers import linear
+from optim_jax.models.layers import embedding_table, linear
 from optim_jax.models.packing import BEGIN, CHUNK, END, RESERVED, UNKNOWN, Packed, pack
 from optim_jax.models.pooling import convolve_and_pool
 
@@ -62,13 +62,10 @@ class TextCNN(nnx.Module):
         if vocabulary < RESERVED:
             raise ValueError(f"vocabulary must cover the {RESERVED} reserved ids, got {vocabulary}")
 
-        def normal(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
-            return (embedding_scale * jax.random.normal(key, shape, dtype)).at[: END + 1].set(0)
-
         self.width = width
-        self.embed = nnx.Embed(vocabulary, embedding, embedding_init=normal, rngs=rngs)
+        self.embed = embedding_table(vocabulary, embedding, embedding_scale, rngs)
         self.project = linear(embedding, projection, rngs)
-        self.conv = _Convolution(width, projection, filters, rngs)
+        self.conv = Convolution(width, projection, filters, rngs)
         self.hidden = linear(filters, hidden, rngs)
         self.output = linear(hidden, labels, rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
@@ -77,10 +74,7 @@ class TextCNN(nnx.Module):
     def __call__(self, tokens: Packed | jax.Array | Sequence[Sequence[int]]) -> jax.Array:
         """Score a :class:`Packed` batch, or rows of ids in which every position counts."""
         packed = self._as_packed(tokens)
-        kept = self.word_dropout(jnp.ones(packed.chunks.shape)) > 0
-        packed = packed._replace(
-            chunks=jnp.where(kept | (packed.chunks <= END), packed.chunks, UNKNOWN)
-        )
+        packed = hide_words(packed, self.word_dropout(jnp.ones(packed.chunks.shape)) > 0)
         # Under jit an id cannot be refused, so one outside the vocabulary counts as unknown.
         outside = (packed.words < 0) | (packed.words >= self.embed.num_embeddings)
         words = jnp.where(outside, UNKNOWN, packed.words)
@@ -105,7 +99,7 @@ class TextCNN(nnx.Module):
         return packed
 
 
-class _Convolution(nnx.Module):
+class Convolution(nnx.Module):
     """Holds a kernel of shape ``(width, inputs, filters)``, as ``nnx.Conv`` does."""
 
     def __init__(self, width: int, inputs: int, filters: int, rngs: nnx.Rngs) -> None:
@@ -116,6 +110,11 @@ class _Convolution(nnx.Module):
 
     def __call__(self, features: jax.Array, packed: Packed) -> jax.Array:
         return convolve_and_pool(features, self.kernel[...], packed) + self.bias[...]
+
+
+def hide_words(packed: Packed, kept: jax.Array) -> Packed:
+    """Put the unknown word in each place of the chunks that is not ``kept``, but for the marks."""
+    return packed._replace(chunks=jnp.where(kept | (packed.chunks <= END), packed.chunks, UNKNOWN))
 
 
 def _pack_traced(tokens: jax.Array, width: int) -> Packed:

@@ -1,6 +1,8 @@
 """Torch's optimizers and training stack as pure JAX and Optax."""
 
 from optim_jax import pytorch
+from optim_jax.comparison.compare import compare
+from optim_jax.comparison.results import Comparison
 from optim_jax.distributed.methods import diloco, downpour, eamsgd, elastic, on_server, on_workers
 from optim_jax.distributed.processes import connect
 from optim_jax.distributed.workers import over_workers
@@ -15,6 +17,8 @@ from optim_jax.optimizers.msgd import msgd
 from optim_jax.optimizers.rmsprop import rmsprop
 from optim_jax.optimizers.sgd import sgd
 from optim_jax.optimizers.states import clear_history, eval_params
+from optim_jax.parameter_server.driver import RayRun
+from optim_jax.parameter_server.train import train_on_ray
 from optim_jax.registry import make_optimizer
 from optim_jax.training import hooks, metrics
 from optim_jax.training.build import make_train_step
@@ -30,9 +34,11 @@ from optim_jax.transforms.penalties import add_l1, add_l2
 
 __all__ = [
     "CheckpointError",
+    "Comparison",
     "Engine",
     "LBFGSStatus",
     "NonFiniteError",
+    "RayRun",
     "Replace",
     "Run",
     "Trace",
@@ -46,6 +52,7 @@ __all__ = [
     "add_l2",
     "clear_history",
     "clip_by_global_norm",
+    "compare",
     "connect",
     "diloco",
     "downpour",
@@ -65,4 +72,5 @@ __all__ = [
     "pytorch",
     "rmsprop",
     "sgd",
+    "train_on_ray",
 ]

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import optim_jax  # noqa: F401  (before pytest imports optim_jax/lbfgs/, which would hide oj.lbfgs)
+from tests.commands import cli, data, tiny, trained  # noqa: F401
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

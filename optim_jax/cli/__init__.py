@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": "train a text classifier",
     "evaluate": "score a trained one on a labelled file",
     "predict": "label the lines of standard input",
+    "compare": "rank optimizers and learning rates",
 }
 
 

@@ -19,7 +19,9 @@ _LOST_PEER = re.compile(r"gloo|nccl|coordination service|heartbeat|UNAVAILABLE",
 def joined(settings: Settings) -> Iterator[None]:
     """Connect if the options ask for it."""
     cluster, workers = settings.cluster, settings.parallel.workers
-    if cluster == Cluster():
+    if settings.on_ray:
+        jax.config.update("jax_platforms", "cpu")  # the accelerators are the workers'
+    if settings.on_ray or cluster == Cluster():
         yield
         return
     if cluster.detect_cluster != (cluster.coordinator is None):

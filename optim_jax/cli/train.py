@@ -5,14 +5,16 @@ import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from optim_jax.cli.cluster import joined
-from optim_jax.cli.parsing import parse
+from optim_jax.cli.parsing import chosen_preset, parse
+from optim_jax.cli.tables import print_table
 from optim_jax.distributed.processes import is_first
 from optim_jax.text.examples import log
 from optim_jax.text.fit import Fitted, Interrupted, fit
 from optim_jax.text.folder import read_record, stored_settings
-from optim_jax.text.settings import PRESETS, Settings, preset
+from optim_jax.text.settings import Settings, preset
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -23,7 +25,9 @@ def run(arguments: Sequence[str]) -> int:
             fitted = fit(settings, began)
     except Interrupted as stop:
         folder = shlex.quote(str(stop.folder))
-        log.info("Saved and stopped. To go on: optim-jax train --out %s --resume", folder)
+        address = settings.ray.ray_address
+        again = "--resume" + (f" --ray-address {shlex.quote(address)}" if address else "")
+        log.info("Saved and stopped. To go on: optim-jax train --out %s %s", folder, again)
         return 128 + stop.number
     if not is_first():
         return 0
@@ -32,6 +36,8 @@ def run(arguments: Sequence[str]) -> int:
         print(f"Stopped early: {summary['stopped']}")
     if summary["skipped_steps"]:
         log.warning("skipped %d step(s) that were not finite", summary["skipped_steps"])
+    if "ray_workers" in summary:
+        _show_workers(summary["ray_workers"])
     if summary["bytes_exchanged"]:
         print(f"Exchanged between workers: {summary['bytes_exchanged']:,} bytes")
     for name, key in (("Validation", "valid_accuracy"), ("Test", "test_accuracy")):
@@ -45,7 +51,6 @@ def run(arguments: Sequence[str]) -> int:
 def _defaults(arguments: Sequence[str]) -> Settings:
     """What the options are laid over: the settings of the run to resume, or else a preset."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--preset", choices=PRESETS, default="default")
     parser.add_argument("--out", type=Path)
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--from-checkpoint", "--from_checkpoint")
@@ -55,7 +60,24 @@ def _defaults(arguments: Sequence[str]) -> Settings:
         return Settings()  # the full parser words the error
     if (early.resume or early.from_checkpoint) and early.out and (record := read_record(early.out)):
         return stored_settings(record)
-    return preset(early.preset)
+    return preset(chosen_preset(arguments))
+
+
+def _show_workers(workers: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            f"{w['worker']} on {w['host']}" + ("" if w["alive"] else " (died)"),
+            w["batches"],
+            f"{w['compute_seconds']:.1f}",
+            f"{w['sync_seconds']:.1f}",
+            f"{w['mean_staleness']:.2f}",
+            w["max_staleness"],
+        )
+        for w in workers
+    ]
+    print()
+    print_table(("worker", "batches", "compute s", "sync s", "mean staleness", "max"), rows, 1)
+    print()
 
 
 def _show_predictions(fitted: Fitted) -> None:

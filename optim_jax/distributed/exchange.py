@@ -52,11 +52,19 @@ class ExchangeState:
         return jax.tree.map(leaf, center, params, is_leaf=is_hole)
 
 
-def exchange(rule: Rule, synchronous: bool, axis_name: str) -> optax.GradientTransformation:
+class Exchange(optax.GradientTransformationExtraArgs):
+    """A transformation that shows its rule, so that the server on Ray can run the same one."""
+
+    rule: Rule
+    synchronous: bool
+
+
+def exchange(rule: Rule, synchronous: bool, axis_name: str) -> Exchange:
     """The transformation that runs ``rule`` under the axis."""
 
     def init(params: optax.Params) -> ExchangeState:
         workers, me = axis.size(axis_name), jax.lax.axis_index(axis_name)
+        rule.check(workers, synchronous)
         center = jax.tree.map(widen, params)
         ranges = jax.tree.map(lambda w: axis.split(w, workers)[me], center)
         split = is_elementwise(rule.outer, center, ranges)
@@ -95,7 +103,9 @@ def exchange(rule: Rule, synchronous: bool, axis_name: str) -> optax.GradientTra
             state, count=state.count + 1, syncs=state.syncs + due, worker=new_worker, server=server
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    tx = Exchange(init, update)
+    tx.rule, tx.synchronous = rule, synchronous
+    return tx
 
 
 def _in_turn(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, PyTree]:

@@ -1,13 +1,10 @@
 """DOWNPOUR, EASGD, server-side optimizers and DiLoCo, as wrappers of any Optax optimizer."""
 
-import warnings
-
 import optax
 
 from optim_jax import _checks
 from optim_jax._trees import Scalar
-from optim_jax.distributed import axis
-from optim_jax.distributed.exchange import ExchangeState, exchange
+from optim_jax.distributed.exchange import exchange
 from optim_jax.distributed.rules import DiLoCo, Elastic, OnServer, OnWorkers
 from optim_jax.optimizers.msgd import msgd
 from optim_jax.optimizers.sgd import sgd
@@ -73,20 +70,7 @@ def elastic(
     """
     _checks.counting(period=period)
     _checks.non_negative(moving_rate=moving_rate)
-    wrapped = exchange(Elastic(tx, optax.identity(), period, moving_rate), synchronous, axis_name)
-
-    def init(params: optax.Params) -> ExchangeState:
-        # Past this, an exchange leaves workers and centre further apart than it found them.
-        limit = 2 / (axis.size(axis_name) + 1) if synchronous else 1
-        if (rate := _checks.known(moving_rate)) is not None and rate >= limit:
-            warnings.warn(
-                f"moving_rate={rate:g} is unstable: it must be below {limit:.3g}, and further "
-                "below the higher the learning rate is",
-                stacklevel=2,
-            )
-        return wrapped.init(params)
-
-    return optax.GradientTransformationExtraArgs(init, wrapped.update)
+    return exchange(Elastic(tx, optax.identity(), period, moving_rate), synchronous, axis_name)
 
 
 def diloco(

@@ -1,12 +1,14 @@
 """The equations of each method, as a worker's part and a server's. Nothing here communicates."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar, widen
 from optim_jax.optimizers._common import zeros
 from optim_jax.optimizers.states import eval_params
@@ -37,6 +39,9 @@ class Rule:
     inner: optax.GradientTransformation
     outer: optax.GradientTransformation
     period: Any
+
+    def check(self, workers: int, synchronous: bool) -> None:
+        """Warn if the rule cannot converge with these workers."""
 
     def is_sync(self, count: jax.Array) -> jax.Array:
         return count % self.period == 0
@@ -125,6 +130,16 @@ class Elastic(Rule):
     """Pushes the worker's weights. The answer is the pull between them and the centre."""
 
     moving_rate: Scalar
+
+    def check(self, workers: int, synchronous: bool) -> None:
+        # Past this, an exchange leaves workers and centre further apart than it found them.
+        limit = 2 / (workers + 1) if synchronous else 1
+        if (rate := _checks.known(self.moving_rate)) is not None and rate >= limit:
+            warnings.warn(
+                f"moving_rate={rate:g} is unstable: it must be below {limit:.3g}, and further "
+                "below the higher the learning rate is",
+                stacklevel=3,
+            )
 
     def push(self, before: Worker, after: Worker, params: optax.Params, step: PyTree) -> PyTree:
         return eval_params(before.inner, _wide(params))

@@ -74,6 +74,20 @@ def last_rate(state: optax.OptState) -> jax.Array | None:
     return None
 
 
+def with_schedule_at(state: optax.OptState, count: jax.Array) -> optax.OptState:
+    """Set the step count that schedules read, ours and Optax's. Bias corrections keep their own."""
+
+    def has_schedule(node: Any) -> bool:
+        return _is_rule(node) or getattr(node, "_fields", None) == (
+            "count",
+        )  # Optax's hold no more
+
+    def move(node: Any) -> Any:
+        return node._replace(count=count.astype(node.count.dtype)) if has_schedule(node) else node
+
+    return jax.tree.map(move, state, is_leaf=has_schedule)
+
+
 def subtract(params: optax.Params, offset: PyTree) -> optax.Params:
     """``params - offset``, where ``offset`` has holes for frozen and masked parameters."""
 

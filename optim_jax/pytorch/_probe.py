@@ -38,6 +38,10 @@ class Rule(NamedTuple):
 _reports: ContextVar[list[Rule] | None] = ContextVar("reports", default=None)
 
 
+def _wanted() -> list[Rule] | None:
+    return _reports.get()  # an update that named the variable itself could not be pickled for Ray
+
+
 def discoverable(
     factory: Callable[_Arguments, _Transformation],
 ) -> Callable[_Arguments, _Transformation]:
@@ -52,7 +56,7 @@ def discoverable(
 
         @functools.wraps(tx.update)
         def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-            if (reports := _reports.get()) is None:
+            if (reports := _wanted()) is None:
                 return tx.update(grads, state, params, **extra)
             settings = {
                 name: _plain(value(state.count.astype(int)) if callable(value) else value)

@@ -46,7 +46,7 @@ class Batcher:
             self, np.random.default_rng([self._seed, number]).permutation(len(self._labels))
         )
 
-    def batch(self, rows: np.ndarray) -> tuple[Packed, np.ndarray, np.ndarray]:
+    def batch(self, rows: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
         """The workers' batches of ``rows``, joined along the axis on which the step cuts them."""
         shares = np.array_split(rows, self._workers)
         packs = [self._pack(share) for share in shares]
@@ -57,7 +57,7 @@ class Batcher:
         labels = np.full((self.size, self._labels.shape[1]), -1, np.int32)
         labels[real] = self._labels[rows]
         packed = Packed(*map(np.concatenate, zip(*padded, strict=True)))
-        return packed, labels, real.astype(np.float32)
+        return self._corpus.inputs(packed), labels, real.astype(np.float32)
 
     def _pack(self, rows: np.ndarray) -> Packed:
         return pack_flat(*self._corpus.take(rows), self._width)

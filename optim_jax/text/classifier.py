@@ -15,9 +15,11 @@ from flax import nnx
 from optim_jax import _checks
 from optim_jax._trees import PyTree
 from optim_jax.models import TextCNN, as_function
+from optim_jax.models.ensemble import TextEnsemble, vote
 from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
 from optim_jax.text.examples import MAX_TEXT_CHARACTERS, InputError, log
 from optim_jax.text.settings import Model
+from optim_jax.text.spelling import Speller
 from optim_jax.text.vocabulary import Corpus, Vocabulary
 from optim_jax.training.hooks.checkpoint import weights_of
 from optim_jax.training.store import Store
@@ -39,6 +41,7 @@ class Classifier:
     model: Model
     max_tokens: int
     params: PyTree = None
+    pieces: Sequence[str] = ()
 
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "Classifier":
@@ -46,7 +49,7 @@ class Classifier:
         model, checkpoints = Store(Path(run) / "model"), Store(Path(run) / "checkpoints")
         if model.numbers():
             snapshot = model.load()
-            empty = cls._from_description(snapshot.data)
+            empty = cls._from_description(snapshot.data.get("metadata", snapshot.data))
         elif (Path(run) / "run.json").exists() and checkpoints.numbers():
             snapshot = weights_of(checkpoints.load())
             empty = cls._from_description(snapshot.data["metadata"])
@@ -79,14 +82,14 @@ class Classifier:
 
     @classmethod
     def _from_description(cls, data: dict[str, Any]) -> "Classifier":
-        return cls(
-            data["labels"], Vocabulary(data["words"]), Model(**data["model"]), data["max_tokens"]
-        )
+        parts = data["labels"], Vocabulary(data["words"]), Model(**data["model"])
+        return cls(*parts, data["max_tokens"], pieces=data.get("pieces", ()))
 
     def _describe(self) -> dict[str, Any]:
         return {
             "labels": self.labels,
             "words": self.vocabulary.words,
+            "pieces": self.pieces,
             "model": dataclasses.asdict(self.model),
             "max_tokens": self.max_tokens,
         }
@@ -94,9 +97,13 @@ class Classifier:
     def _save(self, run: Path) -> None:
         Store(run / "model").save({"params": self.params}, self._describe())
 
-    def _module(self, key: jax.Array) -> TextCNN:
+    def _module(self, key: jax.Array) -> nnx.Module:
         sizes = dataclasses.asdict(self.model)
-        return TextCNN(len(self.vocabulary), len(self.labels), **sizes, rngs=nnx.Rngs(key))
+        del sizes["subwords"], sizes["members"]
+        shape, rngs = (len(self.vocabulary) + len(self.pieces), len(self.labels)), nnx.Rngs(key)
+        if self.model.is_plain:
+            return TextCNN(*shape, **sizes, rngs=rngs)
+        return TextEnsemble(*shape, members=self.model.members, **sizes, rngs=rngs)
 
     @functools.cached_property
     def _network(self) -> tuple[Callable[..., jax.Array], PyTree]:
@@ -112,10 +119,14 @@ class Classifier:
     @functools.cached_property
     def _forward(self) -> Callable[..., jax.Array]:
         forward, _ = self._network
-        return jax.jit(lambda params, packed: forward(params, packed, key=jax.random.key(0)))
+        return jax.jit(lambda params, x: vote(forward(params, x, key=jax.random.key(0))))
+
+    @functools.cached_property
+    def _encoder(self) -> Vocabulary | Speller:
+        return self.vocabulary if self.model.is_plain else Speller(self.vocabulary, self.pieces)
 
     def _encode(self, source: object, texts: Sequence[str]) -> Corpus:
-        corpus = self.vocabulary.encode(texts, self.max_tokens)
+        corpus = self._encoder.encode(texts, self.max_tokens)
         if corpus.cut:
             log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, self.max_tokens)
         return corpus
@@ -135,7 +146,8 @@ class Classifier:
             part = texts[start : start + BATCH]
             corpus = self._encode("input", part)
             packed = pack_flat(corpus.tokens, np.diff(corpus.starts), self.model.width)
-            scores = self._forward(self.params, pad(packed, self._capacity(size_of(packed))))
+            packed = pad(packed, self._capacity(size_of(packed)))
+            scores = self._forward(self.params, corpus.inputs(packed))
             yield np.asarray(earlier)[:count]  # one behind, so the device works while we tokenize
             earlier, count = scores, len(part)
         yield np.asarray(earlier)[:count]

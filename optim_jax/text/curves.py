@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 
-def draw_curves(history: list[dict[str, Any]], path: Path) -> None:
+def draw_curves(history: list[dict[str, Any]], x: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
-    epochs = [record["epoch"] for record in history]
+    places = [record[x] for record in history]
     for axes, metric in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
-        for name, key in (("training", metric), ("validation", f"valid_{metric}")):
-            if key in history[0]:
-                axes.plot(epochs, [record[key] for record in history], marker=".", label=name)
-        axes.set(xlabel="epoch", ylabel=metric)
+        for name, prefix in (("training", ""), ("validation", "valid_"), ("test", "test_")):
+            if (key := prefix + metric) in history[0]:
+                axes.plot(places, [record[key] for record in history], marker=".", label=name)
+        axes.set(xlabel=x, ylabel=metric)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()

@@ -15,14 +15,12 @@ from optim_jax.text import folder as folders
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.curves import draw_curves
 from optim_jax.text.examples import InputError, log
+from optim_jax.text.on_ray import RayTrainer, check_options
 from optim_jax.text.optimizer import build_optimizer
-from optim_jax.text.recipe import build_engine
 from optim_jax.text.scoring import score
 from optim_jax.text.settings import Settings
 from optim_jax.text.task import Task
-from optim_jax.training import hooks
-from optim_jax.training.engine import Hooks
-from optim_jax.training.run import Run
+from optim_jax.text.trainer import EngineTrainer, Trained
 from optim_jax.training.store import Store
 
 
@@ -44,46 +42,34 @@ def fit(settings: Settings, began: float | None = None) -> Fitted:
     """Train as ``settings`` say. ``began`` is when the clock started, by ``time.monotonic``."""
     began = time.monotonic() if began is None else began
     build_optimizer(settings, 1)  # mistakes in the options show before any file is read
+    check_options(settings)
     task = Task(settings, _stored_classifier(settings))
-    recipe = settings.training
     # Everything that can be refused is, before --overwrite removes anything.
-    engine = build_engine(task.classifier, settings, len(task.batches))
-    for hook in _selection(task):
-        hook.attach(engine)
-    state = engine.step.init(task.initial_params(recipe.seed), seed=recipe.seed)
-    if jax.process_count() == 1:
-        jax.eval_shape(engine.step, state, task.batches.epoch(1)[0])
-    if settings.output.tensorboard:
-        hooks.TensorBoard(".")  # fails without the extra
-
+    trainer = RayTrainer(task) if settings.on_ray else EngineTrainer(task)
     fingerprint = task.fingerprint()
     _require_one_run(settings, fingerprint)
 
     with folders.claim(settings, fingerprint) as folder:
         highest(0)  # the other processes wait until the folder is ready
-        for hook in _records(task, folder):
-            hook.attach(engine)
         log.info(
             "%s training and %s validation rows, %d labels, %s words, on %s. Run folder: %s",
             f"{len(task.train.examples):,}",
             f"{len(task.valid.examples):,}",
             len(task.classifier.labels),
             f"{len(task.classifier.vocabulary.words):,}",
-            describe_device(),
+            trainer.place,
             folder,
         )
-        run = engine.train(
-            state, task.batches.epoch, epochs=recipe.epochs, valid=task.valid_batches
-        )
+        run = trainer.train(folder)
         if run.stopped in ("SIGINT", "SIGTERM"):
             raise Interrupted(folder, signal.Signals[run.stopped])
-        params = engine.step.eval_params(run.state) if run.best_params is None else run.best_params
-        classifier = dataclasses.replace(task.classifier, params=params)
-        summary = _summarize(task, run, classifier)
+        classifier = dataclasses.replace(task.classifier, params=run.params)
+        summary = _summarize(task, run, classifier, trainer.place)
         if not is_first():
             return Fitted(folder, task, classifier, summary)
-        classifier._save(folder)
-        draw_curves(run.history, folder / "curves.png")
+        if not settings.on_ray:  # there, the tester's last snapshot is the model
+            classifier._save(folder)
+        draw_curves(run.history, "seconds" if settings.on_ray else "epoch", folder / "curves.png")
         summary["wall_seconds"] = time.monotonic() - began
         folders.write_summary(folder, summary)
     return Fitted(folder, task, classifier, summary)
@@ -95,13 +81,6 @@ def _require_one_run(settings: Settings, fingerprint: str) -> None:
     code = zlib.crc32(repr((shared, settings.output.checkpoint_every, fingerprint)).encode()) >> 1
     if highest(code, -code) != [code, -code]:
         raise InputError("the processes were given different options or data")
-
-
-def describe_device() -> str:
-    device = jax.devices()[0]
-    return (
-        "CPU" if device.platform == "cpu" else f"{device.platform.upper()} ({device.device_kind})"
-    )
 
 
 def _stored_classifier(settings: Settings) -> Classifier | None:
@@ -119,35 +98,7 @@ def _stored_classifier(settings: Settings) -> Classifier | None:
     return None
 
 
-def _selection(task: Task) -> list[Hooks]:
-    recipe = task.settings.training
-    if recipe.patience is None and not recipe.keep_best:
-        return []
-    if task.valid_batches is None:
-        raise InputError("--patience and --keep-best need validation rows")
-    chosen: list[Hooks] = [hooks.KeepBest("valid_accuracy")]
-    if recipe.patience is not None:
-        chosen.append(hooks.EarlyStopping("valid_accuracy", patience=recipe.patience))
-    return chosen
-
-
-def _records(task: Task, folder: Path) -> list[Hooks]:
-    output = task.settings.output
-    checkpoint = hooks.Checkpoint(
-        folder / "checkpoints",
-        resume=output.resume if output.from_checkpoint is None else output.from_checkpoint,
-        every_seconds=30,
-        every_steps=output.checkpoint_every,
-        metadata=task.classifier._describe() | {"settings": folders.lasting(task.settings)},
-    )
-    records: list[Hooks] = [checkpoint, hooks.JsonLines(folder / "metrics.jsonl"), hooks.Progress()]
-    if output.tensorboard:
-        records.append(hooks.TensorBoard(folder / "tensorboard"))
-    return records
-
-
-def _summarize(task: Task, run: Run, classifier: Classifier) -> dict[str, Any]:
-    valid: list[Any] = [record.get("valid_accuracy") for record in run.history]
+def _summarize(task: Task, run: Trained, classifier: Classifier, place: str) -> dict[str, Any]:
     speeds = [record["examples_per_second"] for record in run.history]
     return {
         "train_examples": task.rows_read,
@@ -156,14 +107,13 @@ def _summarize(task: Task, run: Run, classifier: Classifier) -> dict[str, Any]:
         "labels": classifier.labels,
         "words": len(classifier.vocabulary.words),
         "parameters": sum(w.size for w in jax.tree.leaves(classifier.params)),
-        "device": describe_device(),
-        "epochs": len(run.history),
-        "steps": run.step,
+        "device": place,
+        "epochs": run.history[-1]["epoch"],
+        "steps": run.steps,
         "skipped_steps": sum(record["skipped"] for record in run.history),
         "workers": task.settings.parallel.workers,
-        "bytes_exchanged": run.history[-1].get("bytes_exchanged", 0),
         "stopped": run.stopped,
-        "valid_accuracy": valid[-1] if run.best_params is None else max(valid),
+        **run.figures,
         "test_accuracy": task.test and score(classifier, *task.test[1:])["accuracy"],
         # The first epoch includes compilation.
         "examples_per_second": statistics.median(speeds[1:] or speeds),

@@ -15,11 +15,18 @@ from optim_jax.text.settings import Cluster, Settings
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import replace_text, to_json
 
-FORMAT = 1
+FORMAT = 2
 _CONTENTS = ("checkpoints", "model", "tensorboard", "metrics.jsonl", "curves.png", "summary.json")
 # What a resumed run may change. The files may move, since their examples are compared instead.
 _FREE = {"epochs", "patience", "keep_best", "nonfinite", "train", "valid", "test", "vectors"}
-_FREE |= {"init_from", *vars(Settings().output), *vars(Settings().files), *vars(Cluster())}
+_FREE |= {
+    "init_from",
+    "ray_address",
+    "test_seconds",
+    *vars(Settings().output),
+    *vars(Settings().files),
+    *vars(Cluster()),
+}
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -39,7 +46,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def lasting(settings: Settings) -> dict[str, Any]:
     """The settings to store: all but those that concern one launch."""
-    once = ("out", "resume", "from_checkpoint", "overwrite", *vars(Cluster()))
+    once = ("out", "resume", "from_checkpoint", "overwrite", "ray_address", *vars(Cluster()))
     return {name: value for name, value in settings.flat().items() if name not in once}
 
 
@@ -73,6 +80,8 @@ def check_claim(settings: Settings) -> dict[str, Any] | None:
     if not resumes:
         return None
     stored = stored_settings(record).flat()
+    if settings.on_ray and stored["shards"] is None:
+        raise InputError(f"the run in {output.out} was not on Ray: leave out --ray-address")
     for name, value in fixed(settings).items():
         if value != stored[name]:
             raise InputError(
@@ -88,7 +97,7 @@ def claim(settings: Settings, fingerprint: str) -> Iterator[Path]:
     if not is_first():
         yield settings.output.out or Path()
         return
-    folder = settings.output.out or _new_folder()
+    folder = settings.output.out or new_folder()
     with locked(folder):
         record = check_claim(settings)  # again, now that no other run can be at work here
         if record is not None and record["data"] != fingerprint:
@@ -109,7 +118,7 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     replace_text(folder / "summary.json", text + "\n")
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     name = time.strftime("%Y-%m-%d_%H-%M-%S")
     for suffix in itertools.chain([""], (f"_{i}" for i in itertools.count(2))):
         with contextlib.suppress(FileExistsError):

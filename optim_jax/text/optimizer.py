@@ -2,11 +2,13 @@
 
 import ast
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optax
 
 from optim_jax import _checks
+from optim_jax._trees import Scalar
 from optim_jax.distributed.methods import diloco, elastic, on_server, on_workers
 from optim_jax.optimizers.sgd import sgd
 from optim_jax.registry import OPTIMIZERS, make_optimizer
@@ -14,6 +16,7 @@ from optim_jax.text.examples import InputError
 from optim_jax.text.settings import Parallel, Settings
 
 _ADAPTIVE = ("rmsprop", "adam", "adamax", "adagrad", "adadelta")
+_METHODS = ("downpour", "eamsgd", "diloco")
 # The command's names are cnn.lua's, whose "sgd" is msgd. Torch7's own is "optim.sgd".
 RULES = (
     {name.lower(): name for name in OPTIMIZERS}
@@ -46,6 +49,7 @@ _TUNED: dict[str, dict[str, Any]] = {
     "pytorch.Adamax": {"lr": 1.5e-2},
     "pytorch.Adagrad": {"lr": 2e-2},
 }
+_BEST: dict[str, dict[str, Any]] = {"adam": {"learning_rate": 4e-3}}
 # On changing batches, fixed steps diverge and many iterations overfit each batch. A history of 100
 # would take 200 times the model's memory.
 _LBFGS: dict[str, dict[str, Any]] = {
@@ -75,6 +79,9 @@ def build_optimizer(settings: Settings, updates: int) -> optax.GradientTransform
     for option, value in vars(parallel).items():
         if option not in ("workers", *allowed) and value != getattr(Parallel(), option):
             raise InputError(f"--optimizer {name} has no --{option.replace('_', '-')}")
+    if settings.on_ray and method is None:
+        served = ", ".join([*_ADAPTIVE, *_METHODS])
+        raise InputError(f"--optimizer {name} has no server; on Ray there are {served}")
     period, together = parallel.period, parallel.synchronous
     if method == "global":  # the server's schedule counts pushes
         pushes = -(-updates // period) * (1 if together else parallel.workers)
@@ -99,6 +106,35 @@ def worker_axis(settings: Settings) -> int | None:
     return workers if workers > 1 or _method(settings) else None
 
 
+def side_by_side(settings: Settings, names: Sequence[str]) -> dict[str, Settings]:
+    """Settings for each optimizer. An option such as --momentum goes to those that have it."""
+    chosen = {name: settings.changed(optimizer=name) for name in names}
+    if served := [name for name, own in chosen.items() if _method(own)]:
+        raise InputError(f"{served[0]} needs many workers, and compare has one")
+    takes = {name: _parameters(own) for name, own in chosen.items()}
+    for option in _given(settings):
+        if not any(option in parameters for parameters in takes.values()):
+            raise InputError(f"none of {', '.join(names)} has {option}")
+    for name, own in chosen.items():
+        foreign = _given(settings).keys() - takes[name].keys()
+        assigned = [x for x in settings.optimizer.set if _assignment(x)[0] not in foreign]
+        unset = dict.fromkeys(foreign & vars(settings.optimizer).keys())
+        chosen[name] = own.changed(**unset | {"set": assigned})
+        _rule(chosen[name], 1)  # mistakes show before any file is read
+    return chosen
+
+
+def usual_rate(settings: Settings) -> float:
+    """The learning rate that the optimizer has unless it is given one."""
+    arguments, rate = _arguments(settings)
+    return arguments[rate]
+
+
+def at_rate(settings: Settings, updates: int, rate: Scalar) -> optax.GradientTransformation:
+    """One worker's optimizer with another rate, which may be traced."""
+    return _rule(settings, updates, rate)
+
+
 def _name(settings: Settings) -> str:
     name = settings.optimizer.optimizer
     if name.lower() not in RULES:
@@ -109,44 +145,63 @@ def _name(settings: Settings) -> str:
 def _method(settings: Settings) -> str | None:
     """How workers exchange: None if they average gradients, or there is only one."""
     name, parallel = _name(settings), settings.parallel
-    if name in _ADAPTIVE and (parallel.workers, parallel.period) != (1, 1):
+    if name in _ADAPTIVE and (settings.on_ray or (parallel.workers, parallel.period) != (1, 1)):
         return parallel.mode
-    return name if name in ("downpour", "eamsgd", "diloco") else None
+    return name if name in _METHODS else None
 
 
-def _rule(settings: Settings, updates: int) -> optax.GradientTransformation:
-    chosen, rule = settings.optimizer, RULES[_name(settings)]
-    parameters = inspect.signature(OPTIMIZERS[rule]).parameters
-    rate = next(iter(parameters))  # PyTorch calls it lr
-    defaults = _ORIGINAL if settings.training.preset == "original" else _TUNED
-    arguments = dict((defaults | _LBFGS).get(rule, {}))
+def _parameters(settings: Settings) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(OPTIMIZERS[RULES[_name(settings)]]).parameters
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    """The optimizer's arguments that the user has set."""
+    chosen, rate = settings.optimizer, next(iter(_parameters(settings)))  # PyTorch calls it lr
+    return {
+        rate if name == "learning_rate" else name: value
+        for name, value in vars(chosen).items()
+        if value is not None and name not in ("optimizer", "schedule", "warmup", "set")
+    } | dict(map(_assignment, chosen.set))
+
+
+def _arguments(settings: Settings) -> tuple[dict[str, Any], str]:
+    """The optimizer's arguments, and the name of its rate among them."""
+    rule, parameters = RULES[_name(settings)], _parameters(settings)
+    rate, preset = next(iter(parameters)), settings.training.preset
+    defaults = _ORIGINAL if preset == "original" else _TUNED | (_BEST if preset == "best" else {})
+    arguments = {rate: parameters[rate].default} | (defaults | _LBFGS).get(rule, {})
     in_turn = (
         _method(settings) in ("global", "local", "downpour") and not settings.parallel.synchronous
     )
-    if in_turn and defaults is _TUNED:  # the centre takes every worker's stale step in full
-        arguments[rate] = arguments.get(rate, parameters[rate].default) / settings.parallel.workers
-    for name, value in vars(chosen).items():
-        if value is not None and name not in ("optimizer", "schedule", "warmup", "set"):
-            arguments[rate if name == "learning_rate" else name] = value
-    arguments |= map(_assignment, chosen.set)
+    if in_turn and preset != "original":  # the centre takes every worker's stale step in full
+        arguments[rate] /= settings.parallel.workers
+    arguments |= _given(settings)
     for name, value in arguments.items():
         if name not in parameters:
             hint = " (--optimizer optim.sgd has)" if rule == "msgd" and name in _SGD_ONLY else ""
             raise InputError(
-                f"--optimizer {chosen.optimizer} has no {name}{hint}; "
+                f"--optimizer {settings.optimizer.optimizer} has no {name}{hint}; "
                 f"it has {', '.join(parameters)}"
             )
         if isinstance(parameters[name].default, bool) and not isinstance(value, int):
             raise InputError(f"--set {name} takes true or false, got {value!r}")
+    return arguments, rate
 
+
+def _rule(
+    settings: Settings, updates: int, peak: Scalar | None = None
+) -> optax.GradientTransformation:
+    chosen, rule = settings.optimizer, RULES[_name(settings)]
+    arguments, rate = _arguments(settings)
+    peak = arguments[rate] = arguments[rate] if peak is None else peak
     _checks.below_one(warmup=chosen.warmup)
-    peak = arguments.get(rate, parameters[rate].default)
     _checks.non_negative(learning_rate=peak)
     if chosen.schedule == "cosine" and rule not in _LBFGS:
         warmup = int(chosen.warmup * updates)
-        arguments[rate] = optax.warmup_cosine_decay_schedule(
-            peak / (warmup + 1), peak, warmup, max(updates, warmup + 1)
+        shape = optax.warmup_cosine_decay_schedule(
+            1 / (warmup + 1), 1.0, warmup, max(updates, warmup + 1)
         )
+        arguments[rate] = lambda count: peak * shape(count)
     return make_optimizer({"name": rule, **arguments})
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from optim_jax import _checks
 from optim_jax.text.examples import MAX_VOCABULARY, InputError
 
-Preset = Literal["default", "original"]
+Preset = Literal["default", "best", "original"]
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,25 @@ class Model:
     """Dropout on word vectors and pooled features."""
     word_dropout: float = 0.1
     """Share of words hidden in training."""
+    members: int = 1
+    """Train this many networks side by side, and let them vote."""
+    subwords: int = 0
+    """Give vectors to this many character n-grams, for rare and misspelt words."""
 
     def __post_init__(self) -> None:
         _checks.counting(**{k: v for k, v in vars(self).items() if k in SIZES})
+        if self.members > MAX_MEMBERS:
+            raise InputError(f"members must be at most {MAX_MEMBERS}, got {self.members}")
+        if not 0 <= self.subwords <= MAX_VOCABULARY:
+            raise InputError(f"subwords must be from 0 to {MAX_VOCABULARY:,}, got {self.subwords}")
+
+    @property
+    def is_plain(self) -> bool:
+        return self.members == 1 and not self.subwords
 
 
-SIZES = ("embedding", "projection", "filters", "width", "hidden")
+SIZES = ("embedding", "projection", "filters", "width", "hidden", "members")
+MAX_MEMBERS = 32
 
 
 @dataclass(frozen=True)
@@ -128,11 +141,11 @@ class Training:
     """The recipe."""
 
     preset: Preset = "default"
-    """Where the defaults come from. original is cnn.lua's model and recipe."""
+    """Where the defaults come from. best is slower and more accurate; original is cnn.lua's."""
     epochs: int = 20
     """Passes over the training data."""
-    batch_size: int = 64
-    """Texts in a batch."""
+    batch_size: int | None = 64
+    """Texts in a batch. --preset best takes a 64th of the rows, from 16 to 128."""
     seed: int = 0
     """Decides the split, the initial weights, the order and the noise."""
     l1: float = 0.0
@@ -163,7 +176,9 @@ class Training:
     """Start from the weights and sizes of this run's model."""
 
     def __post_init__(self) -> None:
-        _checks.counting(epochs=self.epochs, batch_size=self.batch_size, accumulate=self.accumulate)
+        _checks.counting(epochs=self.epochs, accumulate=self.accumulate)
+        if self.batch_size is not None:
+            _checks.counting(batch_size=self.batch_size)
         _checks.below_one(label_smoothing=self.label_smoothing)
         if not 0 <= self.seed < 2**32:
             raise InputError(f"seed must be from 0 to {2**32 - 1}, got {self.seed}")
@@ -207,6 +222,25 @@ class Cluster:
 
 
 @dataclass(frozen=True)
+class Ray:
+    """Workers that go at their own pace, on a Ray cluster."""
+
+    ray_address: str | None = None
+    """HOST:PORT of a running cluster, or auto. Needs the extra ray."""
+    shards: int | None = None
+    """The parts that the server has. Without it: one."""
+    test_seconds: float = 10.0
+    """Time between the tester's looks at the centre."""
+
+    def __post_init__(self) -> None:
+        if self.ray_address is not None and self.shards is None:
+            object.__setattr__(self, "shards", 1)  # stored, it marks a run as one on Ray
+        if self.shards is not None:
+            _checks.counting(shards=self.shards)
+        _checks.positive(test_seconds=self.test_seconds)
+
+
+@dataclass(frozen=True)
 class Output:
     """The run folder."""
 
@@ -240,6 +274,11 @@ class Settings:
     files: FileOptions = field(default_factory=FileOptions)
     parallel: Parallel = field(default_factory=Parallel)
     cluster: Cluster = field(default_factory=Cluster)
+    ray: Ray = field(default_factory=Ray)
+
+    @property
+    def on_ray(self) -> bool:
+        return self.ray.shards is not None
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its own name, as JSON data. Paths become absolute."""
@@ -270,6 +309,17 @@ class Settings:
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
+    "best": {
+        "members": 5,
+        "subwords": 20_000,
+        "filters": 500,
+        "hidden": 500,
+        "word_dropout": 0.2,
+        "epochs": 16,
+        "batch_size": None,
+        "valid_fraction": 0.0,
+        "max_vocabulary": 30_000,
+    },
     "original": {
         "embedding_scale": 1.0,
         "dropout": 0.0,

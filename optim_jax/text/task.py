@@ -3,23 +3,23 @@
 import dataclasses
 import hashlib
 import json
-import math
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from optim_jax._trees import PyTree
-from optim_jax.models.packing import END, RESERVED
-from optim_jax.text import demo
+from optim_jax.models.packing import RESERVED
+from optim_jax.text import demo, weights
 from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import BATCH, Classifier
 from optim_jax.text.examples import Example, InputError, log
 from optim_jax.text.labels import collect_labels, label_ids
 from optim_jax.text.reading import read_examples
 from optim_jax.text.settings import SIZES, Settings
+from optim_jax.text.spelling import shared_pieces
 from optim_jax.text.vectors import read_vectors
 from optim_jax.text.vocabulary import Vocabulary, frequent_words
 
@@ -64,12 +64,17 @@ class Task:
         self._vectors: dict[int, np.ndarray] = {}
         self._donor: Classifier | None = None
         self.classifier = stored or self._new_classifier(labels)
+        size = settings.training.batch_size
         self.batches = self._batcher(
-            self.train, settings.training.batch_size, settings.parallel.workers
+            self.train,
+            _batch_size(len(examples)) if size is None else size,
+            1 if settings.on_ray else settings.parallel.workers,  # Ray deals whole batches
         )
-        self.valid_batches = None
-        if self.valid.examples:
-            self.valid_batches = self._batcher(self.valid, BATCH).epoch(0)
+        self.valid_batches = self.scored(self.valid)
+
+    def scored(self, split: Split | None) -> Sequence[Any] | None:
+        """Batches to evaluate, if ``split`` has any rows."""
+        return self._batcher(split, BATCH).epoch(0) if split and split.examples else None
 
     def fingerprint(self) -> str:
         """Changes when the training or validation examples do."""
@@ -82,18 +87,10 @@ class Task:
 
     def initial_params(self, seed: int) -> PyTree:
         """Random weights, with the word vectors or another run's weights laid over them."""
-        params = _random_weights(self.classifier, seed)
-        if (donor := self._donor) is not None:
-            old = jax.device_get(donor.params)
-            params |= {name: old[name] for name in ("project", "conv", "hidden")}
-            params["embed"]["embedding"][: len(donor.vocabulary)] = old["embed"]["embedding"]
-            columns = {label: i for i, label in enumerate(donor.labels)}
-            for i, label in enumerate(self.classifier.labels):
-                if label in columns:
-                    for name, weights in params["output"].items():
-                        weights[..., i] = old["output"][name][..., columns[label]]
-        for i, vector in self._vectors.items():
-            params["embed"]["embedding"][i] = vector
+        params = weights.random_weights(self.classifier, seed)
+        if self._donor is not None:
+            weights.lay_donor(params, self.classifier, self._donor)
+        weights.lay_vectors(params, self._vectors)
         return params
 
     def _new_classifier(self, labels: list[str]) -> Classifier:
@@ -102,19 +99,22 @@ class Task:
         if len(words) > data.max_vocabulary:
             log.warning("kept the %d commonest of %d words", data.max_vocabulary, len(words))
             words = words[: data.max_vocabulary]
+        pieces: Sequence[str] = ()
         if (run := self.settings.training.init_from) is not None:
             if data.vectors:
                 raise InputError("--vectors and --init-from both set the word vectors; give one")
             donor = self._donor = Classifier.load(run)
             words = list(dict.fromkeys(donor.vocabulary.words + words))
-            model = dataclasses.replace(model, **{x: getattr(donor.model, x) for x in SIZES})
+            sizes = {x: getattr(donor.model, x) for x in (*SIZES, "subwords")}
+            model, pieces = dataclasses.replace(model, **sizes), donor.pieces
+        pieces = list(dict.fromkeys([*pieces, *shared_pieces(words, model.subwords)]))
         vocabulary = Vocabulary(words)
         if len(vocabulary) == RESERVED:
             raise InputError(f"{self.train.source}: every text is empty")
         if data.vectors:
             self._vectors = read_vectors(data.vectors, vocabulary, self.settings.files.encoding)
             model = dataclasses.replace(model, embedding=len(next(iter(self._vectors.values()))))
-        return Classifier(labels, vocabulary, model, data.max_tokens)
+        return Classifier(labels, vocabulary, model, data.max_tokens, pieces=pieces)
 
     def _batcher(self, split: Split, size: int, workers: int = 1) -> Batcher:
         corpus = self.classifier._encode(split.source, [example.text for example in split.examples])
@@ -122,20 +122,9 @@ class Task:
         return Batcher(corpus, split.ids, size, self.classifier.model.width, seed, workers)
 
 
-def _random_weights(classifier: Classifier, seed: int) -> PyTree:
-    """Weights as ``TextCNN`` draws them, but from NumPy, which needs seconds less to start."""
-    rng, shapes = np.random.default_rng(seed), dict(classifier._network[1])
-    table = rng.standard_normal(shapes.pop("embed")["embedding"].shape, np.float32)
-    table *= classifier.model.embedding_scale
-    table[: END + 1] = 0
-    params = {"embed": {"embedding": table}}
-    for name, layer in sorted(shapes.items()):
-        bound = math.prod(layer["kernel"].shape[:-1]) ** -0.5
-        params[name] = {
-            part: rng.uniform(-bound, bound, like.shape).astype(np.float32)
-            for part, like in sorted(layer.items())
-        }
-    return params
+def _batch_size(rows: int) -> int:
+    """Large batches are cheaper, but a small data set would then have too few steps."""
+    return min(max(rows // 64, 16), 128)
 
 
 def _hold_out(

@@ -7,13 +7,14 @@ import array
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import regex
 
-from optim_jax.models.packing import BEGIN, END, RESERVED, UNKNOWN
+from optim_jax.models.ensemble import Spelled
+from optim_jax.models.packing import BEGIN, END, RESERVED, UNKNOWN, Packed
 
 # Scripts that are written without spaces: each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
@@ -41,12 +42,17 @@ class Corpus(NamedTuple):
     tokens: np.ndarray
     starts: np.ndarray
     cut: int  # rows that lost their end
+    spellings: np.ndarray | None = None  # for an ensemble: each id's rows of the embedding table
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of ``rows`` end to end, and the rows' lengths."""
         lengths = self.starts[rows + 1] - self.starts[rows]
         shifts = np.repeat(self.starts[rows] - (np.cumsum(lengths) - lengths), lengths)
         return self.tokens[shifts + np.arange(len(shifts))], lengths
+
+    def inputs(self, packed: Packed) -> Packed | Spelled:
+        """What the network takes for a batch of these ids."""
+        return packed if self.spellings is None else Spelled(packed, self.spellings[packed.words])
 
 
 class Vocabulary:
@@ -60,16 +66,22 @@ class Vocabulary:
         return RESERVED + len(self.words)
 
     def encode(self, texts: Iterable[str], max_tokens: int) -> Corpus:
-        """Each text's first ``max_tokens`` tokens, between the begin and end marks."""
-        tokens, starts, cut = array.array("i"), array.array("q", [0]), 0
-        for text in texts:
-            words = tokenize(text)
-            cut += len(words) > max_tokens
-            tokens.append(BEGIN)
-            tokens.extend(map(self.ids.get, words[:max_tokens], itertools.repeat(UNKNOWN)))
-            tokens.append(END)
-            starts.append(len(tokens))
-        return Corpus(np.array(tokens, np.int32), np.array(starts), cut)
+        return encode(texts, max_tokens, lambda x: map(self.ids.get, x, itertools.repeat(UNKNOWN)))
+
+
+def encode(
+    texts: Iterable[str], max_tokens: int, look_up: Callable[[list[str]], Iterable[int]]
+) -> Corpus:
+    """The ids of each text's first ``max_tokens`` tokens, between the begin and end marks."""
+    tokens, starts, cut = array.array("i"), array.array("q", [0]), 0
+    for text in texts:
+        words = tokenize(text)
+        cut += len(words) > max_tokens
+        tokens.append(BEGIN)
+        tokens.extend(look_up(words[:max_tokens]))
+        tokens.append(END)
+        starts.append(len(tokens))
+    return Corpus(np.array(tokens, np.int32), np.array(starts), cut)
 
 
 def frequent_words(texts: Iterable[str], max_tokens: int) -> list[str]:

@@ -14,7 +14,7 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
 from optim_jax.training.events import TracedHook, check_event
-from optim_jax.training.feed import Batches, Feed, grouped
+from optim_jax.training.feed import ONE_PASS, Batches, Feed, grouped
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
@@ -195,7 +195,7 @@ class Engine:
                 run.totals.add(run.metrics)
                 run.batches += 1
             if not run.batches and not run.stopped:
-                raise ValueError(f"there is nothing to evaluate{_ONE_PASS}")
+                raise ValueError(f"there is nothing to evaluate{ONE_PASS}")
             result = run.totals.result()
             result.pop("skipped", None)
             run.history.append(result)
@@ -229,7 +229,7 @@ class Engine:
         if run.stopped:
             return
         if not run.batches:
-            raise ValueError(f"epoch {run.epoch} has no batches{_ONE_PASS}")
+            raise ValueError(f"epoch {run.epoch} has no batches{ONE_PASS}")
 
         self.step.check(run.state)
         record = {"epoch": run.epoch, "step": run.step, **run.totals.result()}
@@ -263,4 +263,3 @@ class Engine:
 
 
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
-_ONE_PASS = " (an iterator or generator is used up after one pass: pass a list)"

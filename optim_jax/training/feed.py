@@ -13,6 +13,7 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree
 
 Batches: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
+ONE_PASS = " (an iterator or generator is used up after one pass: pass a list)"
 
 
 class Feed:

@@ -20,7 +20,7 @@ import numpy as np
 
 from optim_jax._trees import PyTree, leaf_names
 
-FORMAT = 1
+FORMAT = 2
 
 
 class CheckpointError(OSError):

@@ -85,6 +85,13 @@ class Totals:
         self._device = sums if self._device is None else _add_sums(self._device, sums)
         self._count(batches)
 
+    def add_on_host(self, sums: dict[str, Any]) -> None:
+        """The same, for sums that have left the device."""
+        for name, value in sums.items():
+            own = self._host["counts" if isinstance(value, Counts) else "means"]
+            value = value.table if isinstance(value, Counts) else value
+            own[name] = np.add(own.get(name, 0.0), np.asarray(value, np.float64))
+
     def _count(self, batches: int) -> None:
         self._batches += batches
         if self._batches >= _BATCHES_ON_DEVICE:
@@ -112,10 +119,7 @@ class Totals:
     def _drain(self) -> None:
         if self._device is None:
             return
-        for name, value in self._fetch(self._device).items():
-            sums = self._host["counts" if isinstance(value, Counts) else "means"]
-            value = value.table if isinstance(value, Counts) else value
-            sums[name] = np.add(sums.get(name, 0.0), np.asarray(value, np.float64))
+        self.add_on_host(self._fetch(self._device))
         self._device, self._batches = None, 0
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -72,14 +73,21 @@ def add_gradient_noise(
 
 def share_noise(tree: PyTree, axis_name: str) -> PyTree:
     """Give all workers the same draws, for a new state of which they must hold equal copies."""
+    return _with_keys(tree, lambda key: jax.lax.pmin(key, axis_name))
 
+
+def own_noise(tree: PyTree, worker: int) -> PyTree:
+    """Give a worker its own draws, for a new state that was made without the worker axis."""
+    return _with_keys(tree, lambda x: jax.random.key_data(jax.random.fold_in(as_key(x), worker)))
+
+
+def _with_keys(tree: PyTree, change: Callable[[jax.Array], jax.Array]) -> PyTree:
     def is_noise(node: Any) -> bool:
         return isinstance(node, GradientNoiseState)
 
-    def share(node: Any) -> Any:
-        return node._replace(key=jax.lax.pmin(node.key, axis_name)) if is_noise(node) else node
-
-    return jax.tree.map(share, tree, is_leaf=is_noise)
+    return jax.tree.map(
+        lambda x: x._replace(key=change(x.key)) if is_noise(x) else x, tree, is_leaf=is_noise
+    )
 
 
 def key_data(seed: int | jax.Array) -> jax.Array:

@@ -96,21 +96,30 @@ def test_another_runs_weights_start_a_run_with_new_words_and_labels(trained, dat
     assert_close(params, old.params)
 
 
-def test_the_command_draws_its_weights_as_the_model_does(data):
-    task = Task(preset("default").changed(train=data, filters=300, hidden=200))
+@pytest.mark.parametrize("members", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_command_draws_its_weights_as_the_model_does(data, members):
+    task = Task(preset("default").changed(train=data, filters=300, hidden=200, members=members))
     _, drawn, _ = as_function(task.classifier._module(jax.random.key(0)))
     ours = task.initial_params(0)
     assert not ours["embed"]["embedding"][:2].any()
+    if members > 1:  # a layer's weights, over all members, are one sample
+        for params in (ours, drawn):
+            for name in params.keys() - {"embed"}:
+                params[name] = jax.tree.map(lambda *w: np.stack(w), *params[name].values())
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(drawn), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         assert stats.ks_2samp(a.ravel(), b.ravel()).pvalue > 1e-3
 
 
 @pytest.mark.slow
-def test_lazy_embeddings_give_plain_sgds_weights(data):
+@pytest.mark.parametrize("model", [{}, {"members": 2, "subwords": 50}])
+def test_lazy_embeddings_give_plain_sgds_weights(data, tmp_path, model):
+    path = tmp_path / "more.csv"
+    path.write_text(data.read_text() + "apples and agents,007\n")  # words that share pieces
+
     def weights(lazy):
         sizes = {"filters": 8, "hidden": 8, "optimizer": "optim.sgd", "lazy_embeddings": lazy}
-        task = Task(settings := preset("default").changed(train=data, **sizes))
+        task = Task(settings := preset("default").changed(train=path, **sizes, **model))
         engine = build_engine(task.classifier, settings, len(task.batches))
         return engine.train(task.initial_params(0), task.batches.epoch, epochs=2).state.params
 
@@ -160,6 +169,8 @@ def test_optimizer_options_reach_the_rule():
         ("--set b1", "NAME=VALUE"),
         ("--learning-rate -1", "learning_rate must be"),
         ("--epochs 0", "epochs must be"),
+        ("--members 1000", "members must be at most"),
+        ("--subwords -1", "subwords must be"),
         ("--dropout 1", "dropout must be"),
         ("--hidden 2000000000", "the limit is"),
         ("--encoding klingon", "not a text encoding"),

@@ -23,6 +23,7 @@ CASES = [
     "lbfgs",
     *(name for name in RULES if name.startswith("pytorch.")),
     "optim.sgd --bfloat16",
+    "diloco --workers 2 --period 2 --members 2 --subwords 50",
 ]
 
 

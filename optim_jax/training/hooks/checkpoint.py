@@ -69,7 +69,7 @@ class Checkpoint:
 
     def _start(self, run: Run) -> None:
         self._saved_at, self._signal = time.monotonic(), 0
-        run.cleanup.enter_context(_on_signals(partial(self._note_signal, run)))
+        run.cleanup.enter_context(on_signals(partial(self._note_signal, run)))
         if is_first():
             run.cleanup.enter_context(locked(self._store.directory))
         if self._resume is False:
@@ -181,7 +181,7 @@ def locked(directory: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_signals(action: Callable[[int], None]) -> Iterator[None]:
+def on_signals(action: Callable[[int], None]) -> Iterator[None]:
     """Call ``action`` on the first Ctrl-C or SIGTERM. A second one acts as it did before."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()

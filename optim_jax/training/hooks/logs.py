@@ -31,7 +31,7 @@ class JsonLines:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         text = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
         if run.restored:
-            replace_text(self._path, "".join(map(_line, run.history)))
+            replace_text(self._path, "".join(map(json_line, run.history)))
         elif run.step:
             lines = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
             replace_text(self._path, "".join(x for x in lines if json.loads(x)["step"] <= run.step))
@@ -42,7 +42,7 @@ class JsonLines:
 
     def _append(self, run: Run) -> None:
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(_line(run.history[-1]))
+            file.write(json_line(run.history[-1]))
 
 
 class TensorBoard:
@@ -93,5 +93,5 @@ def to_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _line(record: dict[str, Any]) -> str:
+def json_line(record: dict[str, Any]) -> str:
     return json.dumps(to_json(record)) + "\n"

@@ -12,14 +12,19 @@ from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
 
 
+def sign_of(metric: str, mode: Literal["min", "max"] | None) -> int:
+    """1 if a high ``metric`` is good, and -1 if a low one is."""
+    if mode is None and ("loss" in metric) != ("accuracy" in metric):
+        mode = "min" if "loss" in metric else "max"
+    if mode not in ("min", "max"):
+        raise ValueError(f"mode must be 'min' or 'max' for {metric!r}, got {mode!r}")
+    return 1 if mode == "max" else -1
+
+
 class _Watcher:
     def __init__(self, metric: str, mode: Literal["min", "max"] | None, min_delta: float) -> None:
-        if mode is None and ("loss" in metric) != ("accuracy" in metric):
-            mode = "min" if "loss" in metric else "max"
-        if mode not in ("min", "max"):
-            raise ValueError(f"mode must be 'min' or 'max' for {metric!r}, got {mode!r}")
         _checks.non_negative(min_delta=min_delta)
-        self._metric, self._sign, self._min_delta = metric, 1 if mode == "max" else -1, min_delta
+        self._metric, self._sign, self._min_delta = metric, sign_of(metric, mode), min_delta
 
     def _epochs_since_best(self, run: Run) -> int:
         best, since = -math.inf, 0

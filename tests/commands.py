@@ -1,3 +1,5 @@
+"""Fixtures that run the command in this process, on a small file."""
+
 import contextlib
 import csv
 import io

@@ -1,0 +1,83 @@
+"""Several text CNNs that train side by side, on words and the pieces that they are spelt with."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from optim_jax import _checks
+from optim_jax.models.layers import embedding_table, linear
+from optim_jax.models.packing import END, Packed
+from optim_jax.models.text_cnn import Convolution, hide_words
+
+
+class Spelled(NamedTuple):
+    """A packed batch, with rows of the embedding table for each of its distinct words.
+
+    The first is the word's own, or the unknown word's. The others are its pieces', padded with 0.
+    """
+
+    packed: Packed
+    rows: Any
+
+
+class TextEnsemble(nnx.Module):
+    """``members`` networks like ``TextCNN``, whose arguments it has, that share no weight.
+
+    Their embeddings lie side by side in one table. The output has the shape
+    ``(texts, members, labels)``. Each member should have a loss of its own, which keeps their
+    mistakes apart; :func:`vote` gives the prediction.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        labels: int,
+        *,
+        members: int,
+        embedding: int,
+        projection: int,
+        filters: int,
+        width: int,
+        hidden: int,
+        embedding_scale: float,
+        dropout: float,
+        word_dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _checks.non_negative(embedding_scale=embedding_scale)
+        _checks.below_one(dropout=dropout, word_dropout=word_dropout)
+        each = range(members)
+        self.embed = embedding_table(vocabulary, members * embedding, embedding_scale, rngs)
+        self.project = nnx.List([linear(embedding, projection, rngs) for _ in each])
+        self.conv = nnx.List([Convolution(width, projection, filters, rngs) for _ in each])
+        self.hidden = nnx.List([linear(filters, hidden, rngs) for _ in each])
+        self.output = nnx.List([linear(hidden, labels, rngs) for _ in each])
+        self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
+        self.word_dropout = nnx.Dropout(word_dropout, rngs=rngs if word_dropout else None)
+
+    def __call__(self, batch: Spelled) -> jax.Array:
+        members = len(self.conv)
+        embedded = jnp.split(self.dropout(self._embed(batch.rows)), members, axis=1)
+        kept = self.word_dropout(jnp.ones((members, *batch.packed.chunks.shape))) > 0
+        pooled = [
+            conv(jnp.tanh(project(x)), hide_words(batch.packed, own))
+            for project, conv, x, own in zip(self.project, self.conv, embedded, kept, strict=True)
+        ]
+        features = jnp.unstack(self.dropout(jnp.tanh(jnp.stack(pooled))))
+        layers = zip(self.hidden, self.output, features, strict=True)
+        logits = jnp.stack([output(jnp.tanh(hidden(x))) for hidden, output, x in layers], axis=1)
+        return jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+
+    def _embed(self, rows: jax.Array) -> jax.Array:
+        """A word's own vector, plus its pieces' scaled to the spread of one."""
+        table, used = jnp.asarray(self.embed.embedding[...]), rows > END
+        pieces = jnp.maximum(used[:, 1:].sum(1, keepdims=True), 1)
+        weights = jnp.concatenate([used[:, :1], used[:, 1:] * pieces**-0.5], axis=1)
+        return jnp.sum(table[rows] * weights[..., None].astype(table.dtype), axis=1)
+
+
+def vote(log_probs: jax.Array) -> jax.Array:
+    """An ensemble's log-probabilities, from its members' mean. A single network's pass through."""
+    return log_probs if log_probs.ndim == 2 else jax.nn.log_softmax(log_probs.mean(1))

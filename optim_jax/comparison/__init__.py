@@ -1,0 +1,1 @@
+"""Training several optimizers, rates and seeds alike, and ranking them."""

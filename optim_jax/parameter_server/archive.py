@@ -1,0 +1,95 @@
+"""What a run on Ray keeps on disk. The driver writes it all, so no other node needs the folder."""
+
+import contextlib
+import json
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+from optim_jax._trees import PyTree
+from optim_jax.parameter_server.tester import Best
+from optim_jax.training.hooks.checkpoint import locked
+from optim_jax.training.hooks.logs import json_line, replace_text
+from optim_jax.training.store import CheckpointError, Snapshot, Store
+
+
+class Archive:
+    """``checkpoints/`` to resume from, the tester's snapshots in ``model/``, and its records."""
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        metadata: dict[str, Any] | None,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._checkpoints = Store(Path(directory, "checkpoints"), keep=3)
+        self._snapshots = Store(Path(directory, "model"), keep=3)
+        self._log = self._checkpoints.directory.with_name("metrics.jsonl")
+        self._metadata = json.loads(json.dumps(metadata or {}))
+        cleanup.enter_context(locked(self._checkpoints.directory))
+        # One thread saves, so that the workers need not wait for the disk.
+        self._writer = cleanup.enter_context(ThreadPoolExecutor(1))
+        self._saves: list[tuple[Store, Future[None]]] = []
+
+    def open(self, resume: bool | int) -> Snapshot | None:
+        """The checkpoint to go on from, if any."""
+        folder = self._log.parent
+        if resume is False:
+            if self._checkpoints.numbers() or self._snapshots.numbers() or self._log.exists():
+                raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
+            return None
+        if resume is True and not self._checkpoints.numbers():
+            return None
+        saved = self._checkpoints.load(None if resume is True else resume)
+        if "shards" not in saved.data:
+            raise CheckpointError(f"the run in {folder} was not trained on Ray")
+        return saved
+
+    def best(self, params: optax.Params, model_state: PyTree) -> Best | None:
+        """The last snapshot. It may be later than the last checkpoint, and still stands."""
+        if not self._snapshots.numbers():
+            return None
+        saved = self._snapshots.load()
+        trees = saved.fill("params", params), saved.fill("model_state", model_state)
+        return Best(saved.data["record"], *jax.device_get(trees))
+
+    def keep(self, best: Best) -> None:
+        trees = {"params": best.params, "model_state": best.model_state}
+        self._save(self._snapshots, trees, {"record": best.record})
+
+    def checkpoint(self, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
+        self._save(self._checkpoints, trees, data)
+
+    def begin_log(self, history: list[dict[str, Any]]) -> None:
+        replace_text(self._log, "".join(map(json_line, history)))
+
+    def log(self, record: dict[str, Any]) -> None:
+        with self._log.open("a", encoding="utf-8") as file:
+            file.write(json_line(record))
+
+    def wait(self) -> None:
+        """Wait for the saves in hand, and raise the error of one that failed."""
+        for _, save in self._saves:
+            save.result()
+
+    def _save(self, store: Store, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
+        """A save that has not begun gives way to this one, so a slow disk builds no queue."""
+        earlier, self._saves = self._saves, []
+        for where, save in earlier:
+            if save.done():
+                save.result()
+            elif where is not store or not save.cancel():
+                self._saves.append((where, save))
+        data = json.loads(json.dumps(data | {"metadata": self._metadata}))  # the run goes on
+        self._saves.append((store, self._writer.submit(store.save, trees, data)))
+
+
+def part(saved: Snapshot | None, name: str) -> Snapshot | None:
+    """One actor's share of a checkpoint, under the name ``state``."""
+    arrays = {} if saved is None else saved.arrays
+    own = {"state" + p.removeprefix(name): x for p, x in arrays.items() if p.startswith(f"{name}/")}
+    return Snapshot(own, {}) if own else None

@@ -1,0 +1,124 @@
+"""Joining a Ray cluster, and starting, calling and ending actors on it."""
+
+import contextlib
+import logging
+import math
+import os
+import socket
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+_CONNECT_SECONDS = 10
+_START_SECONDS = 300
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise ModuleNotFoundError(
+            'training on Ray needs an extra: pip install ".[ray]" in the checkout'
+        ) from error
+    return ray
+
+
+@contextlib.contextmanager
+def joined(address: str | None) -> Iterator[None]:
+    """Join the cluster at ``address``, or without one use that which the process has joined."""
+    ray = import_ray()
+    if ray.is_initialized():
+        if address is not None:
+            raise ValueError("this process has joined a Ray cluster already: leave out address")
+        yield
+        return
+    require_cluster(address)
+    ray.init(address=address, logging_level=logging.ERROR)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def require_cluster(address: str | None) -> None:
+    """Given "local" or nothing, Ray would start a cluster. At a dead address it tries for long."""
+    if address == "auto" and (address := os.environ.get("RAY_ADDRESS") or "auto") == "auto":
+        return  # Ray then looks for one on this machine, and fails at once without
+    try:
+        url = urllib.parse.urlsplit(f"//{address}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = port = None
+    if not host or not port or url.path:
+        raise ValueError(
+            f"the address of a running Ray cluster is HOST:PORT or 'auto', got {address!r}. "
+            "optim-jax never starts one: use `ray start --head`"
+        )
+    try:
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ConnectionError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def launch(kind: type, count: int, cleanup: contextlib.ExitStack, *, computes: bool) -> list[Any]:
+    """Start actors that end with ``cleanup``. Those that compute reserve a share of the cluster."""
+    ray = import_ray()
+
+    def share(resource: str) -> float:
+        whole = int(ray.cluster_resources().get(resource, 0))
+        return math.floor(1e4 / math.ceil(count / whole)) / 1e4 if computes and whole else 0
+
+    variables = {"JAX_ENABLE_X64": str(int(jax.config.values["jax_enable_x64"]))}
+    if gpus := share("GPU"):
+        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers may share a card
+    else:
+        variables["JAX_PLATFORMS"] = "cpu"
+    # Ray could restart a dead actor, but would do so with its first state, and in silence.
+    actor = ray.remote(
+        num_cpus=share("CPU"),
+        num_gpus=gpus,
+        max_restarts=0,
+        scheduling_strategy="SPREAD",
+        runtime_env={"env_vars": variables},
+    )(kind)
+    actors = [actor.remote() for _ in range(count)]
+    for one in actors:
+        cleanup.callback(ray.kill, one)
+    return actors
+
+
+def started(calls: Mapping[str, Any]) -> list[Any]:
+    """:func:`results` of actors' first calls, which wait for room on the cluster."""
+    _, late = import_ray().wait([*calls.values()], num_returns=len(calls), timeout=_START_SECONDS)
+    if late:
+        name = next(name for name, call in calls.items() if call in late)
+        raise TimeoutError(f"{name} did not start in {_START_SECONDS} s: is the Ray cluster full?")
+    return results(calls)
+
+
+def results(calls: Mapping[str, Any]) -> list[Any]:
+    """Wait for calls, given by their actors' names. A dead actor is a ``ConnectionError``."""
+    values = []
+    for name, call in calls.items():
+        try:
+            values.append(result(call))
+        except Died as error:
+            raise ConnectionError(f"{name} died ({error})") from error.__cause__
+    return values
+
+
+class Died(Exception):
+    """The actor that was called is gone."""
+
+
+def result(call: Any) -> Any:
+    """Wait for a call. What the actor raised is raised here, with its own type and message."""
+    ray = import_ray()
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from error
+    except ray.exceptions.RayError as error:
+        raise Died(type(error).__name__) from error

@@ -1,0 +1,144 @@
+"""A worker: the ordinary train step, and an exchange with the shards when its rule asks for one."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax._trees import PyTree
+from optim_jax.distributed import rules
+from optim_jax.optimizers._common import zeros
+from optim_jax.optimizers.states import with_schedule_at
+from optim_jax.parameter_server import shard
+from optim_jax.parameter_server.dealer import Ticket
+from optim_jax.parameter_server.job import Job
+from optim_jax.training.build import make_train_step
+from optim_jax.training.guard import NonFiniteError
+from optim_jax.training.state import TrainState
+from optim_jax.training.store import Snapshot
+from optim_jax.transforms.noise import as_key, own_noise
+
+
+class Report(NamedTuple):
+    """What a batch gave. ``staleness`` is set after an exchange, and ``push`` if one is awaited."""
+
+    metrics: dict[str, Any]
+    model_state: PyTree
+    compute_seconds: float
+    sync_seconds: float = 0.0
+    staleness: int | None = None
+    push: PyTree = None
+
+
+class _Local(NamedTuple):
+    """The optimizer's state on a worker. While ``due``, ``push`` waits to be sent."""
+
+    steps: jax.Array
+    due: jax.Array
+    worker: rules.Worker
+    push: PyTree
+
+
+def _own_steps(rule: rules.Rule, number: int) -> optax.GradientTransformation:
+    """The part of ``rule`` that needs no server."""
+
+    def init(params: optax.Params) -> _Local:
+        worker = own_noise(rule.new_worker(params), number)
+        return _Local(jnp.zeros([], jnp.int32), jnp.zeros([], bool), worker, zeros(params))
+
+    def update(
+        grads: optax.Updates, state: _Local, params: optax.Params, **extra: Any
+    ) -> tuple[optax.Updates, _Local]:
+        step, worker = rule.work(grads, state.worker, params, **extra)
+        due = rule.is_sync(state.steps)
+        push = jax.lax.cond(
+            due,
+            lambda: optax.tree.cast_like(rule.push(state.worker, worker, params, step), state.push),
+            lambda: state.push,
+        )
+        return optax.tree.cast_like(step, grads), _Local(state.steps + 1, due, worker, push)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class Worker:
+    """An actor."""
+
+    def start(
+        self, job: Job, number: int, shards: Sequence[Any], saved: Snapshot | None
+    ) -> dict[str, Any]:
+        """Returns where it runs."""
+        self._job, self._number, self._shards = job, number, shards
+        self._pipeline = job.pipeline()
+        self._step = make_train_step(job.fn, _own_steps(job.rule, number), **job.options)
+        seed = jax.random.fold_in(as_key(job.key), number)
+        self._state = self._step.init(job.params, model_state=job.model_state, seed=seed)
+        if saved is not None:
+            restored = saved.fill("state", _with_push(self._state, None))
+            self._state = _with_push(restored, self._state.opt_state.push)
+        self._advance = jax.jit(self._advanced, donate_argnums=0)
+        self._pull = jax.jit(self._pulled, donate_argnums=0)
+        self._seen = [0] * len(shards)
+        return {"host": socket.gethostname(), "pid": os.getpid()}
+
+    def train(self, ticket: Ticket) -> Report:
+        began = time.perf_counter()
+        self._state, metrics = self._advance(self._state, ticket)
+        metrics, model_state = jax.device_get((metrics, self._state.model_state))
+        if metrics["skipped"]:
+            try:
+                self._step.check(self._state)
+            except NonFiniteError as error:  # its state is of no use to the driver
+                raise FloatingPointError(f"{error} on worker {self._number}") from None
+        report = Report(metrics, model_state, time.perf_counter() - began)
+        if not self._state.opt_state.due:
+            return report
+        if self._job.synchronous:
+            return report._replace(push=jax.device_get(self._state.opt_state.push))
+        staleness = self._exchange()
+        seconds = time.perf_counter() - began - report.compute_seconds
+        return report._replace(sync_seconds=seconds, staleness=staleness)
+
+    def pull(self, answer: PyTree) -> None:
+        self._state = jax.block_until_ready(self._pull(self._state, answer))
+
+    def state(self) -> TrainState:
+        return jax.device_get(_with_push(self._state, None))
+
+    def _exchange(self) -> int:
+        """Push and pull. Returns how many pushes of others have come since this worker's last."""
+        push = jax.device_get(self._state.opt_state.push)
+        parts = zip(self._shards, shard.split(push, len(self._shards)), strict=True)
+        answers, seen = zip(*shard.ask([s.serve.remote(part) for s, part in parts]), strict=True)
+        staleness = max(now - before for now, before in zip(seen, self._seen, strict=True)) - 1
+        self._seen = list(seen)
+        self.pull(shard.join(answers, push))
+        return staleness
+
+    def _advanced(self, state: TrainState, ticket: Ticket) -> tuple[TrainState, dict[str, Any]]:
+        # By its own count a fast worker would run off the end of a schedule, and a slow one never
+        # get there. So all follow the run: this is the count they would have at an equal pace.
+        count = ticket.number // (self._job.workers * self._step._accumulate)
+        opt_state = with_schedule_at(state.opt_state, jnp.asarray(count))
+        epoch = jnp.asarray(ticket.epoch, state.epoch.dtype)
+        return self._step.jitted(state._replace(opt_state=opt_state, epoch=epoch), ticket.batch)
+
+    def _pulled(self, state: TrainState, answer: PyTree) -> TrainState:
+        rule, local = self._job.rule, state.opt_state
+        params = self._pipeline.trainable(state.params)
+        if self._job.synchronous:
+            answer = rule.own_answer(answer, local.push)
+        updates, worker = rule.pull(local.worker, params, zeros(params), answer)  # it has stepped
+        return state._replace(
+            params=self._pipeline.with_frozen(state.params, optax.apply_updates(params, updates)),
+            opt_state=local._replace(due=jnp.zeros([], bool), worker=worker),
+        )
+
+
+def _with_push(state: TrainState, push: PyTree) -> TrainState:
+    return state._replace(opt_state=state.opt_state._replace(push=push))

@@ -1,0 +1,206 @@
+"""The actors against mpiT's recorded runs and against the mesh. They share warm actors."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_jax as oj
+from optim_jax.parameter_server.cluster import import_ray
+from optim_jax.registry import OPTIMIZERS
+from optim_jax.training.store import Store
+from tests.helpers import assert_close, reference, reference_loss
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("warm_actors", "x64")]
+RECORDED = reference("distributed")
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["source"])
+def test_recorded_runs_of_mpit(case, shards, tmp_path):
+    inner, loss = case.get("inner"), reference_loss(RECORDED["problem"])
+    wrapped = [getattr(oj, inner["optimizer"])(**inner["args"])] if inner else []
+    run = oj.train_on_ray(
+        lambda w, k: (loss(w, k), {"center": w}),
+        getattr(oj, case["optimizer"])(*wrapped, **case["args"]),
+        np.array(RECORDED["problem"]["w0"]),
+        lambda epoch: range(3 * epoch - 3, 3 * epoch),  # an epoch is a round
+        epochs=len(case["center"]),
+        workers=3,
+        shards=shards,
+        in_turn=True,
+        test=[0],
+        directory=tmp_path,
+    )
+    centers = np.array([record["test_center"] for record in run.history])
+    assert_close(centers, np.array(case["center"]), 1e-10)
+    saved = Store(tmp_path / "checkpoints").load().arrays
+    assert sum(path.endswith("/center") for path in saved) == shards
+    workers = [
+        saved[f"worker{i}/params"] - saved.get(f"worker{i}/opt_state/worker/inner/lookahead", 0)
+        for i in range(3)
+    ]
+    assert_close(np.array(workers), np.array(case["final_workers"]), 1e-10)
+
+
+def problem(batches=24):
+    rng = np.random.default_rng(0)
+    params = {"w": rng.normal(size=(3, 2)), "b": rng.normal(size=2), "gain": np.array(1.0)}
+    data = [(x, np.sin(x[:, :2])) for x in rng.normal(size=(batches, 4, 3))]
+    return (lambda p, x: p["gain"] * jnp.tanh(x @ p["w"]) + p["b"]), params, data
+
+
+SCHEDULE = optax.cosine_decay_schedule(0.1, 16)
+LIKE_THE_MESH = {
+    "diloco": (oj.diloco(oj.pytorch.AdamW(0.05), oj.sgd(0.7, 0.9, nesterov=True), 4), {}),
+    "synchronous elastic": (oj.eamsgd(0.1, 0.2, 0.5, period=3, synchronous=True), {}),
+    "synchronous server": (oj.on_server(oj.adam(0.05), 2, synchronous=True), {}),
+    "Optax on the workers": (oj.on_workers(optax.adam(SCHEDULE), 2), {"accumulate": 2}),
+    "the step's options": (
+        oj.on_server(oj.msgd(SCHEDULE, 0.5)),
+        {"l2": 0.1, "clip_norm": 0.3, "frozen": ["b"]},
+    ),
+    "chained noise": (oj.on_workers(optax.chain(oj.add_gradient_noise(0.1), oj.sgd(0.1))), {}),
+}
+
+
+@pytest.mark.parametrize("name", LIKE_THE_MESH)
+def test_in_turn_it_equals_the_mesh(name):
+    (tx, options), (model, params, data) = LIKE_THE_MESH[name], problem()
+    options = options | {"criterion": optax.l2_loss}
+    engine = oj.Engine(model, tx, workers=3, **options)
+    rounds = [jax.tree.map(lambda *x: np.concatenate(x), *data[i : i + 3]) for i in range(0, 24, 3)]
+    expected = engine.step.eval_params(engine.train(params, rounds, epochs=2).state)
+    run = oj.train_on_ray(
+        model, tx, params, data, epochs=2, workers=3, shards=3, in_turn=True, **options
+    )
+    assert_close(run.params, expected, 1e-8 if "noise" in name else 1e-10)  # drawn in float32
+    assert not np.allclose(run.params["w"], params["w"], atol=1e-2)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_can_be_sent_to_an_actor(name):
+    ray = import_ray()
+    tx = OPTIMIZERS[name](0.1)
+    sent = ray.get(ray.put(tx))
+    assert_close(sent.init(np.ones(2)), tx.init(np.ones(2)))
+
+
+def train(tx, batches=24, **options):
+    model, params, data = problem(batches)
+    return oj.train_on_ray(model, tx, params, data, criterion=optax.l2_loss, **options)
+
+
+def test_a_server_optimizer_that_mixes_weights_gets_one_shard_and_stays_exact():
+    tx = oj.on_server(optax.chain(oj.clip_by_global_norm(0.1), oj.sgd(0.5)))
+    with pytest.warns(UserWarning, match="not elementwise"):
+        asked = train(tx, shards=3, in_turn=True)
+    assert_close(asked.params, train(tx, in_turn=True).params)
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_every_batch_is_used_once_and_each_worker_reports(synchronous):
+    """With a rate of 1 and a constant gradient, the centre counts the batches that reached it."""
+    tx = oj.downpour(1.0, synchronous=synchronous)
+    run = oj.train_on_ray(
+        lambda w, x: -w @ x, tx, np.zeros(20), list(np.eye(20)), epochs=3, workers=3, shards=2
+    )
+    if synchronous:  # a round's pushes are averaged
+        assert_close(run.params.sum(), np.float64(20), 1e-12)
+    else:
+        assert_close(run.params, np.full(20, 3.0))
+    assert sum(worker["batches"] for worker in run.workers) == run.step == 60
+    for worker in run.workers:
+        assert worker["syncs"] == worker["batches"] > 0
+        assert min(worker["compute_seconds"], worker["sync_seconds"]) > 0
+    assert (max(worker["max_staleness"] for worker in run.workers) == 0) == synchronous
+
+
+def test_in_turn_the_staleness_is_the_number_of_other_workers():
+    workers = train(oj.downpour(0.1), workers=3, shards=2, in_turn=True).workers
+    assert [worker["max_staleness"] for worker in workers] == [2, 2, 2]
+    assert [worker["mean_staleness"] for worker in workers] == pytest.approx([14 / 8, 15 / 8, 2])
+
+
+def test_a_schedule_follows_the_run_whoever_takes_the_batch():
+    tx = oj.downpour(lambda count: count + 1.0)
+    run = oj.train_on_ray(lambda w, x: -w @ x, tx, np.zeros(30), list(np.eye(30)), workers=3)
+    assert_close(run.params, np.arange(30) // 3 + 1.0)
+
+
+def test_workers_draw_their_own_dropout_and_the_tester_has_their_mean_model_state():
+    def loss(w, x, key, model_state):
+        return w @ (x * jax.random.uniform(key)), {"seen": model_state["seen"] + x.argmax()}
+
+    start = {"seen": np.zeros(())}
+    run = oj.train_on_ray(
+        loss, oj.downpour(1.0), np.zeros(2), list(np.eye(2)), in_turn=True, model_state=start
+    )
+    assert run.params[0] != run.params[1]
+    assert run.model_state["seen"] == run.best_model_state["seen"] == 0.5
+
+
+def test_the_tester_keeps_the_best_and_stops_on_a_plateau(tmp_path):
+    """Training takes the weight from 0 to 10 in steps of 1, and validation wants it at 3."""
+    run = oj.train_on_ray(
+        lambda w, x, training: -w if training else (w - x) ** 2,
+        oj.downpour(0.5),
+        0.0,
+        [0.0, 0.0],
+        epochs=10,
+        in_turn=True,
+        valid=[3.0],
+        test=[5.0],
+        patience=2,
+        directory=tmp_path,
+    )
+    assert (run.params, run.best_params, run.best_record["epoch"]) == (5, 3, 3)
+    assert run.stopped == "valid_loss has not improved for 2 epochs"
+    records = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
+    assert [record["test_loss"] for record in records] == [16, 9, 4, 1, 0]
+    assert np.all(np.diff([record["seconds"] for record in records]) > 0)
+    assert Store(tmp_path / "model").load().arrays["params"] == 3
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_a_run_resumes_in_mid_epoch_to_the_same_end(tmp_path, synchronous):
+    tx = oj.on_workers(oj.adam(0.05), 3, synchronous=synchronous)
+    options = {"epochs": 2, "workers": 3, "shards": 2, "in_turn": True, "noise": 0.1}
+    options |= {"directory": tmp_path, "checkpoint_steps": 30, "valid": problem()[2][:2]}
+    whole = train(tx, **options)
+    with pytest.raises(oj.CheckpointError, match="has a run: pass resume=True"):
+        train(tx, **options)
+    with pytest.raises(oj.CheckpointError, match=r"3 worker\(s\) and 2 shard"):
+        train(tx, **options | {"workers": 2}, resume=True)
+    with pytest.raises(ValueError, match="has reached epoch 2"):
+        train(tx, **options | {"epochs": 1}, resume=True)
+    assert 24 < Store(tmp_path / "checkpoints").load(1).data["step"] < 48
+    resumed = train(tx, **options, resume=1)
+    assert_close(resumed.params, whole.params)
+    assert_close(oj.hooks.load_params(tmp_path / "checkpoints", whole.params), whole.params)
+    for name in ("loss", "valid_loss", "step"):
+        assert [x[name] for x in resumed.history] == pytest.approx([x[name] for x in whole.history])
+    assert train(tx, **options, resume=True).history == resumed.history  # nothing is left to do
+
+
+def test_a_step_that_is_not_finite_is_named_or_skipped():
+    def go(**options):
+        batches = [1.0, np.nan, 1.0]
+        return oj.train_on_ray(lambda w, x: w * x, oj.downpour(1.0), 0.0, batches, **options)
+
+    with pytest.raises(FloatingPointError, match=r"is not finite on worker 1$"):
+        go(in_turn=True)
+    run = go(nonfinite="skip")
+    assert (run.params, sum(record["skipped"] for record in run.history)) == (-2, 1)
+
+
+def test_mistakes_in_the_users_function_and_data_arrive_as_they_were_raised():
+    with pytest.raises(KeyError, match="missing"):
+        oj.train_on_ray(lambda w, x: w * x["missing"], oj.downpour(1.0), 0.0, [{}])
+    with pytest.raises(ValueError, match="no metric 'valid_accuracy'"):
+        train(oj.downpour(0.1), valid=problem()[2], metric="valid_accuracy")
+    with pytest.raises(ValueError, match="epoch 2 has no batches"):
+        oj.train_on_ray(lambda w, x: w * x, oj.downpour(1.0), 0.0, iter([1.0]), epochs=2)
