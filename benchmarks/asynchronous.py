@@ -28,12 +28,12 @@ from optim_jax.text.task import Task
 from tests.parameter_server import local_ray
 
 WORKERS, SLOWDOWN = 3, 5
-RECIPES = [
-    "downpour --learning-rate 0.5 --clip-norm 1",
-    "eamsgd --learning-rate 0.1 --clip-norm 1",
-    "adam",
+RECIPES = [  # chosen on the mesh, on a validation split of BANKING77
+    "downpour --learning-rate 1 --clip-norm 1 --embedding-scale 0.3",
+    "eamsgd --learning-rate 0.3 --clip-norm 1 --embedding-scale 0.3",
+    "adam --learning-rate 0.003 --b1 0.5",
 ]
-COMMON = "--workers 2 --filters 300 --hidden 300 --embedding-scale 1 --keep-best"
+COMMON = "--workers 2 --filters 300 --hidden 300 --keep-best"
 
 
 def slowed(task: Task, seconds: float, is_slow: Callable[[int], bool], worker: Any) -> Any:
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--train", type=Path, help="labelled texts; by default the built-in ones")
     parser.add_argument("--test", type=Path, help="without it, validation accuracy is shown")
     parser.add_argument("--period", type=int, default=8, help="for straggler")
-    parser.add_argument("--epochs", type=int, default=20, help="for accuracy")
+    parser.add_argument("--epochs", type=int, default=15, help="for accuracy")
     arguments = parser.parse_intermixed_args()
     if not local_ray.is_isolated():
         parser.error(local_ray.NOT_ISOLATED)

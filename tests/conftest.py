@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import jax
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import optim_jax  # noqa: F401  (before pytest imports optim_jax/lbfgs/, which would hide oj.lbfgs)
 from tests.commands import cli, data, tiny, trained  # noqa: F401
+from tests.parameter_server import local_ray
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -23,6 +25,17 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def address():
+    """Of a Ray cluster on loopback."""
+    if not local_ray.is_isolated():
+        pytest.skip(local_ray.NOT_ISOLATED)
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("needs the extra ray")
+    with local_ray.cluster() as address:
+        yield address
 
 
 @pytest.fixture

@@ -16,15 +16,17 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
+def marks_of(page):
+    signs = {"import torch": "torch", "train_on_ray": "ray", "oj.compare": "slow"}
+    return [getattr(pytest.mark, mark) for sign, mark in signs.items() if sign in code_of(page)]
+
+
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(x, id=x.name, marks=[pytest.mark.torch] * ("import torch" in code_of(x)))
-        for x in PAGES
-        if code_of(x)
-    ],
+    "page", [pytest.param(x, id=x.name, marks=marks_of(x)) for x in PAGES if code_of(x)]
 )
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    if request.node.get_closest_marker("ray"):
+        monkeypatch.setenv("RAY_ADDRESS", request.getfixturevalue("address"))
     shutil.copytree(ROOT / "tests/fixtures/format-1/run", tmp_path / "runs/mine")
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), str(page), "exec"), {})
@@ -45,6 +47,5 @@ def test_training_ones_own_model_with_a_hook_takes_under_15_lines():
 
 
 def test_every_public_name_has_a_docstring():
-
     for module in (oj, oj.hooks, oj.metrics, oj.pytorch, oj.models, oj.text):
         assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

@@ -1,34 +1,35 @@
 """``optim-jax compare``."""
 
-import dataclasses
 import json
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from optim_jax.cli.parsing import chosen_preset, parse, without
+import tyro
+
+from optim_jax.cli.parsing import chosen_preset, parse
 from optim_jax.comparison.results import Comparison
 from optim_jax.text import comparing
 from optim_jax.text.examples import InputError
 from optim_jax.text.folder import FORMAT, new_folder
-from optim_jax.text.settings import Settings
+from optim_jax.text.settings import Data, FileOptions, Model, Optimizer, Settings, Training
 from optim_jax.training.hooks.logs import replace_text, to_json
 
+_Numbers = Annotated[tuple[str, ...], tyro.conf.arg(metavar="NUMBER...")]  # text, for the commas
 _FILES = ("comparison.json", "comparison.png")
-_GROUPS = ("data", "training", "optimizer", "model", "files")
 
 
 @dataclass(frozen=True)
 class Grid:
     """Each optimizer is trained at each rate, from each seed."""
 
-    optimizers: tuple[str, ...] = comparing.OPTIMIZERS
+    optimizers: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME...")] = comparing.OPTIMIZERS
     """adam, adamax, adagrad, adadelta, rmsprop, sgd, optim.sgd, lbfgs or pytorch.NAME."""
-    learning_rates: tuple[str, ...] = ()
+    learning_rates: _Numbers = ()
     """Rates for every optimizer. Without them, each has its default."""
-    rate_factors: tuple[str, ...] = ()
+    rate_factors: _Numbers = ()
     """Instead of rates, multiples of each optimizer's default, such as 0.3 1 3."""
     seeds: int = 3
     """How many starting weights to try, from --seed on."""
@@ -36,6 +37,21 @@ class Grid:
     """Where the picture and the figures go. Without it: a new folder in runs/."""
     overwrite: bool = False
     """Replace the comparison in --out."""
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Train a text classifier with several optimizers and rates, and rank them.
+
+    Example: optim-jax compare --train train.csv --optimizers adam sgd --rate-factors 0.3 1 3
+    """
+
+    grid: Grid
+    data: Data
+    training: Training
+    optimizer: Optimizer
+    model: Model
+    files: FileOptions
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -64,13 +80,10 @@ def run(arguments: Sequence[str]) -> int:
 def _parse(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any]]:
     """The grid, and by name those settings of ``train`` that a comparison has too."""
     base = comparing.defaults(chosen_preset(arguments))
-    groups = [(name, without(getattr(base, name), comparing.LEFT_OUT)) for name in _GROUPS]
-    fields = [(name, kind, field(default_factory=kind)) for name, kind in [("grid", Grid), *groups]]
-    about = "Train a text classifier with several optimizers and rates, and rank them."
-    kind = dataclasses.make_dataclass("Options", fields, namespace={"__doc__": about})
-    options: Any = parse(kind, "compare", arguments)
-    values = {k: v for name in _GROUPS for k, v in vars(getattr(options, name)).items()}
-    return options.grid, {k: v for k, v in values.items() if k not in comparing.LEFT_OUT}
+    default = Compare(Grid(), base.data, base.training, base.optimizer, base.model, base.files)
+    hidden = comparing.LEFT_OUT - vars(Grid()).keys()
+    grid, *groups = vars(parse(Compare, "compare", arguments, default, hidden)).values()
+    return grid, {k: v for group in groups for k, v in vars(group).items() if k not in hidden}
 
 
 def _items(values: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import tyro
 
@@ -12,14 +12,21 @@ from optim_jax.text.settings import PRESETS
 T = TypeVar("T")
 
 
-def parse(kind: type[T], command: str, arguments: Sequence[str], default: T | None = None) -> T:
-    return tyro.cli(
-        kind,
+def parse(
+    kind: type[T],
+    command: str,
+    arguments: Sequence[str],
+    default: T | None = None,
+    hidden: Collection[str] = (),
+) -> T:
+    """``hidden`` names fields of ``kind``'s groups that get no option."""
+    options: Any = tyro.cli(
+        _for_help(kind, default, hidden),
         prog=f"optim-jax {command}",
         args=arguments,
-        default=tyro.MISSING_NONPROP if default is None else default,
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
     )
+    return _restored(options)
 
 
 def chosen_preset(arguments: Sequence[str]) -> str:
@@ -32,14 +39,25 @@ def chosen_preset(arguments: Sequence[str]) -> str:
         return "default"  # the full parser words the error
 
 
-def without(group: Any, hidden: Collection[str]) -> type:
-    """A subclass of the settings ``group``, with its values for defaults and fewer options."""
-    suppress: Any = tyro.conf.Suppress
-    fields = [
-        (x.name, suppress[x.type] if x.name in hidden else x.type, getattr(group, x.name))
-        for x in dataclasses.fields(group)
-    ]
-    kind, about = type(group), {"__doc__": group.__doc__}
-    return dataclasses.make_dataclass(
-        kind.__name__, fields, bases=(kind,), namespace=about, frozen=True
-    )
+def _for_help(kind: Any, default: Any, hidden: Collection[str]) -> Any:
+    """A subclass with ``default``'s values, whose help does not say "default: None"."""
+    fields = []
+    for field in dataclasses.fields(kind):
+        value = field.default if default is None else getattr(default, field.name)
+        shown: Any = field.type
+        if dataclasses.is_dataclass(field.type):
+            shown = _for_help(field.type, None if default is None else value, hidden)
+            value = shown()
+        elif field.name in hidden:
+            shown = Annotated[shown, tyro.conf.Suppress]
+        elif value is None or value is False or value == ():
+            shown = Annotated[shown, tyro.conf.arg(help_behavior_hint="")]
+        fields.append((field.name, shown, dataclasses.field(default=value)))
+    about = {"__doc__": kind.__doc__}
+    return dataclasses.make_dataclass("_", fields, bases=(kind,), namespace=about, frozen=True)
+
+
+def _restored(options: Any) -> Any:
+    if not dataclasses.is_dataclass(options):
+        return options
+    return type(options).__bases__[0](**{k: _restored(v) for k, v in vars(options).items()})

@@ -264,7 +264,10 @@ class Output:
 
 @dataclass(frozen=True)
 class Settings:
-    """Train a text classifier. With no options, on docstrings of Python's standard library."""
+    """Train a text classifier. With no options, on docstrings of Python's standard library.
+
+    Example: optim-jax train --train train.csv --test test.csv --preset best --out runs/mine
+    """
 
     data: Data = field(default_factory=Data)
     output: Output = field(default_factory=Output)

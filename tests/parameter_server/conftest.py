@@ -1,21 +1,9 @@
-import importlib.util
 from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
 
 from optim_jax.parameter_server import cluster
-from tests.parameter_server import local_ray
-
-
-@pytest.fixture(scope="session")
-def address():
-    if not local_ray.is_isolated():
-        pytest.skip(local_ray.NOT_ISOLATED)
-    if importlib.util.find_spec("ray") is None:
-        pytest.skip("needs the extra ray")
-    with local_ray.cluster() as address:
-        yield address
 
 
 @pytest.fixture(scope="module")
