@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -68,7 +67,7 @@ def on_ray(task: Task, tx: Any, delay: float, address: str) -> tuple[float, list
     """Examples a second after the first epoch, which has the compilation, and the workers."""
     with tempfile.TemporaryDirectory() as folder:
         network = slowed(task, delay, first_to_ask(Path(folder, "slow")), lambda: 0)
-        options = {"address": address, "workers": WORKERS, "shards": 2, "epochs": 4}
+        options = {"address": address, "workers": WORKERS, "shards": 2, "epochs": 3}
         options |= step_options(task.settings) | {"test_seconds": np.inf}
         run = oj.train_on_ray(network, tx, task.initial_params(0), task.batches.epoch, **options)
     first, *rest = run.history
@@ -80,25 +79,23 @@ def in_process(task: Task, tx: Any, delay: float, workers: int | None) -> float:
     if delay:
         network = slowed(task, delay, lambda i: i == 0, lambda: jax.lax.axis_index("workers"))
     engine = oj.Engine(network, tx, workers=workers, **step_options(task.settings))
-    run = engine.train(task.initial_params(0), task.batches.epoch, epochs=3)
-    return statistics.median(x["examples_per_second"] for x in run.history[1:])
+    run = engine.train(task.initial_params(0), task.batches.epoch, epochs=2)
+    return run.history[-1]["examples_per_second"]
 
 
 def straggler(train: Path | None, period: int, address: str) -> None:
     alone = Task(Settings().changed(train=train))
     dealt = Task(Settings().changed(train=train, workers=WORKERS))
     tx, lock_step = (oj.downpour(0.1, period=period, synchronous=x) for x in (False, True))
-    even, workers = on_ray(alone, tx, 0, address)
-    # A step's time as a worker sees it beside two others, without the compilation in its first.
-    step = WORKERS * alone.batches.size / in_process(dealt, tx, 0, WORKERS)
+    even = on_ray(alone, tx, 0, address)[0], in_process(dealt, tx, 0, WORKERS)
+    # While one sleeps the others have a core each, so a step's time is that on a core of its own.
+    step = min(WORKERS, os.cpu_count() or 1) * alone.batches.size / max(even)
     delay = (SLOWDOWN - 1) * step
-    print(
-        f"A step takes {1e3 * step:.0f} ms, and the slow worker sleeps {1e3 * delay:.0f} ms more."
-    )
+    print(f"A step takes {1e3 * step:.0f} ms, and the slow worker {1e3 * delay:.0f} ms more.")
     ours, workers = on_ray(alone, tx, delay, address)
     rows = {
-        "Ray, no slow worker": even,
-        "Mesh, no slow worker": WORKERS * alone.batches.size / step,
+        "Ray, no slow worker": even[0],
+        "Mesh, no slow worker": even[1],
         "Ray": ours,
         "Ray, synchronous": on_ray(alone, lock_step, delay, address)[0],
         "Mesh": in_process(dealt, tx, delay, WORKERS),

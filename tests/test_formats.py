@@ -5,31 +5,56 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from optim_jax.cli import main
 from optim_jax.text import Classifier
 from optim_jax.training.store import Store
 from tests.helpers import assert_close
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
-EXPECTED = json.loads((FIXTURE / "expected.json").read_text("utf-8"))
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_a_model_of_format_1_predicts_as_it_did():
-    classifier = Classifier.load(FIXTURE / "run")
-    assert classifier.labels == EXPECTED["labels"]
-    probabilities = classifier.probabilities(EXPECTED["texts"])
-    np.testing.assert_allclose(probabilities, EXPECTED["probabilities"], atol=1e-5)
+def expected(run):
+    name = "expected.json" if run.name == "run" else f"{run.name}.json"
+    return json.loads((run.parent / name).read_text("utf-8"))
 
 
-def test_a_run_of_format_1_resumes_in_mid_epoch_to_the_same_end(tmp_path):
-    folder = shutil.copytree(
-        FIXTURE / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model")
+def assert_predicts_as(original, folder, tolerance):
+    classifier, recorded = Classifier.load(folder), expected(original)
+    assert classifier.labels == recorded["labels"]
+    probabilities = classifier.probabilities(recorded["texts"])
+    np.testing.assert_allclose(probabilities, recorded["probabilities"], atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["format-1/run", "format-2/ensemble", "format-2/ray"])
+def test_a_stored_model_predicts_as_it_did(name):
+    assert_predicts_as(FIXTURES / name, FIXTURES / name, 1e-5)
+
+
+def resume(run, tmp_path, *options):
+    folder = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    assert (
+        main(["train", "--out", str(folder), "--train", str(run.parent / "train.tsv"), *options])
+        == 0
     )
-    options = ["--from-checkpoint", "1", "--train", str(FIXTURE / "train.tsv")]
-    assert main(["train", "--out", str(folder), *options]) == 0
-    probabilities = Classifier.load(folder).probabilities(EXPECTED["texts"])
-    np.testing.assert_allclose(probabilities, EXPECTED["probabilities"], atol=1e-4)
-    ours, theirs = (Store(run / "checkpoints").load().arrays for run in (folder, FIXTURE / "run"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", ["format-1/run", pytest.param("format-2/ensemble", marks=pytest.mark.slow)]
+)
+def test_a_stored_run_resumes_in_mid_epoch_to_the_same_end(name, tmp_path):
+    folder = resume(FIXTURES / name, tmp_path, "--from-checkpoint", "1")
+    assert_predicts_as(FIXTURES / name, folder, 1e-4)
+    ours, theirs = (Store(run / "checkpoints").load().arrays for run in (folder, FIXTURES / name))
     assert_close(ours, theirs, 1e-4)
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 4
+
+
+@pytest.mark.ray
+def test_a_stored_run_on_ray_resumes_in_mid_epoch_to_the_same_end(address, tmp_path):
+    """It has one worker, and so only one order of events."""
+    run = FIXTURES / "format-2/ray"
+    folder = resume(run, tmp_path, "--from-checkpoint", "1", "--ray-address", address)
+    assert_close(*(Store(x / "checkpoints").load().arrays for x in (folder, run)), 1e-4)

@@ -12,7 +12,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree
-from optim_jax.comparison.group import Factory, Group, Record
+from optim_jax.comparison.group import MOST_STACKED, Factory, Group, Record
 from optim_jax.comparison.results import Comparison, Row, Trial
 from optim_jax.training import guard
 from optim_jax.training.engine import Engine
@@ -98,18 +98,18 @@ def compare(
     metric = _metric(metric, start_of(seeds[0]), valid is not None)
     sign = sign_of(metric, mode)
     groups = {name: Group(fn, factory, options, judge) for name, factory in optimizers.items()}
-    together = {}
+    pays = []
     for name, group in groups.items():  # what any of them refuses shows before the first run
         state = group.start(rates[name][0], weights(seeds[0]), model_state, seeds[0])
-        pays = group.stacking_pays(state, first[0], len(rates[name]) * len(seeds))
-        together[name] = pays if vectorize is None else vectorize
+        pays.append(group.stacking_pays(state, first[0], len(rates[name]) * len(seeds)))
+    # All run the same way, or their times would not compare.
+    size = MOST_STACKED if (all(pays) if vectorize is None else vectorize) else 1
 
     rows = []
     for name, group in groups.items():
         runs = list(itertools.product(rates[name], seeds))
         trials: dict[float, list[Trial]] = {rate: [] for rate in rates[name]}
-        # Times compare only if all optimizers run the same way.
-        for chosen in [runs] if all(together.values()) else [[run] for run in runs]:
+        for chosen in (runs[i : i + size] for i in range(0, len(runs), size)):
             states = [group.start(rate, weights(seed), model_state, seed) for rate, seed in chosen]
             results = group.train(states, [rate for rate, _ in chosen], batches, epochs, valid)
             for (rate, seed), history, state in zip(chosen, *results, strict=True):

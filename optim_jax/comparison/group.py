@@ -26,6 +26,7 @@ Record = dict[str, Any]
 # Up to this much memory traffic in a step, a CPU spends more on the call than on the work.
 _SMALL_BYTES = 4e6
 _ACCELERATOR_BYTES = 2e9  # there, all runs at once need only fit
+MOST_STACKED = 64
 _LOOK_EVERY = 32  # steps between looks at whether any run is still finite
 
 
@@ -49,9 +50,12 @@ class Group:
     def stacking_pays(self, state: TrainState, batch: PyTree, runs: int) -> bool:
         """Judged from the program and not by a clock, so that results are repeatable."""
         lowered = self._one.lower(state, jnp.zeros([], float), batch)
-        traffic = (lowered.cost_analysis() or {}).get("bytes accessed", math.inf)
+        cost = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
+        traffic = cost.get("bytes accessed", math.inf)
         on_cpu = jax.default_backend() == "cpu"
-        return runs > 1 and traffic < (_SMALL_BYTES if on_cpu else _ACCELERATOR_BYTES / runs)
+        return runs > 1 and traffic < (
+            _SMALL_BYTES if on_cpu else _ACCELERATOR_BYTES / min(runs, MOST_STACKED)
+        )
 
     def train(
         self,

@@ -34,7 +34,7 @@ def joined(address: str | None) -> Iterator[None]:
             raise ValueError("this process has joined a Ray cluster already: leave out address")
         yield
         return
-    require_cluster(address)
+    _require_cluster(address)
     ray.init(address=address, logging_level=logging.ERROR)
     try:
         yield
@@ -42,7 +42,7 @@ def joined(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def require_cluster(address: str | None) -> None:
+def _require_cluster(address: str | None) -> None:
     """Given "local" or nothing, Ray would start a cluster. At a dead address it tries for long."""
     if address == "auto" and (address := os.environ.get("RAY_ADDRESS") or "auto") == "auto":
         return  # Ray then looks for one on this machine, and fails at once without

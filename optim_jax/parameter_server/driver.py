@@ -134,10 +134,10 @@ class Driver:
             return False
         if ending:
             return self.crew.at_rest
-        if self._checkpoint_is_due() and not self.crew.in_turn:
-            return False  # or a slow tester could put the checkpoint off for ever
         if self.crew.in_turn:  # the clock must decide nothing
             return self.crew.at_rest and self.crew.epochs_done > self._tested_epochs
+        if self._checkpoint_is_due() and self._tested_at > self._saved_at:
+            return False  # they take turns, so that neither can put the other off for ever
         overdue = self.seconds - self._tested_at >= self.pace.test_seconds
         return overdue or self.crew.epochs_done > self._tested_epochs
 

@@ -1,5 +1,6 @@
 """A whole training run, from settings to a finished run folder."""
 
+import contextlib
 import dataclasses
 import signal
 import statistics
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optim_jax.distributed.processes import highest, is_first
+from optim_jax.parameter_server.cluster import joined
 from optim_jax.text import folder as folders
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.curves import draw_curves
@@ -49,7 +51,8 @@ def fit(settings: Settings, began: float | None = None) -> Fitted:
     fingerprint = task.fingerprint()
     _require_one_run(settings, fingerprint)
 
-    with folders.claim(settings, fingerprint) as folder:
+    cluster = joined(settings.ray.ray_address) if settings.on_ray else contextlib.nullcontext()
+    with cluster, folders.claim(settings, fingerprint) as folder:
         highest(0)  # the other processes wait until the folder is ready
         log.info(
             "%s training and %s validation rows, %d labels, %s words, on %s. Run folder: %s",

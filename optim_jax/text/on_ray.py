@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import optax
 
-from optim_jax.parameter_server.cluster import import_ray, require_cluster
+from optim_jax.parameter_server.cluster import import_ray
 from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import check_size, train_on_ray
 from optim_jax.text.examples import InputError
@@ -35,11 +35,10 @@ def check_options(settings: Settings) -> None:
         if given:
             raise InputError(f"--ray-address does not go with {option}")
     check_size(settings.parallel.workers, settings.ray.shards or 1)
-    require_cluster(settings.ray.ray_address)
 
 
 class RayTrainer:
-    """As ``EngineTrainer``, with the tester's best centre for the model."""
+    """As ``EngineTrainer``, on the cluster that has been joined. The model is the best centre."""
 
     place = "Ray"
 
@@ -60,7 +59,6 @@ class RayTrainer:
             self._optimizer,
             self._params,
             task.batches.epoch,
-            address=settings.ray.ray_address,
             workers=settings.parallel.workers,
             shards=settings.ray.shards,
             epochs=settings.training.epochs,

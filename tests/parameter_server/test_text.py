@@ -1,10 +1,12 @@
-"""The command on Ray. These runs share warm actors, so the address is only checked."""
+"""The command on Ray. These runs share warm actors, whose cluster is joined already."""
 
+import contextlib
 import json
 
 import pytest
 
-from optim_jax.text import on_ray
+from benchmarks.asynchronous import RECIPES
+from optim_jax.text import fit
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("warm_actors")]
 ADAPTIVE = ["rmsprop", "adam", "adamax", "adagrad", "adadelta"]
@@ -12,10 +14,7 @@ ADAPTIVE = ["rmsprop", "adam", "adamax", "adagrad", "adadelta"]
 
 @pytest.fixture
 def ray_options(address, monkeypatch):
-    train = on_ray.train_on_ray
-    monkeypatch.setattr(
-        on_ray, "train_on_ray", lambda *args, **kwargs: train(*args, **kwargs | {"address": None})
-    )
+    monkeypatch.setattr(fit, "joined", contextlib.nullcontext)
     return ["--ray-address", address, "--shards", 2]
 
 
@@ -43,3 +42,17 @@ def test_every_optimizer_with_a_server_trains(cli, tiny, ray_options, tmp_path, 
     assert sum(x["examples"] for x in records) == 30 * (120 - summary["valid_examples"])
     assert "mean staleness" in out
     assert (tmp_path / "curves.png").exists()
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.split()[0])
+def test_real_text_ends_within_two_points_of_the_mesh(cli, ray_options, tmp_path, recipe):
+    """On the built-in docstrings, with 2 workers, 2 shards and the tester."""
+    options = "train --workers 2 --keep-best --valid-fraction 0.25 --epochs 12 --embedding 32"
+    options += f" --projection 32 --filters 96 --hidden 96 --optimizer {recipe}"
+    scores = []
+    for name, more in (("mesh", []), ("ray", ray_options)):
+        status, _, err = cli(*options.split(), *more, "--out", tmp_path / name)
+        assert status == 0, err
+        scores.append(read(tmp_path / name, "summary.json")["valid_accuracy"])
+    print(scores)
+    assert scores[1] > max(scores[0] - 0.02, 0.6)
