@@ -43,6 +43,8 @@ def run(arguments: Sequence[str]) -> int:
     for name, key in (("Validation", "valid_accuracy"), ("Test", "test_accuracy")):
         if summary[key] is not None:
             print(f"{name} accuracy: {summary[key]:.2%}")
+    if summary["valid_accuracy"] is None and summary["test_accuracy"] is None:
+        log.info("Every row was trained on. For an accuracy, give --test or --valid-fraction 0.1")
     _show_predictions(fitted)
     print(f"Saved in {fitted.folder}. To use it: optim-jax predict {folder}")
     return 0

@@ -24,7 +24,7 @@ Factory = Callable[[Any], optax.GradientTransformation]
 Record = dict[str, Any]
 
 # Up to this much memory traffic in a step, a CPU spends more on the call than on the work.
-_SMALL_BYTES = 4e6
+_SMALL_BYTES = 2.5e7
 _ACCELERATOR_BYTES = 2e9  # there, all runs at once need only fit
 MOST_STACKED = 64
 _LOOK_EVERY = 32  # steps between looks at whether any run is still finite

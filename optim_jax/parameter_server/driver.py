@@ -104,16 +104,18 @@ class Driver:
             ending = bool(run.stopped) or crew.dealer.empty
             if self._poll is None and self._untested and self._test_is_due(ending):
                 self._ask_tester()
-            if crew.at_rest and self._poll is None and (ending or self._checkpoint_is_due()):
+            # Only the end of the run, and a run that must be repeatable, wait for the tester.
+            waits = self._poll is not None and (ending or crew.in_turn)
+            if crew.at_rest and not waits and (ending or self._checkpoint_is_due()):
                 self._checkpoint()
                 if ending and crew.at_rest:
                     break
-            # A checkpoint that is due lets the tester finish first, with the workers still busy.
-            rests = ending or (self._checkpoint_is_due() and self._poll is None)
-            if not (crew.in_turn and self._poll is not None):
-                crew.deal(fresh=not rests)
+            if not (waits and crew.in_turn):
+                crew.deal(fresh=not (ending or self._checkpoint_is_due()))
             run.step = crew.dealer.position.step
             self._collect()
+        if run.best_record is None and not self._signalled:  # a finished run, less its snapshots
+            self._keep(Best(run.history[-1], run.params, run.model_state))
         if self.archive is not None:
             self.archive.wait()
 
@@ -136,8 +138,6 @@ class Driver:
             return self.crew.at_rest
         if self.crew.in_turn:  # the clock must decide nothing
             return self.crew.at_rest and self.crew.epochs_done > self._tested_epochs
-        if self._checkpoint_is_due() and self._tested_at > self._saved_at:
-            return False  # they take turns, so that neither can put the other off for ever
         overdue = self.seconds - self._tested_at >= self.pace.test_seconds
         return overdue or self.crew.epochs_done > self._tested_epochs
 
@@ -153,16 +153,19 @@ class Driver:
 
     def _hear(self, verdict: Verdict) -> None:
         self.run.history.append(verdict.record)
-        if verdict.best is not None:
-            self.run._keep(verdict.best)
         if self.archive is not None:
             self.archive.log(verdict.record)
-            if verdict.best is not None:
-                self.archive.keep(verdict.best)
+        if verdict.best is not None:
+            self._keep(verdict.best)
         if verdict.stop and not self.crew.dealer.empty:
             self.run.stop(verdict.stop)
         if self.on_record is not None:
             self.on_record(self.run)
+
+    def _keep(self, best: Best) -> None:
+        self.run._keep(best)
+        if self.archive is not None:
+            self.archive.keep(best)
 
     def _checkpoint_is_due(self) -> bool:
         steps = self.run.step - self._saved_step

@@ -1,6 +1,7 @@
 """The actors against mpiT's recorded runs and against the mesh. They share warm actors."""
 
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -184,6 +185,8 @@ def test_a_run_resumes_in_mid_epoch_to_the_same_end(tmp_path, synchronous):
     for name in ("loss", "valid_loss", "step"):
         assert [x[name] for x in resumed.history] == pytest.approx([x[name] for x in whole.history])
     assert train(tx, **options, resume=True).history == resumed.history  # nothing is left to do
+    shutil.rmtree(tmp_path / "model")
+    assert_close(train(tx, **options, resume=True).best_params, whole.params)
 
 
 def test_tests_and_checkpoints_go_on_however_often_the_other_is_asked_for(tmp_path):
