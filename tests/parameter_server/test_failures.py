@@ -113,7 +113,7 @@ def command(tiny, address, data, tmp_path):
 
 @pytest.mark.usefixtures("joined")
 def test_the_command_through_a_killed_shard_ctrl_c_and_a_killed_worker(command, cli, tmp_path):
-    process = command("--epochs", 100)
+    process = command("--epochs", 1000)
     wait_until(Store(tmp_path / "model").numbers, process)
     snapshot, pids = Store(tmp_path / "model").load().data["record"], living_actors()
     os.kill(living_actors("Shard")[0], signal.SIGKILL)
@@ -136,13 +136,14 @@ def test_the_command_through_a_killed_shard_ctrl_c_and_a_killed_worker(command, 
     assert "--resume --ray-address" in err
     assert_all_end(pids)
 
-    process = command()
+    epochs = Store(tmp_path / "checkpoints").load().data["epoch"] + 100
+    process = command("--epochs", epochs)
     os.kill(living_actors("Worker")[0], signal.SIGKILL)
     out, err = process.communicate(timeout=120)
     assert process.returncode == 0, err
     assert "(died)" in out
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["epochs"], summary["steps"]) == (100, 1400)
+    assert (summary["epochs"], summary["steps"]) == (epochs, 14 * epochs)
     assert summary["valid_accuracy"] >= kept["valid_accuracy"]
     assert summary["test_accuracy"] > 0.9
     assert Classifier.load(tmp_path).predict(["a plum"]) == ["[red]fruit"]

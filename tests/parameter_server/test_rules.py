@@ -191,7 +191,7 @@ def test_a_run_resumes_in_mid_epoch_to_the_same_end(tmp_path, synchronous):
 
 def test_tests_and_checkpoints_go_on_however_often_the_other_is_asked_for(tmp_path):
     often = {"test_seconds": 1e-9, "checkpoint_steps": 1, "directory": tmp_path}
-    run = train(oj.downpour(0.1), batches=100, valid=problem()[2], **often)
+    run = train(oj.downpour(0.1), batches=300, valid=problem()[2], **often)
     assert len(run.history) > 2
     assert Store(tmp_path / "checkpoints").numbers()[-1] > 1
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import optim_jax as oj
-from optim_jax.training.store import Store
+from optim_jax.training.store import FORMAT, Store
 from tests.helpers import assert_close
 
 PARAMS = {"w": jnp.ones(3), "half": jnp.ones(2, jnp.bfloat16), "empty": jnp.zeros(0)}
@@ -132,7 +132,7 @@ def test_a_folder_is_neither_overwritten_nor_shared(tmp_path):
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     simple(tmp_path)
     path = tmp_path / "1" / "header" / "metadata"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": FORMAT + 1}))
     with pytest.raises(oj.CheckpointError, match="upgrade optim-jax"):
         simple(tmp_path, resume=True)
 
