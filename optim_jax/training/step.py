@@ -204,7 +204,7 @@ class TrainStep:
         metrics = {"loss": outcome.loss, "penalty": penalty, "grad_norm": norm.value}
         if (rate := last_rate(new.opt_state)) is not None:
             metrics["learning_rate"] = rate
-        metrics |= {"skipped": ~usable, **outcome.metrics}
+        metrics |= {"skipped": jnp.logical_not(usable), **outcome.metrics}
         return new._replace(step=state.step + 1, batch=state.batch + 1), metrics
 
     def _guarded(

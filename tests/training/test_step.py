@@ -228,3 +228,10 @@ def test_mistakes_are_named(options, error, message):
     arguments = {"fn": lambda p, x: p["w"] * x, "optimizer": oj.sgd(0.1)} | options
     with pytest.raises(error, match=message):
         run(oj.make_train_step(**arguments), {"w": 1.0}, [1.0])
+
+
+def test_without_jit_a_sound_step_is_not_reported_as_skipped():
+    step = oj.make_train_step(lambda w, x: (w - x) ** 2, oj.sgd(0.25))
+    with jax.disable_jit():
+        _, metrics = step(step.init(0.0), 3.0)
+    assert not metrics["skipped"]
