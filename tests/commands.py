@@ -39,6 +39,20 @@ def cli():
     return run_command
 
 
+@pytest.fixture
+def refused(tmp_path, monkeypatch):
+    """Runs a command that must fail, print no result and leave no folder. Returns its message."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status, out, err = run_command(*arguments)
+        assert status in (1, 2)
+        assert (out, list(tmp_path.iterdir())) == ("", [])
+        return err
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """120 texts, sorted by label, in each of which one word gives the label away."""

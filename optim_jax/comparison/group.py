@@ -12,7 +12,6 @@ import numpy as np
 import optax
 
 from optim_jax._trees import PyTree
-from optim_jax.optimizers.states import eval_params
 from optim_jax.training.build import make_train_step
 from optim_jax.training.engine import Engine
 from optim_jax.training.feed import ONE_PASS, Batches, Feed
@@ -94,8 +93,7 @@ class Group:
     def score(self, prefix: str, state: TrainState, batches: Sequence[PyTree] | None) -> Record:
         if batches is None:
             return {}
-        weights = eval_params(state.opt_state, state.params)
-        scores = self._judge.evaluate(weights, batches, model_state=state.model_state)
+        scores = self._judge.evaluate(state, batches)
         return {f"{prefix}_{name}": value for name, value in scores.items()}
 
     def _epoch(

@@ -78,9 +78,8 @@ def with_schedule_at(state: optax.OptState, count: jax.Array) -> optax.OptState:
     """Set the step count that schedules read, ours and Optax's. Bias corrections keep their own."""
 
     def has_schedule(node: Any) -> bool:
-        return _is_rule(node) or getattr(node, "_fields", None) == (
-            "count",
-        )  # Optax's hold no more
+        # An Optax schedule's state is its count and nothing else.
+        return _is_rule(node) or getattr(node, "_fields", None) == ("count",)
 
     def move(node: Any) -> Any:
         return node._replace(count=count.astype(node.count.dtype)) if has_schedule(node) else node

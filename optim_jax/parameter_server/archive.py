@@ -13,7 +13,7 @@ import optax
 from optim_jax._trees import PyTree
 from optim_jax.parameter_server.tester import Best
 from optim_jax.training.hooks.checkpoint import locked
-from optim_jax.training.hooks.logs import json_line, replace_text
+from optim_jax.training.hooks.logs import append_record, write_records
 from optim_jax.training.store import CheckpointError, Snapshot, Store
 
 
@@ -65,11 +65,10 @@ class Archive:
         self._save(self._checkpoints, trees, data)
 
     def begin_log(self, history: list[dict[str, Any]]) -> None:
-        replace_text(self._log, "".join(map(json_line, history)))
+        write_records(self._log, history)
 
     def log(self, record: dict[str, Any]) -> None:
-        with self._log.open("a", encoding="utf-8") as file:
-            file.write(json_line(record))
+        append_record(self._log, record)
 
     def wait(self) -> None:
         """Wait for the saves in hand, and raise the error of one that failed."""

@@ -71,10 +71,8 @@ class Crew:
     @property
     def epochs_done(self) -> int:
         held = [member.unsent[-1] for member in self.calls.values() if member.unsent]
-        return (
-            min([self.dealer.position.epoch, *(x.epoch for x in [*held, *self.dealer.returned])])
-            - 1
-        )
+        epochs = [ticket.epoch for ticket in (*held, *self.dealer.returned)]
+        return min([self.dealer.position.epoch, *epochs]) - 1
 
     @property
     def _waiting(self) -> list[Member]:

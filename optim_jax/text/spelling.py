@@ -53,8 +53,6 @@ class Speller:
         for word in ids:
             own = self._vocabulary.ids.get(word, UNKNOWN)
             known = filter(None, map(self._rows.get, pieces_of(word)))
-            rows.extend(itertools.islice(itertools.chain([own], known, _ZEROS), self._width))
+            padded = itertools.chain([own], known, itertools.repeat(0))
+            rows.extend(itertools.islice(padded, self._width))
         return corpus._replace(spellings=np.array(rows, np.int32).reshape(-1, self._width))
-
-
-_ZEROS = itertools.repeat(0)

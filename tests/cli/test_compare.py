@@ -63,11 +63,5 @@ def test_an_option_goes_to_the_optimizers_that_have_it():
         ("--patience 2", "--patience"),
     ],
 )
-def test_a_mistake_gives_a_message_and_leaves_no_folder(
-    cli, command, tmp_path, monkeypatch, options, message
-):
-    monkeypatch.chdir(tmp_path)
-    status, out, err = cli(*command, *options.split())
-    assert status in (1, 2)
-    assert (out, list(tmp_path.iterdir())) == ("", [])
-    assert message in err
+def test_a_mistake_gives_a_message_and_leaves_no_folder(refused, command, options, message):
+    assert message in refused(*command, *options.split())

@@ -180,14 +180,8 @@ def test_optimizer_options_reach_the_rule():
         ("--resume", "needs --out"),
     ],
 )
-def test_a_mistake_gives_a_message_and_leaves_no_folder(
-    cli, tiny, tmp_path, monkeypatch, options, message
-):
-    monkeypatch.chdir(tmp_path)
-    status, out, err = cli(*tiny, *options.split())
-    assert status in (1, 2)
-    assert (out, list(tmp_path.iterdir())) == ("", [])
-    assert message in err
+def test_a_mistake_gives_a_message_and_leaves_no_folder(refused, tiny, options, message):
+    assert message in refused(*tiny, *options.split())
 
 
 def test_a_folder_with_someone_elses_model_is_left_alone(cli, tiny, tmp_path):

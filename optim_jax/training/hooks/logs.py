@@ -31,7 +31,7 @@ class JsonLines:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         text = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
         if run.restored:
-            replace_text(self._path, "".join(map(json_line, run.history)))
+            write_records(self._path, run.history)
         elif run.step:
             lines = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
             replace_text(self._path, "".join(x for x in lines if json.loads(x)["step"] <= run.step))
@@ -41,8 +41,7 @@ class JsonLines:
             replace_text(self._path, "")
 
     def _append(self, run: Run) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json_line(run.history[-1]))
+        append_record(self._path, run.history[-1])
 
 
 class TensorBoard:
@@ -93,5 +92,14 @@ def to_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def json_line(record: dict[str, Any]) -> str:
+def write_records(path: Path, records: list[dict[str, Any]]) -> None:
+    replace_text(path, "".join(map(_line, records)))
+
+
+def append_record(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(_line(record))
+
+
+def _line(record: dict[str, Any]) -> str:
     return json.dumps(to_json(record)) + "\n"
