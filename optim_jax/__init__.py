@@ -1,41 +1,21 @@
 """Torch's optimizers and training stack as pure JAX and Optax."""
 
-from optim_jax import pytorch
-from optim_jax.comparison.compare import compare
-from optim_jax.comparison.results import Comparison
-from optim_jax.distributed.methods import diloco, downpour, eamsgd, elastic, on_server, on_workers
-from optim_jax.distributed.processes import connect
-from optim_jax.distributed.workers import over_workers
-from optim_jax.lbfgs.minimize import minimize
-from optim_jax.lbfgs.status import LBFGSStatus
-from optim_jax.lbfgs.transformation import lbfgs
-from optim_jax.optimizers.adadelta import adadelta
-from optim_jax.optimizers.adagrad import adagrad
-from optim_jax.optimizers.adam import adam
-from optim_jax.optimizers.adamax import adamax
-from optim_jax.optimizers.msgd import msgd
-from optim_jax.optimizers.rmsprop import rmsprop
-from optim_jax.optimizers.sgd import sgd
-from optim_jax.optimizers.states import clear_history, eval_params
-from optim_jax.parameter_server.driver import RayRun
-from optim_jax.parameter_server.train import train_on_ray
-from optim_jax.registry import make_optimizer
-from optim_jax.training import hooks, metrics
-from optim_jax.training.build import make_train_step
-from optim_jax.training.engine import Engine
-from optim_jax.training.events import Replace, Trace
-from optim_jax.training.guard import NonFiniteError
-from optim_jax.training.run import Run
-from optim_jax.training.state import TrainState
-from optim_jax.training.store import CheckpointError
-from optim_jax.transforms.clipping import clip_by_global_norm
-from optim_jax.transforms.noise import add_gradient_noise
-from optim_jax.transforms.penalties import add_l1, add_l2
+# ruff: noqa: F405
+
+import importlib
+import importlib.util
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optim_jax._api import *  # noqa: F403
 
 __all__ = [
     "CheckpointError",
     "Comparison",
     "Engine",
+    "InputError",
     "LBFGSStatus",
     "NonFiniteError",
     "RayRun",
@@ -74,3 +54,30 @@ __all__ = [
     "sgd",
     "train_on_ray",
 ]
+
+
+class _Package(types.ModuleType):
+    """Loads JAX and the rest on first use, so that the command can handle Ctrl-C before then."""
+
+    def __getattr__(self, name: str) -> Any:
+        if (
+            name != "lbfgs"
+            and name.isidentifier()
+            and importlib.util.find_spec(f"{__name__}.{name}")
+        ):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        setattr(self, name, getattr(importlib.import_module(f"{__name__}._api"), name))
+        return vars(self)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the package lbfgs must not hide the function of that name.
+        if name != "lbfgs" or not isinstance(value, types.ModuleType):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from optim_jax.errors import OptionError
+
 
 def known(value: Any) -> np.ndarray | None:
     """Return ``value`` as an array, or None if it is traced and so has no value yet."""
@@ -29,7 +31,7 @@ def _require(wanted: str, holds: Callable[[np.ndarray], Any], arguments: dict[st
             continue
         numeric = array.dtype.kind in "iuf" or isinstance(value, jax.Array)
         if not numeric or not np.all(holds(array.astype(np.float64))):
-            raise ValueError(f"{name} must be {wanted}, got {value!r}")
+            raise OptionError(f"{name} must be {wanted}, got {value!r}")
 
 
 def non_negative(**arguments: Any) -> None:

@@ -41,11 +41,13 @@ def find(tree: PyTree, matches: Callable[[Any], bool]) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, is_leaf=matches) if matches(node)]
 
 
-def spread(name: str, prefix: PyTree, tree: PyTree, default: Any) -> PyTree:
+def spread(
+    name: str, prefix: PyTree, tree: PyTree, default: Any, owner: str = "the parameters have"
+) -> PyTree:
     """Give each leaf of ``tree`` the value of ``prefix`` that stands above it.
 
     ``prefix`` is a pytree prefix whose mappings may leave out keys; those get ``default``. ``name``
-    is the argument that ``prefix`` came from, for errors.
+    is the argument that ``prefix`` came from, and ``owner`` says what ``tree`` is, for errors.
     """
 
     def children(node: PyTree) -> tuple[dict[str, PyTree], Any]:
@@ -62,7 +64,7 @@ def spread(name: str, prefix: PyTree, tree: PyTree, default: Any) -> PyTree:
         present, shape = ({}, None) if is_leaf(below) else children(below)
         if unknown := [key for key in given if key not in present]:
             choices = ", ".join(where + key for key in present) or "nothing below that"
-            raise ValueError(f"{name} names {where + unknown[0]!r}; the parameters have {choices}")
+            raise ValueError(f"{name} names {where + unknown[0]!r}; {owner} {choices}")
         if not isinstance(above, Mapping) and len(given) != len(present):
             raise ValueError(f"{name} has {len(given)} entries for {len(present)} parameter groups")
         if shape is None:
@@ -72,3 +74,18 @@ def spread(name: str, prefix: PyTree, tree: PyTree, default: Any) -> PyTree:
         )
 
     return descend(prefix, tree, "")
+
+
+def as_prefix(selection: PyTree) -> PyTree:
+    """Turn paths such as ``["embed", "conv/bias"]`` into a pytree prefix of flags."""
+    paths = [selection] if isinstance(selection, str) else selection
+    if not isinstance(paths, list | tuple | set) or not all(isinstance(p, str) for p in paths):
+        return selection
+    prefix: dict[str, PyTree] = {}
+    for path in sorted(paths, key=len, reverse=True):  # a module outranks its own parts
+        *modules, last = path.split("/")
+        node = prefix
+        for module in modules:
+            node = node.setdefault(module, {})
+        node[last] = True
+    return prefix

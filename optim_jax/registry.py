@@ -7,6 +7,7 @@ from typing import Any
 import optax
 
 from optim_jax import pytorch
+from optim_jax.errors import OptionError
 from optim_jax.lbfgs.transformation import lbfgs
 from optim_jax.optimizers.adadelta import adadelta
 from optim_jax.optimizers.adagrad import adagrad
@@ -42,18 +43,18 @@ def make_optimizer(settings: Mapping[str, Any]) -> optax.GradientTransformation:
     >>> tx = make_optimizer({"name": "adadelta", "rho": 0.95})
     >>> make_optimizer({"name": "adadelta", "b1": 0.9})
     Traceback (most recent call last):
-    ValueError: adadelta has no setting 'b1'; it has learning_rate, rho, eps
+    optim_jax.errors.OptionError: adadelta has no setting 'b1'; it has learning_rate, rho, eps
     """
     arguments = dict(settings)
     given = arguments.pop("name", None)
     name = next((known for known in OPTIMIZERS if known.lower() == str(given).lower()), None)
     if name is None:
-        raise ValueError(f"name must be one of {', '.join(OPTIMIZERS)}, got {given!r}")
+        raise OptionError(f"name must be one of {', '.join(OPTIMIZERS)}, got {given!r}")
     parameters = inspect.signature(OPTIMIZERS[name]).parameters
     for key in arguments:
         if key not in parameters:
-            raise ValueError(f"{name} has no setting {key!r}; it has {', '.join(parameters)}")
+            raise OptionError(f"{name} has no setting {key!r}; it has {', '.join(parameters)}")
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in arguments:
-            raise ValueError(f"{name} needs the setting {key!r}")
+            raise OptionError(f"{name} needs the setting {key!r}")
     return OPTIMIZERS[name](**arguments)

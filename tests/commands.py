@@ -3,13 +3,17 @@
 import contextlib
 import csv
 import io
+import itertools
 from typing import NamedTuple
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from optim_jax.cli import main
+from optim_jax.text.batches import Batcher
 
 TOPICS = {"007": "spy agent secret", "NA": "sodium salt metal", "[red]fruit": "apple pear plum"}
 
@@ -32,6 +36,44 @@ def run_command(*arguments, stdin=b""):
         except SystemExit as exit:  # from the option parser
             status = exit.code
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def contents(folder):
+    """Every file below ``folder``, by its relative path."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+@contextlib.contextmanager
+def at_batch(number, action):
+    """Call ``action(batch)`` when the command makes that training batch. Number 0 is a trial."""
+    usual, made = Batcher.batch, itertools.count()
+
+    def batch(batcher, rows):
+        result = usual(batcher, rows)
+        if batcher.size == 8 and next(made) == number:
+            action(result)
+        return result
+
+    with mock.patch.object(Batcher, "batch", batch):
+        yield
+
+
+@pytest.fixture
+def compilation_cache(tmp_path_factory):
+    """For tests that run the same command many times."""
+    options = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
+    }
+    usual = {name: jax.config.values[name] for name in options}
+    for values in (options, usual):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        reset_cache()
+        if values is options:
+            yield
 
 
 @pytest.fixture(scope="session")

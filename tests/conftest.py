@@ -5,8 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-import optim_jax  # noqa: F401  (before pytest imports optim_jax/lbfgs/, which would hide oj.lbfgs)
-from tests.commands import cli, data, refused, tiny, trained  # noqa: F401
+from tests.commands import cli, compilation_cache, data, refused, tiny, trained  # noqa: F401
 from tests.parameter_server import local_ray
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.

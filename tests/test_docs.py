@@ -49,3 +49,8 @@ def test_training_ones_own_model_with_a_hook_takes_under_15_lines():
 def test_every_public_name_has_a_docstring():
     for module in (oj, oj.hooks, oj.metrics, oj.pytorch, oj.models, oj.text):
         assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+def test_the_manual_warns_against_reduce_on_plateau_in_the_step():
+    text = " ".join((ROOT / "docs/from-torch.md").read_text("utf-8").split())
+    assert "Do not give `reduce_on_plateau` to `make_train_step`" in text

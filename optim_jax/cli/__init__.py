@@ -3,15 +3,15 @@
 import importlib
 import io
 import logging
-import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
-import jax
-
 from optim_jax.cli import process
+from optim_jax.errors import log
 
+_BROKEN_PIPE = 141
 _COMMANDS = {
     "train": "train a text classifier",
     "evaluate": "score a trained one on a labelled file",
@@ -21,7 +21,13 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A user's mistake gives a message and status 1."""
+    """Run a command and return its exit status.
+
+    A mistake in the options gives a message and status 2, and any other foreseen failure status 1.
+    Without ``argv`` it is the program: it reads ``sys.argv``, and a signal ends the process.
+    """
+    if argv is None:
+        process.exit_on_signals()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command not in _COMMANDS:
         asked = command in ("-h", "--help")
@@ -31,38 +37,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if asked else 2
 
     process.reuse_freed_memory()
-    process.cache_compilations()
-    process.hide_late_writes()
+    sys.unraisablehook = process.handle_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
-    log, handler = logging.getLogger("optim_jax"), logging.StreamHandler()
+    handler = logging.StreamHandler()
     handler.setFormatter(_Notes())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            return importlib.import_module(f"optim_jax.cli.{command}").run(arguments)
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader has gone, as in `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except FloatingPointError as error:
-        log.error("%s. Try a lower --learning-rate, --clip-norm or --nonfinite skip", error)
-    except OSError as error:
-        log.error("%s", f"{error.filename}: {error.strerror}" if error.filename else error)
-    except (ValueError, ModuleNotFoundError) as error:
-        log.error("%s", error)
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, jax.errors.JaxRuntimeError) and "memory" not in str(error):
-            raise
-        log.error("out of memory: lower --batch-size, --max-tokens or the model's sizes")
+        status = _run(command, arguments)
+    except KeyboardInterrupt as stop:
+        status = 128 + getattr(stop, "number", signal.SIGINT)
     finally:
         log.removeHandler(handler)
         log.propagate = True
-    return 1
+        flushed = process.flush_output()
+    return status or (0 if flushed else _BROKEN_PIPE)
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    from optim_jax.cli import cache, failures
+
+    cache.cache_compilations()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: log.warning("%s", cache.mended(str(text)))
+            return importlib.import_module(f"optim_jax.cli.{command}").run(arguments)
+    except BrokenPipeError:  # the reader has gone, as in `| head`
+        return _BROKEN_PIPE
+    except Exception as error:
+        if (status := failures.report(error)) is None:
+            raise
+        return status
 
 
 class _Notes(logging.Formatter):

@@ -3,16 +3,19 @@
 import contextlib
 import os
 import re
-import sys
+import traceback
 from collections.abc import Iterator
 
 import jax
 
+from optim_jax.cli import failures, process
 from optim_jax.distributed.processes import connect
-from optim_jax.text.examples import InputError, log
+from optim_jax.errors import OptionError, log
 from optim_jax.text.settings import Cluster, Settings
 
-_LOST_PEER = re.compile(r"gloo|nccl|coordination service|heartbeat|UNAVAILABLE", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    r"connection (closed|reset)|broken pipe|heartbeat|remote process exited", re.I
+)
 
 
 @contextlib.contextmanager
@@ -25,21 +28,23 @@ def joined(settings: Settings) -> Iterator[None]:
         yield
         return
     if cluster.detect_cluster != (cluster.coordinator is None):
-        raise InputError("give --coordinator, --processes and --process-id, or --detect-cluster")
+        raise OptionError("give --coordinator, --processes and --process-id, or --detect-cluster")
     if settings.output.out is None:
-        raise InputError("several processes need --out, a folder that they all see")
+        raise OptionError("several processes need --out, a folder that they all see")
     each = None
     if cluster.processes is not None and cluster.processes > 0:
         each, left = divmod(workers, cluster.processes)
         if left:
-            raise InputError(f"--workers must be a multiple of --processes, {cluster.processes}")
+            raise OptionError(f"--workers must be a multiple of --processes, {cluster.processes}")
     connect(cluster.coordinator, cluster.processes, cluster.process_id, cpu_devices=each)
     try:
         yield
-    except (ValueError, OSError, FloatingPointError, jax.errors.JaxRuntimeError) as error:
-        if _LOST_PEER.search(str(error)):
-            log.error("another process has died. Start all of them again with --resume")
-        else:
+    except Exception as error:
+        status = failures.report(error)
+        if status is None and _LOST_PEER.search(str(error)):
             log.error("%s", error)
-        sys.stdout.flush()
-        os._exit(1)  # an orderly exit would wait for processes that will never come
+            log.error("it seems that another process has died. Start them all again with --resume")
+        elif status is None:
+            traceback.print_exc()
+        process.flush_output()
+        os._exit(status or 1)  # an orderly exit would wait for processes that will never come

@@ -9,13 +9,15 @@ from typing import Annotated, Any
 
 import tyro
 
-from optim_jax.cli.parsing import chosen_preset, parse
+from optim_jax._paths import local_path, replace_text, require_writable
+from optim_jax.cli.parsing import chosen_preset, named, parse
 from optim_jax.comparison.results import Comparison
+from optim_jax.errors import InputError, OptionError, log
 from optim_jax.text import comparing
-from optim_jax.text.examples import InputError
-from optim_jax.text.folder import FORMAT, new_folder
-from optim_jax.text.settings import Data, FileOptions, Model, Optimizer, Settings, Training
-from optim_jax.training.hooks.logs import replace_text, to_json
+from optim_jax.text.folder import RUNS, new_folder
+from optim_jax.text.settings import SIZES, Data, FileOptions, Model, Optimizer, Settings, Training
+from optim_jax.training.hooks.logs import to_json
+from optim_jax.training.store import FORMAT
 
 _Numbers = Annotated[tuple[str, ...], tyro.conf.arg(metavar="NUMBER...")]  # text, for the commas
 _FILES = ("comparison.json", "comparison.png")
@@ -58,21 +60,22 @@ def run(arguments: Sequence[str]) -> int:
     grid, settings = _parse(arguments)
     rates = _numbers("--learning-rates", grid.learning_rates)
     factors = _numbers("--rate-factors", grid.rate_factors)
-    if grid.out is not None:
-        if not grid.overwrite and any((grid.out / name).exists() for name in _FILES):
-            raise InputError(f"{grid.out} already has a comparison: add --overwrite")
-        grid.out.mkdir(parents=True, exist_ok=True)  # a bad path shows now, and not at the end
-    found = comparing.compare(
-        _items(grid.optimizers), rates, rate_factors=factors, seeds=grid.seeds, **settings
-    )
-    print(found)
-    best = found.rows[0]
-    if tested := [trial.test["test_accuracy"] for trial in best.trials if trial.test]:
-        print(f"\nTest accuracy of the first, {best.name}: {statistics.fmean(tested):.2%}")
-    folder = grid.out or new_folder()
-    _save(found, settings, folder)
-    print(f"\nCurves: {folder / _FILES[1]}")
-    if best.diverged == len(best.trials):
+    out = grid.out and local_path(grid.out)
+    if out and not grid.overwrite and any((out / name).exists() for name in _FILES):
+        raise InputError(f"{out} already has a comparison: add --overwrite")
+    require_writable(out or RUNS)
+    given = {name: settings[name] for name in named(arguments) & settings.keys()}
+    try:
+        found = comparing.compare(
+            _items(grid.optimizers), rates, rate_factors=factors, seeds=grid.seeds, **given
+        )
+    except BaseException as error:
+        if (so_far := getattr(error, "comparison", None)) and so_far.rows:
+            log.warning("the comparison is unfinished; these are the runs that had ended")
+            _report(so_far, settings, out or new_folder(), finished=False)
+        raise
+    _report(found, settings, out or new_folder(), finished=True)
+    if found.rows[0].diverged == len(found.rows[0].trials):
         raise InputError("every run diverged: try lower --learning-rates")
     return 0
 
@@ -95,16 +98,28 @@ def _numbers(option: str, values: Sequence[str]) -> list[float]:
     items = _items(values)
     for item in items:
         if item.isdigit() and item.startswith("0") and "," in "".join(values):
-            raise InputError(f"{option} takes a decimal point, and a comma only between numbers")
+            raise OptionError(f"{option} takes a decimal point, and a comma only between numbers")
     try:
         return [float(item) for item in items]
     except ValueError:
-        raise InputError(f"{option} takes numbers, got {' '.join(values)}") from None
+        raise OptionError(f"{option} takes numbers, got {' '.join(values)}") from None
 
 
-def _save(found: Comparison, settings: dict[str, Any], folder: Path) -> None:
+def _report(found: Comparison, settings: dict[str, Any], folder: Path, finished: bool) -> None:
+    """Save the figures and print them. Neither is lost if the other fails."""
     rows = [row._asdict() | {"trials": [x._asdict() for x in row.trials]} for row in found.rows]
-    used = {k: v for k, v in Settings().changed(**settings).flat().items() if k in settings}
-    record = {"format": FORMAT, "metric": found.metric, "settings": used, "rows": to_json(rows)}
-    replace_text(folder / _FILES[0], json.dumps(record, indent=2) + "\n")
-    found.plot().savefig(folder / _FILES[1], dpi=120)
+    used = Settings().changed(**settings).flat()
+    # Another model or the word vectors set these, whatever the options say.
+    used |= dict.fromkeys(SIZES if used["init_from"] else ["embedding"] if used["vectors"] else [])
+    record = {"format": FORMAT, "finished": finished, "metric": found.metric}
+    record |= {"settings": {k: used[k] for k in settings}, "rows": to_json(rows)}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_text(folder / _FILES[0], json.dumps(record, indent=2) + "\n")
+        found.plot().savefig(folder / _FILES[1], dpi=120)
+    finally:
+        print(found)
+    best = found.rows[0]
+    if tested := [trial.test["test_accuracy"] for trial in best.trials if trial.test]:
+        print(f"\nTest accuracy of the first, {best.name}: {statistics.fmean(tested):.2%}")
+    print(f"\nCurves: {folder / _FILES[1]}")

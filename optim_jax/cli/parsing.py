@@ -29,6 +29,12 @@ def parse(
     return _restored(options)
 
 
+def named(arguments: Sequence[str]) -> set[str]:
+    """The fields for which ``arguments`` have an option."""
+    options = (x[2:].partition("=")[0] for x in arguments if x.startswith("--"))
+    return {option.replace("-", "_").removeprefix("no_") for option in options}
+
+
 def chosen_preset(arguments: Sequence[str]) -> str:
     """It decides the other options' defaults, so it is read first."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)

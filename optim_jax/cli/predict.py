@@ -1,7 +1,7 @@
 """``optim-jax predict``."""
 
 import codecs
-import io
+import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ import tyro
 
 from optim_jax import _checks
 from optim_jax.cli.parsing import parse
+from optim_jax.errors import InputError
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.examples import MAX_TEXT_CHARACTERS, InputError
+from optim_jax.text.examples import MAX_TEXT_CHARACTERS
 from optim_jax.text.reading import undecodable
 from optim_jax.text.settings import FileOptions
 
@@ -43,23 +44,39 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _arriving(stream: Any, encoding: str) -> Iterator[list[str]]:
-    """All the whole lines that have come so far: many from a file, one from a person typing."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    unfinished, done = "", 0
+    """All the whole lines that have come so far: many from a file, one from a person typing.
+
+    Only a line feed ends a line. The lines before one that is refused are all given first.
+    """
+    decoder, unfinished, done = codecs.getincrementaldecoder(encoding)(), "", 0
     while True:
         data = stream.read1(2**18)
-        try:
-            *lines, unfinished = (unfinished + decoder.decode(data, final=not data)).split("\n")
-        except UnicodeError as error:
-            line = done + data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise undecodable(f"standard input, line {line}", encoding) from None
-        for number, text in enumerate([*lines, unfinished], done + 1):
-            if len(text) > MAX_TEXT_CHARACTERS:
-                raise InputError(
-                    f"standard input, line {number}: over {MAX_TEXT_CHARACTERS:,} characters"
-                )
-        done += len(lines)
+        text, is_whole = _decode(decoder, data)
+        *lines, unfinished = (unfinished + text).split("\n")
+        sizes = [len(line.removesuffix("\r")) for line in (*lines, unfinished)]
+        too_long = next((i for i, size in enumerate(sizes) if size > MAX_TEXT_CHARACTERS), None)
+        lines = [line.removesuffix("\r") for line in lines[:too_long]]
         yield lines
+        done += len(lines)
+        where = f"standard input, line {done + 1}"
+        if too_long is not None:
+            raise InputError(f"{where}: over {MAX_TEXT_CHARACTERS:,} characters")
+        if not is_whole:
+            raise undecodable(where, encoding)
         if not data:
-            yield [unfinished] if unfinished else []
+            yield [unfinished.removesuffix("\r")] if unfinished else []
             return
+
+
+def _decode(decoder: codecs.IncrementalDecoder, data: bytes) -> tuple[str, bool]:
+    """The text of ``data`` up to its first invalid byte, and whether that is all of it."""
+    before = decoder.getstate()
+    try:
+        return decoder.decode(data, final=not data), True
+    except UnicodeError:
+        decoder.setstate(before)
+    parts = []
+    with contextlib.suppress(UnicodeError):
+        for i in range(len(data)):
+            parts.append(decoder.decode(data[i : i + 1]))
+    return "".join(parts), False

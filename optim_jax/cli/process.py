@@ -1,22 +1,40 @@
-"""Settings of the whole process, which a command may make and a library must not."""
+"""Settings of the whole process, which a command may make and a library must not.
 
+This module loads before JAX does, so it imports nothing heavy.
+"""
+
+import _thread
+import contextlib
 import ctypes
+import io
+import os
 import platform
+import signal
 import sys
+import threading
+from typing import Any
 
-import jax
-import platformdirs
+from optim_jax._signals import stop_signals
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
-def cache_compilations() -> None:
-    """Keep compiled programs in the user's cache folder, unless JAX is told of another."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = platformdirs.user_cache_path("optim-jax")
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", 2**29)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+def exit_on_signals() -> None:
+    """Have Ctrl-C, SIGTERM and SIGHUP end the process at once, except where a run handles them.
+
+    A ``KeyboardInterrupt`` would not do: imports turn it into other errors, and callbacks of the
+    garbage collector swallow it. All our files are written so that a sudden end loses nothing.
+    """
+
+    def leave(number: int, frame: Any) -> None:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            if sys.stderr.isatty():
+                os.write(2, b"\x1b[?25h\n")  # the progress bar hides the cursor
+        os._exit(128 + number)
+
+    for number in stop_signals():
+        signal.signal(number, leave)
 
 
 def reuse_freed_memory() -> None:
@@ -30,7 +48,25 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def hide_late_writes() -> None:
-    """After a failed save, Orbax's other writes report to a closed loop, each with a traceback."""
-    usual = sys.unraisablehook
-    sys.unraisablehook = lambda x: None if str(x.exc_value) == "Event loop is closed" else usual(x)
+def handle_unraisable(failure: Any) -> None:
+    """A ``sys.unraisablehook`` that repeats a swallowed Ctrl-C, and hides Orbax's late writes.
+
+    After a failed save, Orbax's other writes report to a closed loop, each with a traceback.
+    """
+    if isinstance(failure.exc_value, KeyboardInterrupt):
+        threading.Timer(0.01, _thread.interrupt_main).start()
+    elif str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
+
+
+def flush_output() -> bool:
+    """Flush both streams, and say whether that worked. One that has no reader is silenced."""
+    worked = True
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            worked = False
+            with contextlib.suppress(io.UnsupportedOperation):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return worked

@@ -7,23 +7,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from optim_jax._paths import local_path
 from optim_jax.cli.cluster import joined
-from optim_jax.cli.parsing import chosen_preset, parse
+from optim_jax.cli.parsing import chosen_preset, named, parse
 from optim_jax.cli.tables import print_table
 from optim_jax.distributed.processes import is_first
-from optim_jax.text.examples import log
-from optim_jax.text.fit import Fitted, Interrupted, fit
-from optim_jax.text.folder import read_record, stored_settings
+from optim_jax.errors import log
+from optim_jax.text.defaults import with_defaults
+from optim_jax.text.fit import Fitted, Stopped, fit
+from optim_jax.text.folder import find_record
 from optim_jax.text.settings import Settings, preset
 
 
 def run(arguments: Sequence[str]) -> int:
     began = time.monotonic()
-    settings = parse(Settings, "train", arguments, _defaults(arguments))
+    stored, given = _stored_settings(arguments), named(arguments)
+    settings = parse(Settings, "train", arguments, stored or preset(chosen_preset(arguments)))
+    settings = settings if stored else with_defaults(settings, given)
     try:
         with joined(settings):
-            fitted = fit(settings, began)
-    except Interrupted as stop:
+            fitted = fit(settings, began, given)
+    except Stopped as stop:
         folder = shlex.quote(str(stop.folder))
         address = settings.ray.ray_address
         again = "--resume" + (f" --ray-address {shlex.quote(address)}" if address else "")
@@ -50,8 +54,8 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _defaults(arguments: Sequence[str]) -> Settings:
-    """What the options are laid over: the settings of the run to resume, or else a preset."""
+def _stored_settings(arguments: Sequence[str]) -> Settings | None:
+    """The settings of the run that ``arguments`` resume, over which its options are laid."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--out", type=Path)
     parser.add_argument("--resume", action="store_true")
@@ -59,10 +63,10 @@ def _defaults(arguments: Sequence[str]) -> Settings:
     try:
         early, _ = parser.parse_known_args(arguments)
     except argparse.ArgumentError:
-        return Settings()  # the full parser words the error
-    if (early.resume or early.from_checkpoint) and early.out and (record := read_record(early.out)):
-        return stored_settings(record)
-    return preset(chosen_preset(arguments))
+        return None  # the full parser words the error
+    resumes = (early.resume or early.from_checkpoint) and early.out
+    record = find_record(local_path(early.out)) if resumes else None
+    return record.settings if record else None
 
 
 def _show_workers(workers: list[dict[str, Any]]) -> None:

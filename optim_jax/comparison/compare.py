@@ -2,18 +2,21 @@
 
 import functools
 import itertools
-import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import optax
 
 from optim_jax import _checks
+from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree
 from optim_jax.comparison.group import MOST_STACKED, Factory, Group, Record
 from optim_jax.comparison.results import Comparison, Row, Trial
+from optim_jax.errors import Interrupted, OptionError, log
 from optim_jax.training import guard
 from optim_jax.training.engine import Engine
 from optim_jax.training.feed import Batches, Feed
@@ -23,8 +26,6 @@ from optim_jax.training.state import TrainState
 MAX_RUNS = 10_000
 _BLOWN_UP = 3  # times the starting loss
 _FIRST_BATCHES = 16  # on which that is measured
-
-log = logging.getLogger("optim_jax")
 
 
 def compare(
@@ -49,6 +50,9 @@ def compare(
     All runs see the same batches, and those of one seed start from the same weights and draw the
     same dropout and noise. A run has diverged if a step or its score is not finite, or if it ends
     with over three times the training loss that it began with. It is marked, and the others go on.
+
+    Ctrl-C, SIGTERM and SIGHUP raise ``KeyboardInterrupt``. That, like any error in the training,
+    carries the ranking of the runs that had finished as its attribute ``comparison``.
 
     Args:
         fn: The loss function or, with ``criterion=``, the model, as for :func:`make_train_step`.
@@ -79,7 +83,7 @@ def compare(
     _checks.counting(epochs=epochs)
     rates, seeds = _rates(optimizers, learning_rates), _seeds(seeds)
     if (count := len(seeds) * sum(map(len, rates.values()))) > MAX_RUNS:
-        raise ValueError(f"that would be {count:,} runs; the limit is {MAX_RUNS:,}")
+        raise OptionError(f"that would be {count:,} runs; the limit is {MAX_RUNS:,}")
     if options.get("workers") is not None or options.get("nonfinite", "raise") != "raise":
         raise ValueError("compare has one worker, and stops a run at a step that is not finite")
     valid, test = (None if x is None else list(x) for x in (valid, test))
@@ -105,22 +109,47 @@ def compare(
     # All run the same way, or their times would not compare.
     size = MOST_STACKED if (all(pays) if vectorize is None else vectorize) else 1
 
-    rows = []
-    for name, group in groups.items():
-        runs = list(itertools.product(rates[name], seeds))
-        trials: dict[float, list[Trial]] = {rate: [] for rate in rates[name]}
-        for chosen in (runs[i : i + size] for i in range(0, len(runs), size)):
-            states = [group.start(rate, weights(seed), model_state, seed) for rate, seed in chosen]
-            results = group.train(states, [rate for rate, _ in chosen], batches, epochs, valid)
-            for (rate, seed), history, state in zip(chosen, *results, strict=True):
-                fault = _divergence(state, history, metric, start_of(seed)["loss"])
-                scores = {} if fault else group.score("test", state, test)
-                trials[rate].append(Trial(seed, history, scores, fault))
-                result = f"diverged: {fault}" if fault else f"{metric} {history[-1][metric]:.4g}"
-                log.info("%s at %.4g, seed %d: %s", name, rate, seed, result)
-        rows += [Row.of(name, rate, found, metric) for rate, found in trials.items()]
-    rows.sort(key=lambda row: (row.diverged, 0 if math.isnan(row.mean) else -sign * row.mean))
-    return Comparison(metric, rows)
+    trials: dict[tuple[str, float], list[Trial]] = defaultdict(list)
+
+    def train(name: str, chosen: list[tuple[float, int]]) -> None:
+        group = groups[name]
+        states = [group.start(rate, weights(seed), model_state, seed) for rate, seed in chosen]
+        results = group.train(states, [rate for rate, _ in chosen], until_signal, epochs, valid)
+        for (rate, seed), history, state in zip(chosen, *results, strict=True):
+            fault = _divergence(state, history, metric, start_of(seed)["loss"])
+            scores = {} if fault else group.score("test", state, test)
+            trials[name, rate].append(Trial(seed, history, scores, fault))
+            result = f"diverged: {fault}" if fault else f"{metric} {history[-1][metric]:.4g}"
+            log.info("%s at %.4g, seed %d: %s", name, rate, seed, result)
+        if not fault and (reason := judge.step._shortfall(state)):
+            warnings.warn(f"the runs ended with their weights untrained: {reason}", stacklevel=3)
+
+    def until_signal(epoch: int) -> Iterator[PyTree]:
+        for batch in Feed(batches, None, 0).epoch(epoch, 0)[0]:
+            if signals:
+                raise Interrupted(signals[0])
+            yield batch
+
+    def ranking() -> Comparison:
+        rows = [Row.of(name, rate, found, metric) for (name, rate), found in trials.items()]
+        rows.sort(key=lambda row: (row.diverged, 0 if math.isnan(row.mean) else -sign * row.mean))
+        return Comparison(metric, rows)
+
+    signals: list[int] = []
+    try:
+        with on_signals(signals.append):
+            for name in groups:
+                runs = list(itertools.product(rates[name], seeds))
+                for start in range(0, len(runs), size):
+                    train(name, runs[start : start + size])
+        if signals:
+            raise Interrupted(signals[0])
+    except BaseException as error:
+        error.comparison = ranking()  # type: ignore[attr-defined]
+        if trials:
+            error.add_note(f"These runs had finished, and are in .comparison:\n{ranking()}")
+        raise
+    return ranking()
 
 
 def _rates(
@@ -129,7 +158,7 @@ def _rates(
     if not isinstance(optimizers, Mapping) or not all(map(callable, optimizers.values())):
         raise TypeError('optimizers maps names to functions of the rate, as in {"adam": oj.adam}')
     if not optimizers:
-        raise ValueError("there is no optimizer to compare")
+        raise OptionError("there is no optimizer to compare")
     by_name = given if isinstance(given, Mapping) else dict.fromkeys(optimizers, given)
     if odd := by_name.keys() ^ optimizers.keys():
         raise ValueError(f"only one of optimizers and learning_rates has {min(odd)!r}")

@@ -18,7 +18,7 @@ from optim_jax._trees import PyTree, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.elementwise import is_elementwise
 from optim_jax.distributed.rules import Rule, Server, Worker
-from optim_jax.optimizers.states import eval_params
+from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.transforms.noise import share_noise
 
 
@@ -92,6 +92,9 @@ def exchange(rule: Rule, synchronous: bool, axis_name: str) -> Exchange:
         def sync() -> tuple[optax.Updates, Worker, Server]:
             push = rule.push(state.worker, worker, params, step)
             server, answer = (_together if synchronous else _in_turn)(rule, state, push)
+            # The answer tells the worker of an overflow. The centre keeps its last finite value.
+            center = jax.tree.map(_if_finite, server.center, state.server.center, params)
+            server = server._replace(center=center)
             return axis.own((*rule.pull(worker, params, step, answer), server), axis_name)
 
         def carry_on() -> tuple[optax.Updates, Worker, Server]:
@@ -106,6 +109,10 @@ def exchange(rule: Rule, synchronous: bool, axis_name: str) -> Exchange:
     tx = Exchange(init, update)
     tx.rule, tx.synchronous = rule, synchronous
     return tx
+
+
+def _if_finite(new: jax.Array, old: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(new.astype(jnp.result_type(weights))), new, old)
 
 
 def _in_turn(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, PyTree]:

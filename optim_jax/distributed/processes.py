@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from optim_jax.errors import OptionError
+
 _HEARTBEAT_SECONDS = 10
 
 
@@ -34,9 +36,9 @@ def connect(
     if (coordinator, processes, process_id) != (None, None, None):
         host, _, port = (coordinator or "").rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
-            raise ValueError(f"coordinator must be HOST:PORT, got {coordinator!r}")
+            raise OptionError(f"coordinator must be HOST:PORT, got {coordinator!r}")
         if processes is None or process_id is None or not 0 <= process_id < processes:
-            raise ValueError(
+            raise OptionError(
                 "a coordinator needs the number of processes, and a process id from 0 to one less"
             )
         coordinator = f"127.0.0.1:{port}" if host == "localhost" else coordinator

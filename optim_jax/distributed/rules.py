@@ -11,7 +11,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar, widen
 from optim_jax.optimizers._common import zeros
-from optim_jax.optimizers.states import eval_params
+from optim_jax.optimizers.evaluation import without_lookahead
 
 
 class Worker(NamedTuple):
@@ -119,7 +119,7 @@ class DiLoCo(Rule):
         return (count + 1) % self.period == 0
 
     def push(self, before: Worker, after: Worker, params: optax.Params, step: PyTree) -> PyTree:
-        return eval_params(after.inner, optax.tree.add(_wide(params), step))
+        return without_lookahead(after.inner, optax.tree.add(_wide(params), step))
 
     def serve(self, server: Server, push: PyTree) -> tuple[Server, PyTree]:
         return super().serve(server, optax.tree.sub(server.center, push))
@@ -142,7 +142,7 @@ class Elastic(Rule):
             )
 
     def push(self, before: Worker, after: Worker, params: optax.Params, step: PyTree) -> PyTree:
-        return eval_params(before.inner, _wide(params))
+        return without_lookahead(before.inner, _wide(params))
 
     def serve(self, server: Server, push: PyTree) -> tuple[Server, PyTree]:
         pull = self.own_answer(server.center, push)
@@ -169,4 +169,4 @@ def _wide(tree: PyTree) -> PyTree:
 
 def _lookahead(worker: Worker, params: optax.Params) -> PyTree:
     """How far ahead of its weights the worker's optimizer has it stand: zero, but for ``msgd``."""
-    return optax.tree.scale(-1, eval_params(worker.inner, zeros(params)))
+    return optax.tree.scale(-1, without_lookahead(worker.inner, zeros(params)))

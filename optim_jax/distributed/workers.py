@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree
+from optim_jax.errors import OptionError
 
 MAX_WORKERS = 4096
 
@@ -26,10 +27,10 @@ class Workers:
     ) -> None:
         _checks.counting(workers=count)
         if count > MAX_WORKERS:
-            raise ValueError(f"workers must be at most {MAX_WORKERS:,}, got {count:,}")
+            raise OptionError(f"workers must be at most {MAX_WORKERS:,}, got {count:,}")
         devices = jax.devices() if devices is None else devices
         if jax.process_count() > 1 and count != len(devices):
-            raise ValueError(
+            raise OptionError(
                 f"the processes have {len(devices)} devices in all, so workers must be "
                 f"{len(devices)}, not {count}"
             )

@@ -68,10 +68,13 @@ def minimize(
         limits = as_count(max_iter), as_count(max_eval)
         return _solve(objective, x, *limits, tolerance_grad, int(history_size))
 
-    # A loop of one turn compiles as a whole outside `jit` too, so the history is made where it is
-    # used. Unlike `jit`, it passes the data that `fun` closes over as arguments, not as constants.
-    result = jax.tree.map(lambda x: x[0], jax.lax.map(solve, layout.flatten(x0)[None]))
-    return result._replace(x=layout.unflatten(result.x))
+    # The data that `fun` closes over become arguments of the program, not constants in it. JAX
+    # frees the program along with the function that is made for it here.
+    start = layout.flatten(x0)
+    program = jax.make_jaxpr(solve)(start)
+    run = jax.jit(lambda data, x: jax.core.eval_jaxpr(program.jaxpr, data, x))
+    x, *rest = run(program.consts, start)
+    return MinimizeResult(layout.unflatten(x), *rest)
 
 
 class _Place(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optim_jax.lbfgs.history import History, empty, from_pairs, to_pairs
-from optim_jax.optimizers._common import zero_count, zero_rate
+from optim_jax.optimizers._common import zero_count
 
 
 class LBFGSState(NamedTuple):
@@ -39,7 +39,7 @@ def initial_state(capacity: int, size: int, dtype: jnp.dtype) -> LBFGSState:
     """The state before the first update, for ``size`` parameters and ``capacity`` pairs."""
     return LBFGSState(
         count=zero_count(),
-        last_rate=zero_rate(),
+        last_rate=jnp.zeros([], jnp.float32),
         n_iter=zero_count(),
         func_evals=zero_count(),
         status=zero_count(),

@@ -10,11 +10,12 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import Scalar
+from optim_jax.errors import OptionError
 from optim_jax.lbfgs.guard import require_same
 from optim_jax.lbfgs.iterations import Settings, iterate
 from optim_jax.lbfgs.state import LBFGSState, initial_state
 from optim_jax.lbfgs.vectors import Layout, real_scalar
-from optim_jax.optimizers._common import rate_at
+from optim_jax.optimizers._common import first_rate, rate_at
 
 
 def lbfgs(
@@ -60,7 +61,7 @@ def lbfgs(
 def uses_line_search(name: str, choice: str | None) -> bool:
     """Whether ``choice``, the value of the argument ``name``, turns the line search on."""
     if choice not in (None, "strong_wolfe"):
-        raise ValueError(f"{name} must be None or 'strong_wolfe', got {choice!r}")
+        raise OptionError(f"{name} must be None or 'strong_wolfe', got {choice!r}")
     return choice is not None
 
 
@@ -77,7 +78,8 @@ def transformation(
                 "With optax.inject_hyperparams, pass static_args='history_size'"
             )
         layout = Layout(params)
-        return initial_state(int(capacity), layout.size, layout.dtype)
+        state = initial_state(int(capacity), layout.size, layout.dtype)
+        return state._replace(last_rate=first_rate(learning_rate))
 
     def update(
         updates: optax.Updates,

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import PyTree, Scalar, wide_dtype, widen
+from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
 
 
 def zero_count() -> jax.Array:
     return jnp.zeros([], jnp.int32)
 
 
-def zero_rate() -> jax.Array:
-    return jnp.zeros([], jnp.float32)
+def first_rate(learning_rate: optax.ScalarOrSchedule) -> jax.Array:
+    """The rate that a new state reports: that of its first update."""
+    return jnp.array(rate_at(learning_rate, zero_count()), jnp.float32)
 
 
 def zeros(params: optax.Params) -> optax.Updates:
@@ -45,6 +46,28 @@ def never_zero(eps: Scalar) -> Scalar:
     """``eps``, or a tiny number for 0, so that a zero gradient gives a zero step and not 0/0."""
     eps = jnp.asarray(eps, float)
     return jnp.where(eps == 0, float(jnp.finfo(jnp.float32).tiny), eps)
+
+
+def average(old: jax.Array, x: jax.Array, gain: jax.Array, times: Any = 1) -> jax.Array:
+    """Move a running average by the share ``gain`` of the way to ``x * times``.
+
+    The first form is the more precise. The second takes over where the first overflows, and gives
+    a large number or infinity there, as in PyTorch, and never NaN.
+    """
+    usual = old + gain * (x * times - old)
+    kept = jnp.where(gain == 1, 0, (1 - gain) * old)
+    return jnp.where(jnp.isfinite(usual), usual, kept + (gain * x) * times)
+
+
+def average_square(old: jax.Array, x: jax.Array, gain: jax.Array) -> jax.Array:
+    """:func:`average` of the squared magnitude."""
+    return average(old, x, gain, jnp.conj(x))
+
+
+def variance(mean_square: jax.Array, mean: jax.Array) -> jax.Array:
+    """``mean_square - mean**2``, which neither rounding makes negative nor overflow makes NaN."""
+    difference = jnp.where(jnp.isinf(mean_square), mean_square, mean_square - squared(mean))
+    return jnp.where(difference.real < 0, 0, difference)
 
 
 def per_leaf(

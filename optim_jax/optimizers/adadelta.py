@@ -7,8 +7,17 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import Scalar, squared
-from optim_jax.optimizers._common import never_zero, per_leaf, rate_at, zero_count, zero_rate, zeros
+from optim_jax._transformation import as_transformation
+from optim_jax._trees import Scalar
+from optim_jax.optimizers._common import (
+    average_square,
+    first_rate,
+    never_zero,
+    per_leaf,
+    rate_at,
+    zero_count,
+    zeros,
+)
 
 
 class AdadeltaState(NamedTuple):
@@ -44,18 +53,19 @@ def adadelta(
     _checks.non_negative(eps=eps)
 
     def init(params: optax.Params) -> AdadeltaState:
-        return AdadeltaState(zero_count(), zero_rate(), zeros(params), zeros(params))
+        return AdadeltaState(zero_count(), first_rate(learning_rate), zeros(params), zeros(params))
 
     def rule(
         g: jax.Array, s: jax.Array, a: jax.Array, *, lr: jax.Array, gain: jax.Array, eps: jax.Array
     ) -> tuple[jax.Array, ...]:
-        s = s + gain * (squared(g) - s)
-        a = a + gain * ((a + eps) * (squared(g) / (s + eps)) - a)
+        s = average_square(s, g, gain)
+        a = a + ((a + eps) * (gain * g / (s + eps) * jnp.conj(g)) - gain * a)
         # The same d, solved for from the new a. Otherwise XLA would keep a copy of the old one,
         # which makes the update four times slower.
         rho = 1 - gain
-        below = rho * (s + eps) + gain * squared(g)
-        d = g * jnp.sqrt((a + rho * eps) / jnp.where(below == 0, 1, below))
+        below = rho * (s + eps) + (gain * g) * jnp.conj(g)
+        d = g * (jnp.sqrt(a + rho * eps) / jnp.sqrt(jnp.where(below == 0, 1, below)))
+        d = jnp.where(jnp.isinf(s), 0, d)
         return -lr * d, s, a
 
     def update(
@@ -67,4 +77,4 @@ def adadelta(
         count = optax.safe_increment(state.count)
         return updates, AdadeltaState(count, lr.astype(jnp.float32), *slots)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import Scalar, squared
-from optim_jax.optimizers._common import never_zero, per_leaf, rate_at, zero_count, zero_rate, zeros
+from optim_jax.optimizers._common import (
+    first_rate,
+    never_zero,
+    per_leaf,
+    rate_at,
+    zero_count,
+    zeros,
+)
 
 
 class AdagradState(NamedTuple):
@@ -47,7 +55,7 @@ def adagrad_from(
     _checks.non_negative(lr_decay=lr_decay, eps=eps)
 
     def init(params: optax.Params) -> AdagradState:
-        return AdagradState(zero_count(), zero_rate(), zeros(params))
+        return AdagradState(zero_count(), first_rate(learning_rate), zeros(params))
 
     def rule(
         g: jax.Array, s: jax.Array, *, lr: jax.Array, initial: jax.Array, eps: jax.Array
@@ -65,4 +73,4 @@ def adagrad_from(
         count = optax.safe_increment(state.count)
         return updates, AdagradState(count, lr.astype(jnp.float32), squares)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

@@ -1,20 +1,23 @@
 """Adam, as in Torch7 and mpiT."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import Scalar, squared
+from optim_jax._transformation import as_transformation
+from optim_jax._trees import Scalar
 from optim_jax.optimizers._common import (
+    average,
+    average_square,
     bias_correction,
+    first_rate,
     never_zero,
     per_leaf,
     rate_at,
     zero_count,
-    zero_rate,
     zeros,
 )
 
@@ -58,7 +61,9 @@ def adam(
         _checks.counting(step_divisor=step_divisor)
 
     def init(params: optax.Params) -> AdamState:
-        return AdamState(zero_count(), zero_rate(), zero_count(), zeros(params), zeros(params))
+        return AdamState(
+            zero_count(), first_rate(learning_rate), zero_count(), zeros(params), zeros(params)
+        )
 
     def update(
         grads: optax.Updates, state: AdamState, params: optax.Params | None = None
@@ -79,7 +84,17 @@ def adam(
         count = optax.safe_increment(state.count)
         return updates, AdamState(count, lr.astype(jnp.float32), k, mean, mean_square)
 
-    return optax.GradientTransformation(init, update)
+    if not _is_bounded(b1, b2, eps):
+        return as_transformation(init, update)
+    return as_transformation(init, update, lambda state: rate_at(learning_rate, state.count))
+
+
+def _is_bounded(b1: Any, b2: Any, eps: Any) -> bool:
+    """Whether no update is over 1e4 times the rate, even where ``v`` underflows."""
+    if not all(isinstance(x, int | float) for x in (b1, b2, eps)) or b1**2 >= b2 or eps < 1e-15:
+        return False
+    # By Cauchy and Schwarz, m**2 / v is at most (1 - b1)**2 over this.
+    return (1 - b2) * (1 - b1**2 / b2) >= 1e-8
 
 
 def adam_rule(
@@ -93,6 +108,6 @@ def adam_rule(
     eps: jax.Array,
 ) -> tuple[jax.Array, ...]:
     """One leaf's update and new averages. ``size`` includes the bias corrections."""
-    m = m + gain1 * (g - m)
-    v = v + gain2 * (squared(g) - v)
-    return -size * m / (jnp.sqrt(v) + eps), m, v
+    m = average(m, g, gain1)
+    v = average_square(v, g, gain2)
+    return jnp.where(jnp.isinf(v), 0, -size * m / (jnp.sqrt(v) + eps)), m, v

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import Scalar
 from optim_jax.optimizers._common import (
+    average,
     bias_correction,
+    first_rate,
     never_zero,
     per_leaf,
     rate_at,
     zero_count,
-    zero_rate,
     zeros,
 )
 
@@ -52,7 +54,9 @@ def adamax(
     _checks.non_negative(eps=eps)
 
     def init(params: optax.Params) -> AdamaxState:
-        return AdamaxState(zero_count(), zero_rate(), zero_count(), zeros(params), zeros(params))
+        return AdamaxState(
+            zero_count(), first_rate(learning_rate), zero_count(), zeros(params), zeros(params)
+        )
 
     def rule(
         g: jax.Array,
@@ -64,7 +68,7 @@ def adamax(
         b2: jax.Array,
         eps: jax.Array,
     ) -> tuple[jax.Array, ...]:
-        m = m + gain * (g - m)
+        m = average(m, g, gain)
         u = jnp.maximum(b2 * u, jnp.abs(g).astype(g.dtype) + eps)
         return -size * m / u, m, u
 
@@ -80,4 +84,4 @@ def adamax(
         count = optax.safe_increment(state.count)
         return updates, AdamaxState(count, lr.astype(jnp.float32), k, mean, peak)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

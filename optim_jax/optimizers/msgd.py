@@ -7,9 +7,16 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import per_leaf, rate_at, zero_count, zero_rate, zeros
-from optim_jax.optimizers.states import subtract
+from optim_jax.optimizers._common import (
+    first_rate,
+    per_leaf,
+    rate_at,
+    zero_count,
+    zeros,
+)
+from optim_jax.optimizers.evaluation import map_weights
 
 
 class MSGDState(NamedTuple):
@@ -21,7 +28,7 @@ class MSGDState(NamedTuple):
 
     def eval_params(self, params: optax.Params) -> optax.Params:
         """The weights without the look-ahead."""
-        return params if self.lookahead is None else subtract(params, self.lookahead)
+        return map_weights(jnp.subtract, params, self.lookahead)
 
 
 def msgd(
@@ -48,7 +55,7 @@ def msgd(
 
     def init(params: optax.Params) -> MSGDState:
         lookahead = None if _checks.is_off(momentum) else zeros(params)
-        return MSGDState(zero_count(), zero_rate(), lookahead)
+        return MSGDState(zero_count(), first_rate(learning_rate), lookahead)
 
     def rule(
         g: jax.Array, lookahead: jax.Array | None, *, lr: jax.Array, mu: jax.Array
@@ -66,4 +73,4 @@ def msgd(
         count = optax.safe_increment(state.count)
         return updates, MSGDState(count, lr.astype(jnp.float32), lookahead)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

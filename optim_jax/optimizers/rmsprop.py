@@ -7,8 +7,19 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import Scalar, squared
-from optim_jax.optimizers._common import never_zero, per_leaf, rate_at, zero_count, zero_rate, zeros
+from optim_jax._transformation import as_transformation
+from optim_jax._trees import Scalar
+from optim_jax.optimizers._common import (
+    average,
+    average_square,
+    first_rate,
+    never_zero,
+    per_leaf,
+    rate_at,
+    variance,
+    zero_count,
+    zeros,
+)
 
 
 class RMSpropState(NamedTuple):
@@ -45,7 +56,9 @@ def rmsprop(
     _checks.non_negative(momentum=momentum, eps=eps)
 
     def init(params: optax.Params) -> RMSpropState:
-        return RMSpropState(zero_count(), zero_rate(), zeros(params), zeros(params), zeros(params))
+        return RMSpropState(
+            zero_count(), first_rate(learning_rate), zeros(params), zeros(params), zeros(params)
+        )
 
     def rule(
         g: jax.Array,
@@ -58,11 +71,9 @@ def rmsprop(
         mu: jax.Array,
         eps: jax.Array,
     ) -> tuple[jax.Array, ...]:
-        m = m + gain * (g - m)
-        s = s + gain * (squared(g) - s)
-        variance = s - squared(m)
-        variance = jnp.where(variance.real < 0, 0, variance)  # rounding can take it below zero
-        u = mu * u - lr * g / jnp.sqrt(variance + eps)
+        m = average(m, g, gain)
+        s = average_square(s, g, gain)
+        u = mu * u - lr * (g / jnp.sqrt(variance(s, m) + eps))
         return u, m, s, u
 
     def update(
@@ -76,4 +87,4 @@ def rmsprop(
         count = optax.safe_increment(state.count)
         return updates, RMSpropState(count, lr.astype(jnp.float32), *slots)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

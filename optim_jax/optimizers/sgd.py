@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import per_leaf, rate_at, zero_count, zero_rate, zeros
+from optim_jax.errors import OptionError
+from optim_jax.optimizers._common import (
+    first_rate,
+    per_leaf,
+    rate_at,
+    zero_count,
+    zeros,
+)
 
 
 class SGDState(NamedTuple):
@@ -53,7 +61,7 @@ def sgd(
 
     def init(params: optax.Params) -> SGDState:
         velocity = None if _checks.is_off(momentum) else zeros(params)
-        return SGDState(zero_count(), zero_rate(), zero_count(), velocity)
+        return SGDState(zero_count(), first_rate(learning_rate), zero_count(), velocity)
 
     def rule(
         g: jax.Array,
@@ -90,11 +98,11 @@ def sgd(
             velocity,
         )
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)
 
 
 def _check_nesterov(momentum: Scalar, dampening: Scalar) -> None:
     if (value := _checks.known(momentum)) is not None and not value.all():
-        raise ValueError("nesterov needs a momentum above 0")
+        raise OptionError("nesterov needs a momentum above 0")
     if (value := _checks.known(dampening)) is not None and value.any():
-        raise ValueError(f"nesterov needs a dampening of 0, got {dampening!r}")
+        raise OptionError(f"nesterov needs a dampening of 0, got {dampening!r}")

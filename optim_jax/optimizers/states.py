@@ -13,23 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax._trees import PyTree, find, widen
-
-
-def eval_params(state: optax.OptState, params: optax.Params) -> optax.Params:
-    """The weights to evaluate or save, given the ones that the training loop holds.
-
-    For most optimizers these are ``params``. Under :func:`msgd` the loop holds a look-ahead point,
-    which this undoes.
-
-    >>> import optim_jax as oj
-    >>> w = jnp.array(1.0)
-    >>> float(eval_params(oj.adam().init(w), w))
-    1.0
-    """
-    for part in find(state, lambda node: callable(getattr(node, "eval_params", None))):
-        params = part.eval_params(params)
-    return params
+from optim_jax._trees import find
 
 
 def clear_history(state: optax.OptState) -> optax.OptState:
@@ -60,9 +44,10 @@ def clear_history(state: optax.OptState) -> optax.OptState:
 
 
 def last_rate(state: optax.OptState) -> jax.Array | None:
-    """The learning rate of the latest update, or None if the state does not record it.
+    """The rate of the latest update, or before any of the first. None if it is not recorded.
 
-    With several rules, as in parameter groups, it is the first one's.
+    With several rules, as in parameter groups, it is the first one's. It includes the factor of
+    Optax's ``reduce_on_plateau``.
     """
 
     def is_injected(node: Any) -> bool:
@@ -70,6 +55,8 @@ def last_rate(state: optax.OptState) -> jax.Array | None:
 
     for part in find(state, lambda node: _is_rule(node) or is_injected(node)):
         rate = part.last_rate if _is_rule(part) else part.hyperparams["learning_rate"]
+        for plateau in find(state, lambda x: isinstance(x, optax.contrib.ReduceLROnPlateauState)):
+            rate = rate * plateau.scale
         return jnp.asarray(rate, jnp.float32)
     return None
 
@@ -85,18 +72,6 @@ def with_schedule_at(state: optax.OptState, count: jax.Array) -> optax.OptState:
         return node._replace(count=count.astype(node.count.dtype)) if has_schedule(node) else node
 
     return jax.tree.map(move, state, is_leaf=has_schedule)
-
-
-def subtract(params: optax.Params, offset: PyTree) -> optax.Params:
-    """``params - offset``, where ``offset`` has holes for frozen and masked parameters."""
-
-    def is_hole(node: Any) -> bool:
-        return node is None or isinstance(node, optax.MaskedNode)
-
-    def leaf(delta: Any, w: Any) -> Any:
-        return w if is_hole(delta) else (widen(w) - delta).astype(jnp.result_type(w))
-
-    return jax.tree.map(leaf, offset, params, is_leaf=is_hole)
 
 
 def _is_rule(node: Any) -> bool:

@@ -3,18 +3,20 @@
 import contextlib
 import json
 import os
+import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 
+from optim_jax._paths import local_path
 from optim_jax._trees import PyTree
+from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import append_record, write_records
-from optim_jax.training.store import CheckpointError, Snapshot, Store
+from optim_jax.training.store import Snapshot, Store
 
 
 class Archive:
@@ -26,9 +28,10 @@ class Archive:
         metadata: dict[str, Any] | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        self._checkpoints = Store(Path(directory, "checkpoints"), keep=3)
-        self._snapshots = Store(Path(directory, "model"), keep=3)
-        self._log = self._checkpoints.directory.with_name("metrics.jsonl")
+        self.directory = local_path(directory).resolve()
+        self._checkpoints = Store(self.directory / "checkpoints", keep=3)
+        self._snapshots = Store(self.directory / "model", keep=3)
+        self._log = self.directory / "metrics.jsonl"
         self._metadata = json.loads(json.dumps(metadata or {}))
         cleanup.enter_context(locked(self._checkpoints.directory))
         # One thread saves, so that the workers need not wait for the disk.
@@ -37,7 +40,7 @@ class Archive:
 
     def open(self, resume: bool | int) -> Snapshot | None:
         """The checkpoint to go on from, if any."""
-        folder = self._log.parent
+        folder = self.directory
         if resume is False:
             if self._checkpoints.numbers() or self._snapshots.numbers() or self._log.exists():
                 raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
@@ -50,10 +53,14 @@ class Archive:
         return saved
 
     def best(self, params: optax.Params, model_state: PyTree) -> Best | None:
-        """The last snapshot. It may be later than the last checkpoint, and still stands."""
-        if not self._snapshots.numbers():
+        """The last sound snapshot. It may be later than the last checkpoint, and still stands."""
+        numbers = self._snapshots.numbers()
+        number, saved = self._snapshots.last_sound(numbers) or (0, None)
+        for damaged in (self._snapshots.directory / str(n) for n in numbers if n > number):
+            log.warning("%s is damaged, and is set aside", damaged)
+            damaged.rename(tempfile.mkdtemp(prefix="damaged-", dir=damaged.parent))
+        if saved is None:
             return None
-        saved = self._snapshots.load()
         trees = saved.fill("params", params), saved.fill("model_state", model_state)
         return Best(saved.data["record"], *jax.device_get(trees))
 
@@ -89,6 +96,5 @@ class Archive:
 
 def part(saved: Snapshot | None, name: str) -> Snapshot | None:
     """One actor's share of a checkpoint, under the name ``state``."""
-    arrays = {} if saved is None else saved.arrays
-    own = {"state" + p.removeprefix(name): x for p, x in arrays.items() if p.startswith(f"{name}/")}
+    own = None if saved is None else saved.part(name, "state")
     return Snapshot(own, {}) if own else None

@@ -11,17 +11,20 @@ from typing import Any
 
 import jax
 
+from optim_jax.errors import ClusterError, ClusterTimeout, MissingExtraError, OptionError
+
 _CONNECT_SECONDS = 10
 _START_SECONDS = 300
 
 
 def import_ray() -> Any:
+    # Under `uv run`, Ray would upload the working folder and start workers by a relative path. It
+    # reads this switch when it is imported.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     try:
         import ray
     except ImportError as error:
-        raise ModuleNotFoundError(
-            'training on Ray needs an extra: pip install ".[ray]" in the checkout'
-        ) from error
+        raise MissingExtraError.naming("training on Ray", "ray") from error
     return ray
 
 
@@ -35,7 +38,10 @@ def joined(address: str | None) -> Iterator[None]:
         yield
         return
     _require_cluster(address)
-    ray.init(address=address, logging_level=logging.ERROR)
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise ClusterError(str(error)) from error
     try:
         yield
     finally:
@@ -52,14 +58,14 @@ def _require_cluster(address: str | None) -> None:
     except ValueError:
         host = port = None
     if not host or not port or url.path:
-        raise ValueError(
+        raise OptionError(
             f"the address of a running Ray cluster is HOST:PORT or 'auto', got {address!r}. "
             "optim-jax never starts one: use `ray start --head`"
         )
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except OSError as error:
-        raise ConnectionError(f"no Ray cluster answers at {address}: {error}") from None
+        raise ClusterError(f"no Ray cluster answers at {address}: {error}") from None
 
 
 def launch(kind: type, count: int, cleanup: contextlib.ExitStack, *, computes: bool) -> list[Any]:
@@ -94,7 +100,9 @@ def started(calls: Mapping[str, Any]) -> list[Any]:
     _, late = import_ray().wait([*calls.values()], num_returns=len(calls), timeout=_START_SECONDS)
     if late:
         name = next(name for name, call in calls.items() if call in late)
-        raise TimeoutError(f"{name} did not start in {_START_SECONDS} s: is the Ray cluster full?")
+        raise ClusterTimeout(
+            f"{name} did not start in {_START_SECONDS} s: is the Ray cluster full?"
+        )
     return results(calls)
 
 
@@ -105,7 +113,7 @@ def results(calls: Mapping[str, Any]) -> list[Any]:
         try:
             values.append(result(call))
         except Died as error:
-            raise ConnectionError(f"{name} died ({error})") from error.__cause__
+            raise ClusterError(f"{name} died ({error})") from error.__cause__
     return values
 
 

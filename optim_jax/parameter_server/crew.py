@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._trees import PyTree
+from optim_jax.errors import ClusterError, log
 from optim_jax.parameter_server import shard
 from optim_jax.parameter_server.cluster import Died, import_ray, result
 from optim_jax.parameter_server.dealer import Dealer, Ticket
 from optim_jax.parameter_server.worker import Report
 
-log = logging.getLogger("optim_jax")
 _TALLIES = "batches syncs compute_seconds sync_seconds mean_staleness max_staleness".split()
 
 
@@ -140,7 +139,7 @@ class Crew:
         member.figures["alive"] = False
         self.dealer.give_back(member.unsent)
         if not self.alive:
-            raise ConnectionError("every worker has died")
+            raise ClusterError("every worker has died")
         log.warning(
             "worker %d died; the other %d take its batches",
             member.figures["worker"],

@@ -94,7 +94,7 @@ class Driver:
 
     def note_signal(self, number: int) -> None:
         self._signalled = True
-        self.run.stop(signal.Signals(number).name)
+        self.run.stopped = signal.Signals(number).name  # it outranks an early stop
 
     def drive(self) -> None:
         """Train to the end. A checkpoint is taken at rest, so that all its parts agree."""

@@ -9,7 +9,8 @@ import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.distributed.rules import Rule, Server
-from optim_jax.optimizers.states import eval_params
+from optim_jax.errors import DivergenceError
+from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.parameter_server.cluster import results
 from optim_jax.training.store import Snapshot
 
@@ -70,5 +71,5 @@ def fetch_center(shards: Sequence[Any], like: optax.Params) -> optax.Params:
     center = join(ask([shard.center.remote() for shard in shards]), like)
     center = jax.tree.map(lambda c, w: c.astype(w.dtype), center, like)
     if not all(np.isfinite(w).all() for w in jax.tree.leaves(center)):
-        raise FloatingPointError("the server's weights are not finite")
+        raise DivergenceError("the server's weights are not finite")
     return center

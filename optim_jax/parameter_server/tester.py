@@ -54,6 +54,8 @@ class Tester:
         judged = "valid" in self._exam.batches  # or else the latest counts as the best
         if judged and self._exam.metric not in record:
             raise ValueError(f"no metric {self._exam.metric!r}; the run has {', '.join(record)}")
+        if judged and self._best is None and math.isnan(record["valid_loss"]):
+            return Verdict(record, None, None)  # a centre that has diverged is no model to keep
         if not judged or self._best is None or self._score(record) > self._score(self._best):
             self._best = record
             return Verdict(record, Best(record, params, model_state), None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree, widen
 from optim_jax.distributed.elementwise import is_elementwise
 from optim_jax.distributed.exchange import Exchange
+from optim_jax.errors import CheckpointError, ClusterError, OptionError
 from optim_jax.parameter_server import cluster
 from optim_jax.parameter_server.archive import Archive, part
 from optim_jax.parameter_server.crew import Crew, Member, first_figures
@@ -24,9 +27,9 @@ from optim_jax.parameter_server.shard import Shard, split
 from optim_jax.parameter_server.tester import Exam, Tester
 from optim_jax.parameter_server.worker import Worker
 from optim_jax.training.feed import Batches
-from optim_jax.training.hooks.checkpoint import on_signals
+from optim_jax.training.hooks.checkpoint import report_signal
 from optim_jax.training.hooks.selection import sign_of
-from optim_jax.training.store import CheckpointError, Snapshot
+from optim_jax.training.store import Snapshot
 from optim_jax.training.totals import Totals
 from optim_jax.transforms.noise import key_data
 
@@ -87,7 +90,7 @@ def train_on_ray(
         patience: Stop when the best has stood for this many epochs.
         on_record: Called with the :class:`RayRun` after each test.
         directory: Holds ``checkpoints/``, the best centres in ``model/``, and ``metrics.jsonl``.
-            With it, Ctrl-C and SIGTERM save and stop.
+            With it, Ctrl-C, SIGTERM and SIGHUP save and stop.
         resume: True to carry on from the last checkpoint, if there is one, or a checkpoint's
             number. Without it, a folder that has a run is refused.
         checkpoint_seconds: The time between checkpoints.
@@ -150,17 +153,22 @@ def train_on_ray(
         except ConnectionError as error:
             if archive is None:
                 raise
-            raise ConnectionError(
+            raise ClusterError(
                 f"{error}. What was saved in {directory} is intact: go on from its last checkpoint "
                 "with resume=True, or --resume on the command line"
             ) from error
+        if archive is not None and run.stopped in signal.Signals.__members__:
+            report_signal(run.stopped, run.step, archive.directory)
+    if not run.stopped and not any(worker["syncs"] for worker in run.workers):
+        reason = "no worker had enough finite batches for an exchange"
+        warnings.warn(f"the run ended with its weights untrained: {reason}", stacklevel=2)
     return run
 
 
 def check_size(workers: int, shards: int) -> None:
     _checks.counting(workers=workers, shards=shards)
     if workers + shards > MAX_ACTORS:
-        raise ValueError(f"workers and shards may number {MAX_ACTORS:,} together, at most")
+        raise OptionError(f"workers and shards may number {MAX_ACTORS:,} together, at most")
 
 
 def _usable(shards: int, job: Job) -> int:

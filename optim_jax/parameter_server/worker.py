@@ -12,6 +12,7 @@ import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.distributed import rules
+from optim_jax.errors import DivergenceError
 from optim_jax.optimizers._common import zeros
 from optim_jax.optimizers.states import with_schedule_at
 from optim_jax.parameter_server import shard
@@ -94,7 +95,7 @@ class Worker:
             try:
                 self._step.check(self._state)
             except NonFiniteError as error:  # its state is of no use to the driver
-                raise FloatingPointError(f"{error} on worker {self._number}") from None
+                raise DivergenceError(f"{error} on worker {self._number}") from None
         report = Report(metrics, model_state, time.perf_counter() - began)
         if not self._state.opt_state.due:
             return report

@@ -8,14 +8,19 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import Scalar, widen
+from optim_jax.errors import OptionError
 from optim_jax.optimizers._common import (
+    average,
+    average_square,
     bias_correction,
+    first_rate,
     never_zero,
     per_leaf,
     rate_at,
+    variance,
     zero_count,
-    zero_rate,
     zeros,
 )
 from optim_jax.optimizers.adam import adam_rule
@@ -25,13 +30,13 @@ def check_flags(**flags: Any) -> None:
     """Require booleans: the text "false" from a configuration file would count as true."""
     for name, value in flags.items():
         if not isinstance(value, int | np.bool_) or value not in (0, 1):
-            raise ValueError(f"{name} must be True or False, got {value!r}")
+            raise OptionError(f"{name} must be True or False, got {value!r}")
 
 
 def check_betas(betas: Any) -> None:
     """Require two numbers in [0, 1)."""
     if not (isinstance(betas, tuple | list) or np.ndim(betas) == 1) or len(betas) != 2:
-        raise ValueError(f"betas must be a pair of numbers, got {betas!r}")
+        raise OptionError(f"betas must be a pair of numbers, got {betas!r}")
     _checks.below_one(**{"betas[0]": betas[0], "betas[1]": betas[1]})
 
 
@@ -82,7 +87,7 @@ def with_shared_options(
             updates = add_weights(updates, -shrink, params)
         return jax.tree.map(like_gradient, updates, grads), new_state
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)
 
 
 class AdamState(NamedTuple):
@@ -108,7 +113,7 @@ def adam(
 
     def init(params: optax.Params) -> AdamState:
         slots = zeros(params), zeros(params), zeros(params) if amsgrad else None
-        return AdamState(zero_count(), zero_rate(), zero_count(), *slots)
+        return AdamState(zero_count(), first_rate(lr), zero_count(), *slots)
 
     def rule(
         g: jax.Array, m: jax.Array, v: jax.Array, peak: jax.Array | None, **scalars: jax.Array
@@ -140,7 +145,7 @@ def adam(
         count = optax.safe_increment(state.count)
         return updates, AdamState(count, rate.astype(jnp.float32), k, *slots)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)
 
 
 class RMSpropState(NamedTuple):
@@ -165,7 +170,7 @@ def rmsprop(
     def init(params: optax.Params) -> RMSpropState:
         mean = zeros(params) if centered else None
         velocity = None if _checks.is_off(momentum) else zeros(params)
-        return RMSpropState(zero_count(), zero_rate(), mean, zeros(params), velocity)
+        return RMSpropState(zero_count(), first_rate(lr), mean, zeros(params), velocity)
 
     def rule(
         g: jax.Array,
@@ -178,11 +183,10 @@ def rmsprop(
         mu: jax.Array,
         eps: jax.Array,
     ) -> tuple[jax.Array | None, ...]:
-        s = variance = s + gain * (g * g - s)
+        s = average_square(s, g, gain)
         if m is not None:
-            m = m + gain * (g - m)
-            variance = jnp.maximum(s - m * m, 0)  # rounding can take it below zero
-        step = g / (jnp.sqrt(variance) + eps)
+            m = average(m, g, gain)
+        step = g / (jnp.sqrt(s if m is None else variance(s, m)) + eps)
         if b is not None:
             step = b = mu * b + step
         return -rate * step, m, s, b
@@ -198,4 +202,4 @@ def rmsprop(
         count = optax.safe_increment(state.count)
         return updates, RMSpropState(count, rate.astype(jnp.float32), *slots)
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_jax._paths import local_path
+
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read a file written by ``torch.save`` onto the CPU, without running any code in it.
@@ -21,7 +23,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         import torch
     except ImportError as error:
         raise ImportError(f"reading {path} needs PyTorch: pip install '.[torch]'") from error
-    with open(path, "rb") as file:
+    with local_path(path).open("rb") as file:
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import Scalar, widen
 from optim_jax.transforms.clipping import Norm, clip, global_norm
 
@@ -30,7 +31,7 @@ def clip_grad_norm(max_norm: Scalar, norm_type: Scalar = 2.0) -> optax.GradientT
         norm = global_norm(grads) if euclidean else _norm(grads, norm_type)
         return clip(grads, Norm(norm.scaled + 1e-6 * norm.unit, norm.unit), max_norm), state
 
-    return optax.GradientTransformation(optax.init_empty_state, update)
+    return as_transformation(optax.init_empty_state, update)
 
 
 def _norm(grads: optax.Updates, order: Scalar) -> Norm:

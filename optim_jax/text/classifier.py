@@ -13,15 +13,17 @@ import numpy as np
 from flax import nnx
 
 from optim_jax import _checks
+from optim_jax._paths import local_path
 from optim_jax._trees import PyTree
+from optim_jax.errors import InputError, OptionError, log
 from optim_jax.models import TextCNN, as_function
 from optim_jax.models.ensemble import TextEnsemble, vote
 from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
-from optim_jax.text.examples import MAX_TEXT_CHARACTERS, InputError, log
+from optim_jax.text.examples import MAX_TEXT_CHARACTERS
 from optim_jax.text.settings import Model
 from optim_jax.text.spelling import Speller
+from optim_jax.text.stored import stored_model
 from optim_jax.text.vocabulary import Corpus, Vocabulary
-from optim_jax.training.hooks.checkpoint import weights_of
 from optim_jax.training.store import Store
 
 BATCH = 256
@@ -46,18 +48,8 @@ class Classifier:
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "Classifier":
         """The model that ``optim-jax train`` wrote, or an unfinished run's last checkpoint."""
-        model, checkpoints = Store(Path(run) / "model"), Store(Path(run) / "checkpoints")
-        if model.numbers():
-            snapshot = model.load()
-            empty = cls._from_description(snapshot.data.get("metadata", snapshot.data))
-        elif (Path(run) / "run.json").exists() and checkpoints.numbers():
-            snapshot = weights_of(checkpoints.load())
-            empty = cls._from_description(snapshot.data["metadata"])
-            log.warning(
-                "%s is unfinished; using its weights at step %d", run, snapshot.data["step"]
-            )
-        else:
-            raise InputError(f"{run} has no trained model: give the folder that train wrote")
+        snapshot = stored_model(local_path(run))
+        empty = cls._from_description(snapshot.data)
         return dataclasses.replace(empty, params=snapshot.fill("params", empty._network[1]))
 
     def predict(self, texts: Iterable[str]) -> list[str]:
@@ -111,7 +103,7 @@ class Classifier:
         abstract = nnx.eval_shape(lambda: self._module(jax.random.key(0)))
         forward, shapes, _ = as_function(abstract)
         if (size := sum(x.size for x in jax.tree.leaves(shapes))) > MAX_PARAMETERS:
-            raise InputError(
+            raise OptionError(
                 f"the model would have {size:,} weights; the limit is {MAX_PARAMETERS:,}"
             )
         return forward, shapes
@@ -148,9 +140,9 @@ class Classifier:
             packed = pack_flat(corpus.tokens, np.diff(corpus.starts), self.model.width)
             packed = pad(packed, self._capacity(size_of(packed)))
             scores = self._forward(self.params, corpus.inputs(packed))
-            yield np.asarray(earlier)[:count]  # one behind, so the device works while we tokenize
+            yield _checked(earlier, count)  # one behind, so the device works while we tokenize
             earlier, count = scores, len(part)
-        yield np.asarray(earlier)[:count]
+        yield _checked(earlier, count)
 
     @functools.cached_property
     def _capacities(self) -> list[Capacity]:
@@ -164,3 +156,9 @@ class Classifier:
         rows = 64 if size.rows <= 64 else BATCH
         self._capacities.append(Capacity(rows, *(64 * -(-5 * n // 256) for n in size[1:])))
         return self._capacities[-1]
+
+
+def _checked(scores: jax.Array, rows: int) -> np.ndarray:
+    if np.isnan(real := np.asarray(scores)[:rows]).any():
+        raise InputError("the model's scores are NaN, so its run had diverged: train it again")
+    return real

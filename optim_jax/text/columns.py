@@ -5,7 +5,8 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from optim_jax.text.examples import InputError, clean_label, some
+from optim_jax.errors import InputError
+from optim_jax.text.examples import clean_label, some
 from optim_jax.text.labels import resolve
 from optim_jax.text.settings import FileOptions
 

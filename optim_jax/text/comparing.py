@@ -8,8 +8,8 @@ from optim_jax import _checks
 from optim_jax.comparison.compare import MAX_RUNS
 from optim_jax.comparison.compare import compare as compare_runs
 from optim_jax.comparison.results import Comparison
+from optim_jax.errors import InputError, OptionError
 from optim_jax.text import optimizer as rules
-from optim_jax.text.examples import InputError
 from optim_jax.text.recipe import count_updates, step_options
 from optim_jax.text.settings import PRESETS, Settings, preset
 from optim_jax.text.task import Task
@@ -39,13 +39,13 @@ def compare(
         **settings: The command's other options, as in ``train="train.csv", epochs=5``.
     """
     if unused := LEFT_OUT.intersection(settings):
-        raise InputError(f"compare has no setting {min(unused)!r}")
+        raise OptionError(f"compare has no setting {min(unused)!r}")
     base = defaults(settings.get("preset", "default")).changed(**settings)
     _checks.counting(seeds=seeds)
     if seeds > MAX_RUNS:
-        raise InputError(f"seeds must be at most {MAX_RUNS:,}, got {seeds}")
+        raise OptionError(f"seeds must be at most {MAX_RUNS:,}, got {seeds}")
     if len(learning_rates) and len(rate_factors):
-        raise InputError("give --learning-rates or --rate-factors, not both")
+        raise OptionError("give --learning-rates or --rate-factors, not both")
     for name, values in (("learning_rates", learning_rates), ("rate_factors", rate_factors)):
         for value in values:
             _checks.non_negative(**{name: value})
@@ -57,7 +57,7 @@ def compare(
         for name, own in chosen.items()
     }
 
-    task = Task(base)
+    task = Task(base, given=settings)
     if task.valid_batches is None:
         raise InputError("compare ranks by validation accuracy, and there are no validation rows")
     updates = count_updates(base, len(task.batches))
@@ -78,5 +78,5 @@ def compare(
 def defaults(name: str) -> Settings:
     """A preset, with the short runs and the validation rows that a comparison needs."""
     if name not in PRESETS:
-        raise InputError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
+        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
     return preset(name).changed(epochs=3, valid_fraction=Settings().data.valid_fraction)

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from optim_jax.text.examples import Example, InputError
+from optim_jax.errors import InputError
+from optim_jax.text.examples import Example
 
 PACKAGES = (
     "asyncio",

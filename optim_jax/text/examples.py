@@ -1,21 +1,17 @@
 """Labelled texts, and the limits on them."""
 
-import logging
+import contextlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-log = logging.getLogger("optim_jax")
+from optim_jax.errors import InputError
 
 MAX_FILE_BYTES = 2**30
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_LABEL_CHARACTERS = 200
 MAX_LABELS = 10_000
 MAX_VOCABULARY = 2_000_000
-
-
-class InputError(ValueError):
-    """A mistake in the user's files or options. The message says where, and what to do."""
 
 
 class Example(NamedTuple):
@@ -43,6 +39,17 @@ def example(path: str, line: int, text: str, labels: list[str]) -> Example:
         if not label.isprintable() and any(unicodedata.category(c) == "Cc" for c in label):
             raise InputError(f"{where}: the label {label!r} has a control character")
     return Example(text, tuple(dict.fromkeys(labels)), line)
+
+
+@contextlib.contextmanager
+def noting_memory(work: str) -> Iterator[None]:
+    """Add to a ``MemoryError`` that it came from ``work`` on the data, and not from the model."""
+    try:
+        yield
+    except MemoryError as error:
+        if not getattr(error, "__notes__", None):
+            error.add_note(f"It ran out while {work}: use fewer rows, or a machine with more")
+        raise
 
 
 def clean_label(label: str) -> str:

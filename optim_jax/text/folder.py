@@ -1,4 +1,4 @@
-"""The run folder: claiming it, and its record of the run's settings."""
+"""The run folder: claiming it for a run, and leaving it in order however the run ends."""
 
 import contextlib
 import itertools
@@ -9,119 +9,169 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from optim_jax._paths import replace_text
 from optim_jax.distributed.processes import is_first
-from optim_jax.text.examples import InputError
-from optim_jax.text.settings import Cluster, Settings
+from optim_jax.errors import InputError, OptionError, log
+from optim_jax.text.record import DamagedRecordError, Record, fixed, read_record, write_record
+from optim_jax.text.settings import Settings
+from optim_jax.text.stored import REPLACED, has_save, is_finished
 from optim_jax.training.hooks.checkpoint import locked
-from optim_jax.training.hooks.logs import replace_text, to_json
+from optim_jax.training.hooks.logs import to_json
+from optim_jax.training.store import FORMAT, Store
 
-FORMAT = 2
-_CONTENTS = ("checkpoints", "model", "tensorboard", "metrics.jsonl", "curves.png", "summary.json")
-# What a resumed run may change. The files may move, since their examples are compared instead.
-_FREE = {"epochs", "patience", "keep_best", "nonfinite", "train", "valid", "test", "vectors"}
-_FREE |= {
-    "init_from",
-    "ray_address",
-    "test_seconds",
-    *vars(Settings().output),
-    *vars(Settings().files),
-    *vars(Cluster()),
-}
+RUNS = Path("runs")
+# What a run writes besides run.json.
+_CONTENTS = ("summary.json", "curves.png", "metrics.jsonl", "tensorboard", "checkpoints", "model")
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """The contents of ``run.json``, or None if no run has begun here."""
-    path = folder / "run.json"
-    if not path.is_file():
-        return None
-    try:
-        record = json.loads(path.read_bytes())
-        newer, _, _ = record["format"] > FORMAT, dict(record["settings"]), record["data"]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged, or was not written by optim-jax") from None
-    if newer:
-        raise InputError(f"{path} has format {record['format']}: upgrade optim-jax to read it")
-    return record
-
-
-def lasting(settings: Settings) -> dict[str, Any]:
-    """The settings to store: all but those that concern one launch."""
-    once = ("out", "resume", "from_checkpoint", "overwrite", "ray_address", *vars(Cluster()))
-    return {name: value for name, value in settings.flat().items() if name not in once}
-
-
-def fixed(settings: Settings) -> dict[str, Any]:
-    """The settings that a resumed run cannot change."""
-    return {name: value for name, value in settings.flat().items() if name not in _FREE}
-
-
-def stored_settings(record: dict[str, Any]) -> Settings:
-    return Settings().changed(**record["settings"])
-
-
-def check_claim(settings: Settings) -> dict[str, Any] | None:
+def check_claim(settings: Settings) -> Record | None:
     """Refuse to spoil what is in ``--out``. Returns the record of the run to resume, if any."""
     output = settings.output
-    resumes = output.resume or output.from_checkpoint is not None
-    if resumes and (output.out is None or output.overwrite):
-        raise InputError("--resume needs --out, the run's folder, and cannot go with --overwrite")
-    if output.out is None:
+    if output.resumes and (output.out is None or output.overwrite):
+        raise OptionError("--resume needs --out, the run's folder, and cannot go with --overwrite")
+    if (folder := output.out) is None:
         return None
-    if output.out.exists() and not output.out.is_dir():
-        raise InputError(f"--out {output.out} is a file, not a folder")
-    if (record := read_record(output.out)) is None:
-        if found := [name for name in _CONTENTS if (output.out / name).exists()]:
-            raise InputError(f"{output.out} is not a run folder but has {found[0]}; choose another")
-        if resumes and settings.data.train is None:
-            raise InputError(f"there is no run to resume in {output.out}")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file, not a folder")
+    try:
+        record = find_record(folder)
+    except DamagedRecordError:
+        if output.overwrite:
+            return None
+        raise
+    if record is None:
+        if found := [name for name in _CONTENTS if (folder / name).exists()]:
+            raise InputError(f"{folder} is not a run folder but has {found[0]}; choose another")
+        if output.resumes and settings.data.train is None:
+            raise InputError(f"there is no run to resume in {folder}")
         return None
-    if not resumes and not output.overwrite:
-        raise InputError(f"{output.out} already has a run: add --resume or --overwrite")
-    if not resumes:
+    if output.overwrite:
         return None
-    stored = stored_settings(record).flat()
-    if settings.on_ray and stored["shards"] is None:
-        raise InputError(f"the run in {output.out} was not on Ray: leave out --ray-address")
+    if not output.resumes:
+        raise InputError(f"{folder} already has a run: add --resume or --overwrite")
+    if settings.on_ray and not record.settings.on_ray:
+        raise InputError(f"the run in {folder} was not on Ray: leave out --ray-address")
+    stored = record.settings.flat()
     for name, value in fixed(settings).items():
         if value != stored[name]:
             raise InputError(
-                f"--{name.replace('_', '-')} is {value}, but the run in {output.out} has "
-                f"{stored[name]}. To change it, start a new run with --init-from {output.out}"
+                f"--{name.replace('_', '-')} is {value}, but the run in {folder} has "
+                f"{stored[name]}. To change it, start a new run with --init-from {folder}"
             )
     return record
 
 
+def find_record(folder: Path) -> Record | None:
+    """The record of the run in ``folder``, even if a crash came while the run was being moved."""
+    return read_record(folder) or read_record(folder / REPLACED)
+
+
 @contextlib.contextmanager
-def claim(settings: Settings, fingerprint: str) -> Iterator[Path]:
-    """Hold the folder for this run, with its record written and any replaced run removed."""
+def claim(record: Record) -> Iterator[Path]:
+    """Hold the folder for a run, with its record written.
+
+    If the run ends before it has saved anything, the run that was there is left as it was.
+    """
+    output = record.settings.output
     if not is_first():
-        yield settings.output.out or Path()
+        yield output.out or Path()
         return
-    folder = settings.output.out or new_folder()
+    folder = output.out or new_folder()
     with locked(folder):
-        record = check_claim(settings)  # again, now that no other run can be at work here
-        if record is not None and record["data"] != fingerprint:
+        resumed = check_claim(record.settings)  # again, now that no other run can be at work here
+        if resumed is not None and resumed.fingerprint != record.fingerprint:
             raise InputError(
                 f"the training or validation examples are not those of the run in {folder}. To "
                 f"train on them, start a new run with --init-from {folder}"
             )
-        if settings.output.overwrite:
-            for path in (folder / name for name in _CONTENTS):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        record = {"format": FORMAT, "settings": lasting(settings), "data": fingerprint}
-        replace_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
-        yield folder
+        if not (folder / "run.json").exists() or output.overwrite:
+            _bring_back(folder)
+        if output.overwrite:
+            _set_aside(folder)
+        with _undone_unless_saved(folder):
+            write_record(folder, record)
+            yield folder
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+def drop_summary(folder: Path) -> None:
+    """Mark the run as unfinished, because it has newer weights than its summary describes."""
+    _remove(folder, "summary.json", "curves.png")
+
+
+def finish(folder: Path, summary: dict[str, Any]) -> None:
+    """Mark the run as finished, and let go of the run that it replaces."""
     text = json.dumps({"format": FORMAT, **to_json(summary)}, indent=2)
     replace_text(folder / "summary.json", text + "\n")
+    _remove(folder, REPLACED)
 
 
 def new_folder() -> Path:
     name = time.strftime("%Y-%m-%d_%H-%M-%S")
     for suffix in itertools.chain([""], (f"_{i}" for i in itertools.count(2))):
-        with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", name + suffix)).mkdir(parents=True)
-            break
+        if not (folder := RUNS / (name + suffix)).exists():
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
     return folder
+
+
+@contextlib.contextmanager
+def _undone_unless_saved(folder: Path) -> Iterator[None]:
+    def saves() -> list[list[int]]:
+        return [Store(folder / name).numbers() for name in ("checkpoints", "model")]
+
+    before, paths = saves(), (folder / "run.json", folder / "metrics.jsonl")
+    texts = {path: path.read_text("utf-8", "replace") for path in paths if path.is_file()}
+    try:
+        yield
+    except BaseException:
+        if not has_save(folder):
+            _bring_back(folder)
+        elif saves() == before:
+            with contextlib.suppress(OSError):  # a full disk must not hide the first error
+                for path, text in texts.items():
+                    replace_text(path, text)
+        else:
+            if not is_finished(folder):
+                drop_summary(folder)
+            if has_save(folder / REPLACED):
+                log.info("The run that this one replaces is kept in %s", folder / REPLACED)
+        raise
+
+
+# A run moves file by file, with run.json leaving first and coming back last. So while the folder
+# has no run.json, all that is in it belongs to the replaced run, and a crash loses nothing.
+
+
+def _set_aside(folder: Path) -> None:
+    if not has_save(folder):
+        _remove(folder, *_CONTENTS)
+        return
+    _remove(folder, REPLACED)
+    (folder / REPLACED).mkdir()
+    _move(folder, folder / REPLACED, "run.json", *_CONTENTS)
+
+
+def _bring_back(folder: Path) -> None:
+    """Put the replaced run back, unless the new one has saved something."""
+    begun = (folder / "run.json").exists()
+    if not (folder / REPLACED / "run.json").exists() or (begun and has_save(folder)):
+        return
+    if begun:
+        _remove(folder, *_CONTENTS, "run.json")
+    _move(folder / REPLACED, folder, *reversed(_CONTENTS), "run.json")
+    _remove(folder, REPLACED)
+
+
+def _move(source: Path, target: Path, *names: str) -> None:
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            (source / name).rename(target / name)
+
+
+def _remove(folder: Path, *names: str) -> None:
+    for path in (folder / name for name in names):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

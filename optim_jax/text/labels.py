@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from optim_jax.text.examples import MAX_LABELS, Example, InputError, log, some
+from optim_jax.errors import InputError, log
+from optim_jax.text.examples import MAX_LABELS, Example, some
 
 
 def collect_labels(source: object, examples: Sequence[Example]) -> list[str]:

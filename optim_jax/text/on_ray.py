@@ -1,27 +1,32 @@
 """Training a text classifier on Ray's parameter server."""
 
+import math
+from functools import partial
 from pathlib import Path
 
 import jax
 import optax
 
+from optim_jax._signals import print_or_stop
+from optim_jax.errors import DivergenceError, InputError, OptionError
 from optim_jax.parameter_server.cluster import import_ray
 from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import check_size, train_on_ray
-from optim_jax.text.examples import InputError
+from optim_jax.text.folder import drop_summary
 from optim_jax.text.optimizer import build_optimizer
 from optim_jax.text.recipe import count_updates, step_options
 from optim_jax.text.settings import Cluster, Ray, Settings
 from optim_jax.text.task import Task
-from optim_jax.text.trainer import Trained, describe, resume_from
+from optim_jax.text.trainer import Trained, describe, require_finite, resume_from
 from optim_jax.training.build import make_train_step
+from optim_jax.training.engine import Engine
 
 
 def check_options(settings: Settings) -> None:
     """Refuse what cannot go with Ray, or needs it, before any file is read."""
     if settings.ray.ray_address is None:
         if settings.ray != Ray():
-            raise InputError(
+            raise OptionError(
                 "--shards and --test-seconds need --ray-address, as does resuming a run on Ray"
             )
         return
@@ -33,7 +38,7 @@ def check_options(settings: Settings) -> None:
     }
     for option, given in obstacles.items():
         if given:
-            raise InputError(f"--ray-address does not go with {option}")
+            raise OptionError(f"--ray-address does not go with {option}")
     check_size(settings.parallel.workers, settings.ray.shards or 1)
 
 
@@ -67,7 +72,7 @@ class RayTrainer:
             test_seconds=settings.ray.test_seconds,
             metric="valid_accuracy",
             patience=settings.training.patience,
-            on_record=self._report,
+            on_record=partial(self._report, folder),
             directory=folder,
             resume=resume_from(settings),
             checkpoint_seconds=30,
@@ -76,6 +81,9 @@ class RayTrainer:
             seed=settings.training.seed,
             **step_options(settings),
         )
+        if task.valid_batches is None and not run.stopped:  # no tester has looked at this model
+            judge = Engine(task.classifier._network[0], optax.identity(), **step_options(settings))
+            require_finite(judge.evaluate(run.best_params, task.sample()), run.step)
         trainable = {k: v for k, v in self._params.items() if k not in settings.training.freeze}
         size = sum(w.nbytes for w in jax.tree.leaves(trainable))
         figures = {
@@ -85,8 +93,9 @@ class RayTrainer:
         }
         return Trained(run.best_params, run.history, run.step, run.stopped, figures)
 
-    def _report(self, run: RayRun) -> None:
+    def _report(self, folder: Path, run: RayRun) -> None:
         record, epochs = run.history[-1], self._settings.training.epochs
+        drop_summary(folder)
         parts = [
             f"{record['seconds']:5.0f} s",
             f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}",
@@ -96,4 +105,8 @@ class RayTrainer:
             f"{x} {record[x]:.2%}" for x in ("valid_accuracy", "test_accuracy") if x in record
         ]
         parts += [f"{record['examples_per_second']:,.0f} examples/s"]
-        print(*parts, *["saved"] * (record is run.best_record), sep="  ", flush=True)
+        print_or_stop("  ".join(parts + ["saved"] * (record is run.best_record)))
+        steps = record["step"] - (run.history[-2]["step"] if len(run.history) > 1 else 0)
+        telling = steps >= min(10, len(self._task.batches) // 2)
+        if (telling and 2 * record["skipped"] > steps) or math.isnan(record.get("valid_loss", 0)):
+            raise DivergenceError(f"the run has diverged by step {record['step']}")

@@ -10,9 +10,9 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import Scalar
 from optim_jax.distributed.methods import diloco, elastic, on_server, on_workers
+from optim_jax.errors import OptionError
 from optim_jax.optimizers.sgd import sgd
 from optim_jax.registry import OPTIMIZERS, make_optimizer
-from optim_jax.text.examples import InputError
 from optim_jax.text.settings import Parallel, Settings
 
 _ADAPTIVE = ("rmsprop", "adam", "adamax", "adagrad", "adadelta")
@@ -74,14 +74,14 @@ _METHOD_OPTIONS = {
 
 def build_optimizer(settings: Settings, updates: int) -> optax.GradientTransformation:
     """The optimizer, with its schedule laid over a worker's ``updates`` steps."""
-    name, parallel, method = _name(settings), settings.parallel, _method(settings)
+    name, parallel, method = _name(settings), settings.parallel, method_of(settings)
     allowed = _METHOD_OPTIONS["global" if name in _ADAPTIVE else method]
     for option, value in vars(parallel).items():
         if option not in ("workers", *allowed) and value != getattr(Parallel(), option):
-            raise InputError(f"--optimizer {name} has no --{option.replace('_', '-')}")
+            raise OptionError(f"--optimizer {name} has no --{option.replace('_', '-')}")
     if settings.on_ray and method is None:
         served = ", ".join([*_ADAPTIVE, *_METHODS])
-        raise InputError(f"--optimizer {name} has no server; on Ray there are {served}")
+        raise OptionError(f"--optimizer {name} has no server; on Ray there are {served}")
     period, together = parallel.period, parallel.synchronous
     if method == "global":  # the server's schedule counts pushes
         pushes = -(-updates // period) * (1 if together else parallel.workers)
@@ -90,9 +90,7 @@ def build_optimizer(settings: Settings, updates: int) -> optax.GradientTransform
     if method in ("local", "downpour"):
         return on_workers(rule, period, synchronous=together)
     if method == "eamsgd":
-        usual = 0.05 if settings.training.preset == "original" else 0.9 / max(parallel.workers, 2)
-        moving_rate = usual if parallel.moving_rate is None else parallel.moving_rate
-        return elastic(rule, moving_rate, period, synchronous=together)
+        return elastic(rule, _moving_rate(settings), period, synchronous=together)
     if method == "diloco":
         rate, momentum = parallel.outer_learning_rate, parallel.outer_momentum
         _checks.non_negative(outer_learning_rate=rate, outer_momentum=momentum)
@@ -100,21 +98,32 @@ def build_optimizer(settings: Settings, updates: int) -> optax.GradientTransform
     return rule
 
 
+def spelled_out(settings: Settings) -> Settings:
+    """The same settings, with the values that the optimizer's unset options stand for."""
+    arguments, rate = _arguments(settings)
+    arguments["learning_rate"] = arguments[rate]
+    unset = (name for name, value in vars(settings.optimizer).items() if value is None)
+    values = {name: arguments[name] for name in unset if name in arguments}
+    if method_of(settings) == "eamsgd":
+        values["moving_rate"] = _moving_rate(settings)
+    return settings.changed(**values)
+
+
 def worker_axis(settings: Settings) -> int | None:
     """The ``workers`` argument of the step."""
     workers = settings.parallel.workers
-    return workers if workers > 1 or _method(settings) else None
+    return workers if workers > 1 or method_of(settings) else None
 
 
 def side_by_side(settings: Settings, names: Sequence[str]) -> dict[str, Settings]:
     """Settings for each optimizer. An option such as --momentum goes to those that have it."""
     chosen = {name: settings.changed(optimizer=name) for name in names}
-    if served := [name for name, own in chosen.items() if _method(own)]:
-        raise InputError(f"{served[0]} needs many workers, and compare has one")
+    if served := [name for name, own in chosen.items() if method_of(own)]:
+        raise OptionError(f"{served[0]} needs many workers, and compare has one")
     takes = {name: _parameters(own) for name, own in chosen.items()}
     for option in _given(settings):
         if not any(option in parameters for parameters in takes.values()):
-            raise InputError(f"none of {', '.join(names)} has {option}")
+            raise OptionError(f"none of {', '.join(names)} has {option}")
     for name, own in chosen.items():
         foreign = _given(settings).keys() - takes[name].keys()
         assigned = [x for x in settings.optimizer.set if _assignment(x)[0] not in foreign]
@@ -138,16 +147,22 @@ def at_rate(settings: Settings, updates: int, rate: Scalar) -> optax.GradientTra
 def _name(settings: Settings) -> str:
     name = settings.optimizer.optimizer
     if name.lower() not in RULES:
-        raise InputError(f"--optimizer {name!r} is unknown; there are {', '.join(sorted(RULES))}")
+        raise OptionError(f"--optimizer {name!r} is unknown; there are {', '.join(sorted(RULES))}")
     return name.lower()
 
 
-def _method(settings: Settings) -> str | None:
+def method_of(settings: Settings) -> str | None:
     """How workers exchange: None if they average gradients, or there is only one."""
     name, parallel = _name(settings), settings.parallel
     if name in _ADAPTIVE and (settings.on_ray or (parallel.workers, parallel.period) != (1, 1)):
         return parallel.mode
     return name if name in _METHODS else None
+
+
+def _moving_rate(settings: Settings) -> float:
+    parallel = settings.parallel
+    usual = 0.05 if settings.training.preset == "original" else 0.9 / max(parallel.workers, 2)
+    return usual if parallel.moving_rate is None else parallel.moving_rate
 
 
 def _parameters(settings: Settings) -> Mapping[str, inspect.Parameter]:
@@ -171,7 +186,7 @@ def _arguments(settings: Settings) -> tuple[dict[str, Any], str]:
     defaults = _ORIGINAL if preset == "original" else _TUNED | (_BEST if preset == "best" else {})
     arguments = {rate: parameters[rate].default} | (defaults | _LBFGS).get(rule, {})
     in_turn = (
-        _method(settings) in ("global", "local", "downpour") and not settings.parallel.synchronous
+        method_of(settings) in ("global", "local", "downpour") and not settings.parallel.synchronous
     )
     if in_turn and preset != "original":  # the centre takes every worker's stale step in full
         arguments[rate] /= settings.parallel.workers
@@ -179,13 +194,25 @@ def _arguments(settings: Settings) -> tuple[dict[str, Any], str]:
     for name, value in arguments.items():
         if name not in parameters:
             hint = " (--optimizer optim.sgd has)" if rule == "msgd" and name in _SGD_ONLY else ""
-            raise InputError(
+            raise OptionError(
                 f"--optimizer {settings.optimizer.optimizer} has no {name}{hint}; "
                 f"it has {', '.join(parameters)}"
             )
-        if isinstance(parameters[name].default, bool) and not isinstance(value, int):
-            raise InputError(f"--set {name} takes true or false, got {value!r}")
+        _check_kind(name, value, parameters[name].default)
     return arguments, rate
+
+
+def _check_kind(name: str, value: Any, default: Any) -> None:
+    """Refuse a ``--set`` value of another form than its default. The rule checks the range."""
+    if isinstance(default, bool):
+        kind, fits = "true or false", isinstance(value, int)
+    elif isinstance(default, tuple):
+        kind = f"{len(default)} numbers with a comma between"
+        fits = isinstance(value, tuple | list) and all(isinstance(x, int | float) for x in value)
+    else:
+        kind, fits = "one value", isinstance(value, int | float | str | None)
+    if not fits:
+        raise OptionError(f"--set {name} takes {kind}, got {value!r}")
 
 
 def _rule(
@@ -208,9 +235,9 @@ def _rule(
 def _assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise InputError(f"--set takes NAME=VALUE, got {text!r}")
+        raise OptionError(f"--set takes NAME=VALUE, got {text!r}")
     name = name.strip().replace("-", "_")
     try:
         return name, ast.literal_eval(value.strip().capitalize())  # so that true is True
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return name, value

@@ -8,27 +8,36 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from optim_jax._paths import local_path
+from optim_jax.errors import InputError, log
 from optim_jax.text.columns import choose_columns
-from optim_jax.text.examples import MAX_FILE_BYTES, Example, InputError, example, log
+from optim_jax.text.examples import MAX_FILE_BYTES, Example, example, noting_memory
+from optim_jax.text.formats import refuse_other_formats
 from optim_jax.text.settings import FileOptions
 from optim_jax.text.tables import read_table
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)", re.IGNORECASE)
-_NOT_TEXT = {".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip", ".bz2", ".xz"}
+_TREC_LINE = re.compile(r"((?:ABBR|DESC|ENTY|HUM|LOC|NUM):\w+) (.*)", re.IGNORECASE)
 
 
 def read_examples(path: Path, options: FileOptions, known: Collection[str] = ()) -> list[Example]:
     """Read a labelled file. ``known`` are the training labels, which help to tell the columns."""
+    with noting_memory(f"reading {path}"):
+        return _read_examples(local_path(path), options, known)
+
+
+def _read_examples(path: Path, options: FileOptions, known: Collection[str]) -> list[Example]:
     text = _decode(path, options.encoding)
     head = [line for _, line in itertools.islice(_lines(text), 20)]
     if not head:
         raise InputError(f"{path} is empty")
-    if re.match(r'\[\s*(\{\s*"|\{?$)', head[0]):
-        raise InputError(f"{path} is one JSON array; save it as JSON Lines, an object on each line")
+    _refuse_json_document(path, head[0])
     if _most(head, re.compile(r'^\{\s*"')) or path.suffix.lower() in (".jsonl", ".ndjson"):
         examples = _read_json_lines(str(path), text, options)
     elif _most(head, _FASTTEXT_LABEL):
         examples = _read_fasttext(str(path), text)
+    elif all(map(_TREC_LINE.match, head)) and options.separator is None:
+        examples = _read_trec(str(path), text)
     else:
         examples = read_table(path, text, options, known)
     if not examples:
@@ -46,13 +55,14 @@ def undecodable(where: object, encoding: str) -> InputError:
 
 
 def _decode(path: Path, encoding: str) -> str:
-    if path.suffix.lower() in _NOT_TEXT:
-        raise InputError(f"{path} is not a text file; unpack it, or save it as CSV")
+    refuse_other_formats(path)
     too_large = InputError(f"{path} is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise too_large
+    data = bytearray()
     with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
+        while len(data) <= MAX_FILE_BYTES and (block := file.read(2**20)):  # a pipe has no size
+            data += block
     if len(data) > MAX_FILE_BYTES:
         raise too_large
     try:
@@ -80,6 +90,27 @@ def _most(lines: list[str], pattern: re.Pattern[str]) -> bool:
     return 2 * sum(bool(pattern.search(line)) for line in lines) >= len(lines)
 
 
+def _refuse_json_document(path: Path, first: str) -> None:
+    """Tell from its first line whether the file is one JSON value and not JSON Lines."""
+    if re.match(r'\[\s*(\{\s*"|[{[]?$)', first):
+        kind = "one JSON array"
+    elif re.fullmatch(r'\{|\{\s*"[^"]*"\s*:.*[,[{]', first) and first.count("{") > first.count("}"):
+        kind = "pretty-printed JSON"
+    else:
+        return
+    raise InputError(f"{path} is {kind}; save it as JSON Lines, an object on each line")
+
+
+def _read_trec(path: str, text: str) -> list[Example]:
+    log.info("%s: TREC lines, each a label and a question", path)
+    examples = []
+    for number, line in _lines(text):
+        if not (parts := _TREC_LINE.match(line)):
+            raise InputError(f"{path}, line {number}: there is no TREC label, as other lines have")
+        examples.append(example(path, number, parts[2].strip(), [parts[1]]))
+    return examples
+
+
 def _read_fasttext(path: str, text: str) -> list[Example]:
     log.info("%s: fastText lines", path)
     examples = []
@@ -87,6 +118,14 @@ def _read_fasttext(path: str, text: str) -> list[Example]:
         if not (labels := _FASTTEXT_LABEL.findall(line)):
             raise InputError(f"{path}, line {number}: there is no __label__, as other lines have")
         examples.append(example(path, number, _FASTTEXT_LABEL.sub("", line).strip(), labels))
+    if glued := [x for x in examples if "__label__" in " ".join([x.text, *x.labels]).lower()]:
+        log.warning(
+            "%s: on %d line(s), the first on line %d, a __label__ has no space before it, and so "
+            "does not start a label of its own",
+            path,
+            len(glued),
+            glued[0].line,
+        )
     return examples
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optim_jax.errors import InputError
 from optim_jax.models.ensemble import Spelled, vote
 from optim_jax.models.packing import BEGIN, END
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.examples import InputError
 from optim_jax.text.optimizer import build_optimizer, worker_axis
 from optim_jax.text.settings import Settings
 from optim_jax.training.engine import Engine
@@ -70,12 +70,16 @@ def _accuracy(log_probs: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _cross_entropy(log_probs: jax.Array, ids: jax.Array, smoothing: float) -> Any:
-    """Minus the log of the probability of any right label, over the rows that have one."""
+    """For each row, minus the log of the probability of any right label.
+
+    A row with no known label gets the others' mean, and so leaves the batch's loss as it is.
+    """
     if log_probs.ndim == 3:  # each member of an ensemble learns for itself
-        return jax.vmap(_cross_entropy, (1, None, None))(log_probs, ids, smoothing).mean()
+        return jax.vmap(_cross_entropy, (1, None, None))(log_probs, ids, smoothing).mean(0)
     known = ids[:, 0] >= 0
     scores = jnp.take_along_axis(log_probs, jnp.maximum(ids, 0), axis=1)
     if ids.shape[1] > 1:
         scores = jax.nn.logsumexp(scores, axis=1, keepdims=True, where=(ids >= 0) | ~known[:, None])
     losses = -(1 - smoothing) * scores[:, 0] - smoothing * log_probs.mean(1)
-    return jnp.sum(jnp.where(known, losses, 0)) / jnp.maximum(known.sum(), 1)
+    mean = jnp.sum(jnp.where(known, losses, 0)) / jnp.maximum(known.sum(), 1)
+    return jnp.where(known, losses, jax.lax.stop_gradient(mean))

@@ -6,9 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optim_jax import _checks
-from optim_jax.text.examples import MAX_VOCABULARY, InputError
+from optim_jax._paths import local_path
+from optim_jax.errors import OptionError
+from optim_jax.text.examples import MAX_VOCABULARY
 
 Preset = Literal["default", "best", "original"]
+
+
+def _localize(group: Any) -> None:
+    for name, value in vars(group).items():
+        if isinstance(value, Path):
+            object.__setattr__(group, name, local_path(value))
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,11 @@ class FileOptions:
         try:
             "a".encode(self.encoding)
         except (LookupError, UnicodeError):
-            raise InputError(f"--encoding {self.encoding!r} is not a text encoding") from None
+            raise OptionError(f"--encoding {self.encoding!r} is not a text encoding") from None
         if self.separator not in (None, "tab", "\\t") and (
             len(self.separator or "") != 1 or self.separator in ('"', "\n", "\r")
         ):
-            raise InputError(f"--separator takes one character or 'tab', got {self.separator!r}")
+            raise OptionError(f"--separator takes one character or 'tab', got {self.separator!r}")
 
 
 @dataclass(frozen=True)
@@ -57,10 +65,11 @@ class Data:
     """Initial word vectors (GloVe or word2vec text). They set --embedding."""
 
     def __post_init__(self) -> None:
+        _localize(self)
         _checks.below_one(valid_fraction=self.valid_fraction)
         _checks.counting(max_tokens=self.max_tokens, max_vocabulary=self.max_vocabulary)
         if self.max_vocabulary > MAX_VOCABULARY:
-            raise InputError(f"max_vocabulary must be at most {MAX_VOCABULARY:,}")
+            raise OptionError(f"max_vocabulary must be at most {MAX_VOCABULARY:,}")
 
 
 @dataclass(frozen=True)
@@ -89,18 +98,20 @@ class Model:
     """Give vectors to this many character n-grams, for rare and misspelt words."""
 
     def __post_init__(self) -> None:
-        _checks.counting(**{k: v for k, v in vars(self).items() if k in SIZES})
+        _checks.counting(**{k: v for k, v in vars(self).items() if k in set(SIZES) - {"subwords"}})
+        _checks.non_negative(embedding_scale=self.embedding_scale)
+        _checks.below_one(dropout=self.dropout, word_dropout=self.word_dropout)
         if self.members > MAX_MEMBERS:
-            raise InputError(f"members must be at most {MAX_MEMBERS}, got {self.members}")
+            raise OptionError(f"members must be at most {MAX_MEMBERS}, got {self.members}")
         if not 0 <= self.subwords <= MAX_VOCABULARY:
-            raise InputError(f"subwords must be from 0 to {MAX_VOCABULARY:,}, got {self.subwords}")
+            raise OptionError(f"subwords must be from 0 to {MAX_VOCABULARY:,}, got {self.subwords}")
 
     @property
     def is_plain(self) -> bool:
         return self.members == 1 and not self.subwords
 
 
-SIZES = ("embedding", "projection", "filters", "width", "hidden", "members")
+SIZES = ("embedding", "projection", "filters", "width", "hidden", "members", "subwords")
 MAX_MEMBERS = 32
 
 
@@ -176,12 +187,13 @@ class Training:
     """Start from the weights and sizes of this run's model."""
 
     def __post_init__(self) -> None:
+        _localize(self)
         _checks.counting(epochs=self.epochs, accumulate=self.accumulate)
         if self.batch_size is not None:
             _checks.counting(batch_size=self.batch_size)
         _checks.below_one(label_smoothing=self.label_smoothing)
         if not 0 <= self.seed < 2**32:
-            raise InputError(f"seed must be from 0 to {2**32 - 1}, got {self.seed}")
+            raise OptionError(f"seed must be from 0 to {2**32 - 1}, got {self.seed}")
 
 
 @dataclass(frozen=True)
@@ -258,8 +270,13 @@ class Output:
     """Also write TensorBoard logs."""
 
     def __post_init__(self) -> None:
+        _localize(self)
         if self.checkpoint_every is not None:
             _checks.counting(checkpoint_every=self.checkpoint_every)
+
+    @property
+    def resumes(self) -> bool:
+        return self.resume or self.from_checkpoint is not None
 
 
 @dataclass(frozen=True)
@@ -306,7 +323,7 @@ class Settings:
                     changes[spec.name] = tuple(value) if isinstance(value, list) else value
             groups[name] = dataclasses.replace(group, **changes)
         if values:
-            raise InputError(f"there is no setting {next(iter(values))!r}")
+            raise OptionError(f"there is no setting {next(iter(values))!r}")
         return Settings(**groups)
 
 

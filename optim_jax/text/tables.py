@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from optim_jax.errors import InputError, log
 from optim_jax.text.columns import choose_columns, looks_like_header, names_columns
-from optim_jax.text.examples import MAX_TEXT_CHARACTERS, Example, InputError, example, log
+from optim_jax.text.examples import MAX_TEXT_CHARACTERS, Example, example
 from optim_jax.text.settings import FileOptions
 
 _SEPARATORS = "\t,;|"

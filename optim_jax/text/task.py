@@ -1,21 +1,23 @@
 """Everything a run needs before its first step: data, starting weights and batches."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optim_jax._trees import PyTree
+from optim_jax.errors import InputError, log
 from optim_jax.models.packing import RESERVED
 from optim_jax.text import demo, weights
 from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import BATCH, Classifier
-from optim_jax.text.examples import Example, InputError, log
+from optim_jax.text.examples import Example, noting_memory
 from optim_jax.text.labels import collect_labels, label_ids
 from optim_jax.text.reading import read_examples
 from optim_jax.text.settings import SIZES, Settings
@@ -36,11 +38,18 @@ class Task:
     """A text classification problem, read from the files that ``settings`` names.
 
     A resumed run passes ``stored``, the classifier of its checkpoint, and so needs neither the
-    word vectors nor the model that it started from.
+    word vectors nor the model that it started from. Those two set some of the model's sizes, which
+    ``self.settings`` then has. ``given`` names the settings that the user chose.
     """
 
-    def __init__(self, settings: Settings, stored: Classifier | None = None) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, stored: Classifier | None = None, given: Collection[str] = ()
+    ) -> None:
+        self.settings, self._given = settings, given
+        with noting_memory(f"preparing the texts of {settings.data.train}"):
+            self._prepare(settings, stored)
+
+    def _prepare(self, settings: Settings, stored: Classifier | None) -> None:
         data = settings.data
         source = data.train or "the standard library's docstrings"
         examples = (
@@ -76,6 +85,12 @@ class Task:
         """Batches to evaluate, if ``split`` has any rows."""
         return self._batcher(split, BATCH).epoch(0) if split and split.examples else None
 
+    def sample(self) -> list[Any]:
+        """One batch to evaluate: of validation rows, or without any of training rows."""
+        first = Split(self.train.source, self.train.examples[:8], self.train.ids[:8])
+        return [(self.valid_batches or self._batcher(first, BATCH).epoch(0))[0]]
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when the training or validation examples do."""
         digest = hashlib.sha256()
@@ -105,7 +120,13 @@ class Task:
                 raise InputError("--vectors and --init-from both set the word vectors; give one")
             donor = self._donor = Classifier.load(run)
             words = list(dict.fromkeys(donor.vocabulary.words + words))
-            sizes = {x: getattr(donor.model, x) for x in (*SIZES, "subwords")}
+            sizes = {x: getattr(donor.model, x) for x in SIZES}
+            for name, size in sizes.items():
+                if name in self._given and size != getattr(model, name):
+                    raise InputError(
+                        f"--{name} is {getattr(model, name)}, but the model in {run} has {size}, "
+                        f"and --init-from takes its sizes: leave out --{name}"
+                    )
             model, pieces = dataclasses.replace(model, **sizes), donor.pieces
         pieces = list(dict.fromkeys([*pieces, *shared_pieces(words, model.subwords)]))
         vocabulary = Vocabulary(words)
@@ -113,7 +134,11 @@ class Task:
             raise InputError(f"{self.train.source}: every text is empty")
         if data.vectors:
             self._vectors = read_vectors(data.vectors, vocabulary, self.settings.files.encoding)
-            model = dataclasses.replace(model, embedding=len(next(iter(self._vectors.values()))))
+            size = len(next(iter(self._vectors.values())))
+            if "embedding" in self._given and size != model.embedding:
+                log.warning("--embedding is %d, as the word vectors set it", size)
+            model = dataclasses.replace(model, embedding=size)
+        self.settings = dataclasses.replace(self.settings, model=model)
         return Classifier(labels, vocabulary, model, data.max_tokens, pieces=pieces)
 
     def _batcher(self, split: Split, size: int, workers: int = 1) -> Batcher:

@@ -1,18 +1,24 @@
 """Training a text classifier with the engine, in this process."""
 
+import math
+import signal
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from optim_jax._trees import PyTree
-from optim_jax.text.examples import InputError
-from optim_jax.text.folder import lasting
+from optim_jax.distributed.processes import is_first
+from optim_jax.errors import DivergenceError, InputError
+from optim_jax.text.folder import drop_summary
 from optim_jax.text.recipe import build_engine
+from optim_jax.text.record import Record, as_data
 from optim_jax.text.settings import Settings
 from optim_jax.text.task import Task
 from optim_jax.training import hooks
-from optim_jax.training.engine import Hooks
+from optim_jax.training.engine import Engine, Hooks
+from optim_jax.training.run import Run
 
 
 class Trained(NamedTuple):
@@ -45,23 +51,60 @@ class EngineTrainer:
 
     def train(self, folder: Path) -> Trained:
         task, engine = self._task, self._engine
-        for hook in _records(task, folder):
+        for hook in _RunCheckpoint(task, folder, engine), *_logs(task, folder):
             hook.attach(engine)
+        engine.on("end_epoch", partial(_require_progress, rows=len(task.train.examples)), order=2)
         epochs = task.settings.training.epochs
         run = engine.train(self._state, task.batches.epoch, epochs=epochs, valid=task.valid_batches)
+        params = run.best_params if _keeps_best(task.settings) else None
+        params = engine.step.eval_params(run.state) if params is None else params
         last = run.history[-1] if run.history else {}
-        params, valid = run.best_params, last.get("valid_accuracy")
-        if params is None:
-            params = engine.step.eval_params(run.state)
-        else:
-            valid = max(record["valid_accuracy"] for record in run.history)
-        figures = {"valid_accuracy": valid, "bytes_exchanged": last.get("bytes_exchanged", 0)}
+        figures = {"valid_accuracy": None, "bytes_exchanged": last.get("bytes_exchanged", 0)}
+        if task.valid_batches is not None and run.stopped not in signal.Signals.__members__:
+            scores = require_finite(engine.evaluate(params, task.valid_batches), run.step)
+            figures["valid_accuracy"] = scores["accuracy"]
         return Trained(params, run.history, run.step, run.stopped, figures)
+
+
+class _RunCheckpoint(hooks.Checkpoint):
+    """Saves only weights that still predict, and then withdraws the summary of older ones."""
+
+    def __init__(self, task: Task, folder: Path, engine: Engine) -> None:
+        super().__init__(
+            folder / "checkpoints",
+            resume=resume_from(task.settings),
+            every_seconds=30,
+            every_steps=task.settings.output.checkpoint_every,
+            metadata=describe(task),
+        )
+        self._folder, self._trainer, self._sample = folder, engine, task.sample()
+
+    def save(self, run: Run) -> None:
+        self._trainer.step.check(run.state)
+        require_finite(self._trainer.evaluate(run.state, self._sample), run.step)
+        super().save(run)
+        if is_first():
+            drop_summary(self._folder)
+
+
+def require_finite(scores: dict[str, Any], step: int) -> dict[str, Any]:
+    """Return the ``scores`` of the weights after ``step``, unless they show that it diverged."""
+    if not math.isfinite(scores["loss"]):
+        raise DivergenceError(f"the run has diverged: after step {step} its loss is not finite")
+    return scores
+
+
+def _require_progress(run: Run, rows: int) -> None:
+    """Under ``--nonfinite skip``, a run that has diverged would go on skipping to its end."""
+    if 2 * run.history[-1]["examples"] < rows:
+        raise DivergenceError(
+            f"the run has diverged: most steps of epoch {run.epoch} were not finite"
+        )
 
 
 def describe(task: Task) -> dict[str, Any]:
     """What a checkpoint needs to be used on its own."""
-    return task.classifier._describe() | {"settings": lasting(task.settings)}
+    return task.classifier._describe() | as_data(Record(task.settings, task.fingerprint))
 
 
 def resume_from(settings: Settings) -> bool | int:
@@ -69,9 +112,13 @@ def resume_from(settings: Settings) -> bool | int:
     return output.resume if output.from_checkpoint is None else output.from_checkpoint
 
 
+def _keeps_best(settings: Settings) -> bool:
+    return settings.training.keep_best or settings.training.patience is not None
+
+
 def _selection(task: Task) -> list[Hooks]:
     recipe = task.settings.training
-    if recipe.patience is None and not recipe.keep_best:
+    if not _keeps_best(task.settings):
         return []
     if task.valid_batches is None:
         raise InputError("--patience and --keep-best need validation rows: set --valid-fraction")
@@ -81,16 +128,8 @@ def _selection(task: Task) -> list[Hooks]:
     return chosen
 
 
-def _records(task: Task, folder: Path) -> list[Hooks]:
-    output = task.settings.output
-    checkpoint = hooks.Checkpoint(
-        folder / "checkpoints",
-        resume=resume_from(task.settings),
-        every_seconds=30,
-        every_steps=output.checkpoint_every,
-        metadata=describe(task),
-    )
-    records: list[Hooks] = [checkpoint, hooks.JsonLines(folder / "metrics.jsonl"), hooks.Progress()]
-    if output.tensorboard:
-        records.append(hooks.TensorBoard(folder / "tensorboard"))
-    return records
+def _logs(task: Task, folder: Path) -> list[Hooks]:
+    logs: list[Hooks] = [hooks.JsonLines(folder / "metrics.jsonl"), hooks.Progress()]
+    if task.settings.output.tensorboard:
+        logs.append(hooks.TensorBoard(folder / "tensorboard"))
+    return logs

@@ -1,14 +1,20 @@
 """Word vectors from GloVe, word2vec-text and ``word<TAB>numbers`` files."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from optim_jax.text.examples import MAX_TEXT_CHARACTERS, InputError, log
+from optim_jax.errors import InputError, log
+from optim_jax.text.examples import MAX_TEXT_CHARACTERS
+from optim_jax.text.formats import refuse_other_formats
 from optim_jax.text.reading import undecodable
 from optim_jax.text.vocabulary import Vocabulary, normalize
+
+# Words may hold other kinds of space, such as the thin one in "10 000".
+_SPACES = re.compile("[ \t]+")
 
 
 def read_vectors(path: Path, vocabulary: Vocabulary, encoding: str) -> dict[int, np.ndarray]:
@@ -16,6 +22,7 @@ def read_vectors(path: Path, vocabulary: Vocabulary, encoding: str) -> dict[int,
 
     A word in the vocabulary's own lower-case spelling wins over other spellings of it.
     """
+    refuse_other_formats(path)
     lines = _lines(path, encoding)
     top = list(itertools.islice(lines, 2))
     if len(top) == 2 and _is_count_line(top[0][1], top[1][1]):
@@ -27,10 +34,10 @@ def read_vectors(path: Path, vocabulary: Vocabulary, encoding: str) -> dict[int,
     vectors: dict[int, np.ndarray] = {}
     exact: set[int] = set()
     for number, line in itertools.chain(top, lines):
-        word, *rest = line.split(maxsplit=1)
+        word, *rest = _SPACES.split(line, maxsplit=1)
         if (i := vocabulary.ids.get(normalize(word))) is None or i in exact:
             continue
-        fields = "".join(rest).split()
+        fields = _SPACES.split(rest[0]) if rest else []
         if len(fields) > size and not _is_number(fields[0]):
             continue  # a phrase that starts with this word
         try:
@@ -59,16 +66,14 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_CHARACTERS), ""), 1):
                 if len(line) == MAX_TEXT_CHARACTERS:
                     raise InputError(f"{path}, line {number}: over {len(line):,} characters")
-                line = line.removeprefix("\ufeff")
-                # Some files list a kind of space as a word. No text has that token.
-                if line.strip() and not (line[0].isspace() and line[0] not in " \t"):
+                if (line := line.removeprefix("\ufeff").strip(" \t\n")).strip():
                     yield number, line
     except UnicodeError:
         raise undecodable(path, encoding) from None
 
 
 def _is_count_line(first: str, second: str) -> bool:
-    fields = first.split()
+    fields = _SPACES.split(first)
     return (
         len(fields) == 2
         and all(map(str.isdecimal, fields))
@@ -78,7 +83,7 @@ def _is_count_line(first: str, second: str) -> bool:
 
 def _count_numbers(line: str) -> int:
     """How many numbers end the line. Its first field is the word, even if that is ``1990``."""
-    return len(list(itertools.takewhile(_is_number, reversed(line.split()[1:]))))
+    return len(list(itertools.takewhile(_is_number, reversed(_SPACES.split(line)[1:]))))
 
 
 def _is_number(field: str) -> bool:

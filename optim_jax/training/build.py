@@ -9,6 +9,8 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.distributed.workers import Workers
+from optim_jax.errors import OptionError
+from optim_jax.optimizers import evaluation
 from optim_jax.training.events import TracedHook
 from optim_jax.training.lazy import Select
 from optim_jax.training.metrics import Metric
@@ -36,6 +38,8 @@ def make_train_step(
     traced_hooks: Mapping[str, Sequence[TracedHook]] | None = None,
     donate: bool = True,
     workers: int | None = None,
+    full_precision: PyTree = (),
+    eval_params: Callable[[optax.OptState, optax.Params], optax.Params] = evaluation.eval_params,
 ) -> TrainStep:
     """Build a jitted step: gradient, then penalties, noise, clipping and the optimizer.
 
@@ -62,18 +66,24 @@ def make_train_step(
             ``torch.optim.SparseAdam`` does. It maps a table's path to ``select(batch)``, which
             returns the distinct row ids, padded with -1, and the batch with each id replaced by
             its place among them. The model then sees a table of those rows alone.
-        accumulate: Update once for this many batches, with the mean of their gradients.
-        compute_dtype: Run ``fn`` in this type, such as ``jnp.bfloat16``. The weights, the
-            criterion and the optimizer keep their precision.
-        nonfinite: A step whose loss or gradient is not finite changes no weight. ``"skip"`` counts
-            it and goes on. ``"raise"`` stops there, and raises ``NonFiniteError`` from the next
-            call, so that the host need not wait; ``step.check(state)`` covers the last one.
+        accumulate: Update once for this many batches, with the gradient that they would have as
+            one: each counts by its rows, or by the sum of its weights.
+        compute_dtype: Cast the floating-point weights and inputs of ``fn`` to this type, such as
+            ``jnp.bfloat16``. A loss function's input is the whole batch, targets included. The
+            stored weights, the optimizer, and a criterion with its targets keep their precision.
+        nonfinite: A step whose loss, gradient or update is not finite changes no weight. ``"skip"``
+            counts it and goes on. ``"raise"`` stops there, and raises ``NonFiniteError`` from the
+            next call, so that the host need not wait; ``step.check(state)`` covers the last one.
         traced_hooks: Lists of pure functions by event; see ``Engine.trace``.
         donate: Reuse the memory of the state passed in, which can then no longer be read.
         workers: Deal each batch out among this many workers, along its first axis, as
             :func:`over_workers` places them. With an optimizer such as :func:`downpour` each
             trains its own weights; with any other their gradients are averaged. The state and the
             metrics then have a leading axis with an entry for each worker.
+        full_precision: The parts of the input of ``fn`` that ``compute_dtype`` leaves alone, named
+            as in ``frozen``: ``["target"]`` in a dict, or ``(False, True)`` for a pair.
+        eval_params: A function of the optimizer's state and the trainable weights that gives the
+            weights to validate and save. The default is :func:`optim_jax.eval_params`.
 
     >>> import optim_jax as oj
     >>> step = make_train_step(lambda w, x: (w - x) ** 2, oj.sgd(0.25), clip_norm=4.0)
@@ -83,10 +93,12 @@ def make_train_step(
     """
     _checks.counting(accumulate=accumulate)
     if nonfinite not in ("raise", "skip"):
-        raise ValueError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
+        raise OptionError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
     if lazy and (accumulate > 1 or workers is not None):
-        raise ValueError("lazy updates go with neither accumulate nor workers, whose rows differ")
-    objective = Objective(fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype)
-    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen, lazy or {})
+        raise OptionError("lazy updates go with neither accumulate nor workers, whose rows differ")
+    objective = Objective(
+        fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision
+    )
+    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen, lazy or {}, eval_params)
     arguments = objective, pipeline, accumulate, nonfinite == "raise", donate
     return TrainStep(*arguments) if workers is None else WorkersStep(*arguments, Workers(workers))

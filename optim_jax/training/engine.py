@@ -1,6 +1,7 @@
 """The training and evaluation loop, with torchnet's ten hooks."""
 
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Protocol
@@ -167,6 +168,8 @@ class Engine:
                 run.epoch = epoch
                 self._train_epoch(run, feed, valid, steps_per_call)
             self.step.check(run.state)
+            if not run.stopped and (reason := self.step._shortfall(run.state)):
+                warnings.warn(f"the run ended with its weights untrained: {reason}", stacklevel=2)
             self._fire("end", run)
         return run
 

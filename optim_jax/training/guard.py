@@ -1,17 +1,28 @@
 """Finding out, on the device, what made a step non-finite, and saying so on the host."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax._trees import find, leaf_names
+from optim_jax._transformation import HIGHEST_RATE
+from optim_jax._trees import PyTree, find, leaf_names, squared, widen
+from optim_jax.distributed.exchange import ExchangeState
+from optim_jax.errors import DivergenceError
 from optim_jax.lbfgs.state import LBFGSState
 from optim_jax.lbfgs.status import LBFGSStatus
 from optim_jax.training.state import Fault, TrainState
+from optim_jax.transforms.clipping import Norm
+
+# A fault's culprit is a place in the list that `describe` builds. This is added to it if the fault
+# has halted the run, and was not merely skipped.
+_HALTED = 2**30
 
 
-class NonFiniteError(FloatingPointError):
-    """A step's loss or gradient was NaN or infinite.
+class NonFiniteError(DivergenceError):
+    """A step's loss, gradient or new weights were NaN or infinite.
 
     Attributes:
         step: That step, counted from 1.
@@ -28,36 +39,96 @@ def no_fault() -> Fault:
     return Fault(jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32))
 
 
-def diagnose(state: TrainState, grads: optax.Updates) -> Fault:
-    """Record the first non-finite weight, or else gradient, or else the loss. Keep an older fault.
+def has_halted(culprit: Any) -> Any:
+    """Whether the fault with this culprit stops the run."""
+    return culprit >= _HALTED
+
+
+def record(state: TrainState, failed: Any, culprit: Any, halts: bool) -> TrainState:
+    """Count the step as skipped if it ``failed``.
+
+    The first fault is kept, except that one which halts the run replaces one which did not.
+    """
+    is_first = ~has_halted(state.fault.culprit) if halts else state.fault.step == 0
+    fault = Fault(state.step + 1, jnp.asarray(culprit + _HALTED * halts, jnp.int32))
+    return state._replace(
+        skipped=state.skipped + failed,
+        fault=optax.tree.where(failed & is_first, fault, state.fault),
+    )
+
+
+def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax.Array:
+    """The culprit: the first non-finite weight, or else gradient, or else the loss or the rate.
 
     ``grads`` has the structure of the parameters, with None for the frozen ones.
     """
-    weights, shape = jax.tree.flatten(state.params)
-    suspects = [*weights, *shape.flatten_up_to(grads)]  # type: ignore[attr-defined]
+    weights, shape = jax.tree.flatten(params)
+    suspects = [*weights, *shape.flatten_up_to(grads), loss]  # type: ignore[attr-defined]
     finite = [x is None or jnp.isfinite(x).all() for x in suspects]
-    culprit = jnp.argmin(jnp.array([*finite, False])).astype(jnp.int32)
-    return optax.tree.where(state.fault.step > 0, state.fault, Fault(state.step + 1, culprit))
+    return jnp.argmin(jnp.array([*finite, False]))
 
 
-def after_closure(state: TrainState) -> tuple[TrainState, jax.Array | bool]:
-    """Count an L-BFGS update that met a non-finite loss on its way, which it does not step to."""
-    inner = find(state.opt_state, lambda node: isinstance(node, LBFGSState))
-    if not inner:
-        return state, True
-    failed = jnp.stack([part.status == LBFGSStatus.NON_FINITE for part in inner]).any()
-    first = failed & (state.fault.step == 0)
-    fault = optax.tree.where(first, Fault(state.step + 1, jnp.int32(-1)), state.fault)
-    return state._replace(skipped=state.skipped + failed, fault=fault), ~failed
+def next_rate(optimizer: optax.GradientTransformation, state: TrainState) -> jax.Array | None:
+    """The next update's rate, if that alone decides whether the weights can overflow."""
+    rate = getattr(optimizer, "next_rate", None)
+    narrow = (w.dtype == jnp.float16 or jnp.iscomplexobj(w) for w in jax.tree.leaves(state.params))
+    return None if rate is None or any(narrow) else rate(state.opt_state)
+
+
+def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:
+    """Whether a step may go on to its update. ``rate`` is from :func:`next_rate`."""
+    return jnp.isfinite(loss) & norm.is_finite & (rate is None or abs(rate) <= HIGHEST_RATE)
+
+
+def commit(state: TrainState, new: TrainState, halts: bool) -> TrainState:
+    """Return ``new``, or skip the step if its update has made a weight non-finite.
+
+    An L-BFGS update that met a non-finite loss on its way, which it does not step to, stands but
+    counts as skipped too.
+    """
+    spoilt = _spoilt(jax.tree.leaves(state.params), jax.tree.leaves(new.params))
+    failed, culprit = spoilt.any(), 2 * len(spoilt) + 2 + jnp.argmax(jnp.append(spoilt, True))
+    names = "params", "opt_state", "model_state"
+    kept = {x: _roll_back(failed, getattr(state, x), getattr(new, x)) for x in names}
+    for part in find(new.opt_state, lambda node: isinstance(node, LBFGSState)):
+        failed |= part.status == LBFGSStatus.NON_FINITE
+    return record(new._replace(**kept), failed, culprit, halts)
 
 
 def describe(params: optax.Params, step: int, culprit: int) -> str:
-    """The message for a fault that :func:`diagnose` recorded."""
+    """The message for a recorded fault."""
     names = [name or "the parameters" for name in leaf_names(params)]
-    suspects = [
-        *(f"the value of {name}" for name in names),
-        *(f"the gradient of {name}" for name in names),
-        "the loss",
-        "the loss where L-BFGS tried to go",
+    causes = [
+        *(f"the value of {name} is not finite" for name in names),
+        *(f"the gradient of {name} is not finite" for name in names),
+        "the loss is not finite",
+        f"the learning rate is not finite, or is over {HIGHEST_RATE:g}",
+        *(f"the value of {name} is not finite after the update" for name in names),
+        "the loss where L-BFGS tried to go is not finite",
     ]
-    return f"step {step}: {suspects[culprit]} is not finite"
+    return f"step {step}: {causes[culprit % _HALTED]}"
+
+
+def _spoilt(old: list[jax.Array], new: list[jax.Array]) -> jax.Array:
+    """For each array of weights, whether one is NaN or has become infinite."""
+
+    def look_closely() -> jax.Array:
+        pairs = zip(old, new, strict=True)
+        return jnp.array([a is not b and ~(jnp.isfinite(b) | (a == b)).all() for a, b in pairs])
+
+    # On a CPU this sum is by far the quickest way to see that all is well.
+    total = sum(
+        jnp.sum(squared(widen(b)).real) for a, b in zip(old, new, strict=True) if a is not b
+    )
+    return jax.lax.cond(jnp.isfinite(total), lambda: jnp.zeros(len(new), bool), look_closely)
+
+
+def _roll_back(failed: jax.Array, old: PyTree, new: PyTree) -> PyTree:
+    def node(old: Any, new: Any) -> Any:
+        if isinstance(old, ExchangeState):  # a worker must stay in step with the others
+            return dataclasses.replace(new, worker=_roll_back(failed, old.worker, new.worker))
+        if isinstance(old, LBFGSState) or old is new:  # it is too large to copy, and stays finite
+            return new
+        return jnp.where(failed, old, new)
+
+    return jax.tree.map(node, old, new, is_leaf=lambda x: isinstance(x, ExchangeState | LBFGSState))

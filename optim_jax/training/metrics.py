@@ -1,6 +1,9 @@
 """Metrics for a criterion's inputs: functions of a batch's ``(output, targets)``.
 
 A metric returns a value per example, which is averaged, or a :class:`Tally`, which is counted.
+
+A single score for each example is the logit of label 1 against label 0. An example with a NaN among
+its scores has no prediction, and counts as wrong.
 """
 
 from collections.abc import Callable
@@ -33,8 +36,8 @@ def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     >>> accuracy(jnp.array([[0.0, 1.0], [0.0, 1.0]]), jnp.array([1, 0])).tolist()
     [True, False]
     """
-    _check_labels(logits, labels)
-    return logits.argmax(-1) == labels
+    scores, labels, predicts = _prepared(logits, labels)
+    return predicts & (scores.argmax(-1) == labels)
 
 
 def accuracy_any(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -44,8 +47,8 @@ def accuracy_any(logits: jax.Array, labels: jax.Array) -> jax.Array:
     >>> accuracy_any(logits, jnp.array([[0, 2], [1, -1]])).tolist()
     [True, False]
     """
-    _check_labels(logits, labels[..., 0])
-    return (logits.argmax(-1, keepdims=True) == labels).any(-1)
+    scores, _, predicts = _prepared(logits, labels[..., 0])
+    return predicts & (scores.argmax(-1, keepdims=True) == labels).any(-1)
 
 
 def top_k_accuracy(k: int) -> Metric:
@@ -57,9 +60,9 @@ def top_k_accuracy(k: int) -> Metric:
     _checks.counting(k=k)
 
     def metric(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        _check_labels(logits, labels)
-        _, best = jax.lax.top_k(logits, min(k, logits.shape[-1]))
-        return (best == labels[..., None]).any(-1)
+        scores, labels, predicts = _prepared(logits, labels)
+        _, best = jax.lax.top_k(scores, min(k, scores.shape[-1]))
+        return predicts & (best == labels[..., None]).any(-1)
 
     return metric
 
@@ -70,13 +73,20 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Tally:
     >>> confusion_matrix(jnp.zeros((8, 3)), jnp.zeros(8, int)).shape
     (3, 3)
     """
-    _check_labels(logits, labels)
-    return Tally((labels, logits.argmax(-1)), (logits.shape[-1],) * 2)
+    scores, labels, predicts = _prepared(logits, labels)
+    cell = labels.astype(jnp.int32), jnp.where(predicts, scores.argmax(-1), -1)
+    return Tally(cell, (scores.shape[-1],) * 2)
 
 
-def _check_labels(logits: jax.Array, labels: jax.Array) -> None:
-    if jnp.shape(labels) != logits.shape[:-1]:
+def _prepared(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A score for each label, a label for each example, and whether its scores are numbers."""
+    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    if logits.shape[-1:] == (1,):
+        labels = labels[..., 0] if labels.shape == logits.shape else labels
+        logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
+    if labels.shape != logits.shape[:-1]:
         raise ValueError(
             f"scores of shape {logits.shape} need one label id each, in shape "
             f"{logits.shape[:-1]}; got labels of shape {jnp.shape(labels)}"
         )
+    return logits, labels, ~jnp.isnan(logits).any(-1)

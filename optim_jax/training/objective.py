@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax._trees import PyTree, widen
+from optim_jax._trees import PyTree, as_prefix, spread, widen
 from optim_jax.training.events import TRACED_EVENTS, Replace, Trace, TracedHook, check_event
 from optim_jax.training.metrics import Metric, Tally
 from optim_jax.training.totals import over_batch
@@ -36,6 +36,7 @@ class Objective:
         metrics: Mapping[str, Metric],
         hooks: Mapping[str, Sequence[TracedHook]],
         compute_dtype: jax.typing.DTypeLike | None,
+        full_precision: PyTree,
     ) -> None:
         for event in hooks:
             check_event(event, traced=True)
@@ -44,7 +45,7 @@ class Objective:
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype!r}")
         self.fn, self.criterion, self.metrics, self.hooks = fn, criterion, metrics, hooks
-        self.compute_dtype = compute_dtype
+        self.compute_dtype, self.full_precision = compute_dtype, full_precision
         self.keywords = _wanted_keywords(fn)
         self.replaces_gradients = False  # known once the step has been traced
 
@@ -96,7 +97,7 @@ class Objective:
         offered = {"key": key, "model_state": model_state, "training": trace.training}
         output = self.fn(
             self._narrow(trace.params),
-            self._narrow(inputs),
+            self._narrow(inputs, self.full_precision),
             **{name: offered[name] for name in self.keywords},
         )
         if "model_state" in self.keywords:
@@ -118,12 +119,12 @@ class Objective:
             _, targets, weights = _unpack(trace.batch)
             losses, reported = _loss_and_metrics(self.criterion(trace.output, targets))
             measured = {
-                name: over_batch(metric(trace.output, targets), weights)
+                name: over_batch(metric(trace.output, targets), weights, f"the metric {name!r}")
                 for name, metric in self.metrics.items()
             }
             metrics = _merge(_merge(metrics, reported), measured)
             counted = targets, trace.output
-        trace = dataclasses.replace(trace, loss=over_batch(losses, weights))
+        trace = dataclasses.replace(trace, loss=over_batch(losses, weights, "the criterion"))
         trace, metrics = self._fire("forward_criterion", trace, metrics)
         rows = next((len(x) for x in jax.tree.leaves(counted) if jnp.ndim(x)), 1)
         examples = jnp.float32(rows) if weights is None else weights.sum(dtype=jnp.float32)
@@ -147,10 +148,16 @@ class Objective:
             metrics = _merge(metrics, _reported(result or {}))
         return trace, metrics
 
-    def _narrow(self, tree: PyTree) -> PyTree:
-        if self.compute_dtype is None:
+    def _narrow(self, tree: PyTree, spared: PyTree = ()) -> PyTree:
+        if (dtype := self.compute_dtype) is None:
             return tree
-        return _map_floats(lambda x: jnp.asarray(x, self.compute_dtype), tree)
+        flags = spread("full_precision", as_prefix(spared), tree, False, "the batch has")
+
+        def cast(spare: bool, x: Any) -> jax.Array:
+            # A Python number keeps its precision only if it is given its dtype outright.
+            return _map_floats(lambda x: jnp.asarray(x, jnp.result_type(x) if spare else dtype), x)
+
+        return jax.tree.map(cast, flags, tree)
 
 
 def _wanted_keywords(fn: Callable[..., Any]) -> list[str]:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import PyTree, Scalar, find, spread
+from optim_jax._trees import PyTree, Scalar, as_prefix, spread
+from optim_jax.errors import OptionError
 from optim_jax.training.lazy import Select
 from optim_jax.transforms.clipping import Norm, clip
-from optim_jax.transforms.noise import GradientNoiseState, add_noise
+from optim_jax.transforms.noise import add_noise
 from optim_jax.transforms.penalties import add_l1, add_l2, penalty
 
 
@@ -26,6 +27,7 @@ class Pipeline:
     clip_norm: Scalar | None
     frozen: PyTree
     lazy: Mapping[str, Select]
+    eval_params: Callable[[optax.OptState, optax.Params], optax.Params]
 
     def __post_init__(self) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
@@ -41,14 +43,14 @@ class Pipeline:
 
     def bind(self, params: optax.Params) -> "Pipeline":
         """The same settings, spelled out for each leaf of ``params``."""
-        frozen = spread("frozen", _as_prefix(self.frozen), params, False)
+        frozen = spread("frozen", as_prefix(self.frozen), params, False)
         frozen = jax.tree.map(
             lambda fixed, w: bool(fixed) or not jnp.issubdtype(jnp.result_type(w), jnp.inexact),
             frozen,
             params,
         )
         if all(jax.tree.leaves(frozen)):
-            raise ValueError("nothing is left to train: every parameter is frozen or an integer")
+            raise OptionError("nothing is left to train: every parameter is frozen or an integer")
         bound = dataclasses.replace(self, frozen=frozen)
         l1, l2 = (bound.trainable(spread(n, getattr(self, n), params, 0)) for n in ("l1", "l2"))
         return dataclasses.replace(bound, l1=l1, l2=l2)
@@ -63,6 +65,10 @@ class Pipeline:
             lambda fixed, old, new: old if fixed else new, self.frozen, params, trainable
         )
 
+    def weights_to_evaluate(self, opt_state: optax.OptState, params: optax.Params) -> optax.Params:
+        bound = self.bind(params)
+        return bound.with_frozen(params, self.eval_params(opt_state, bound.trainable(params)))
+
     def penalty(self, params: optax.Params) -> jax.Array:
         return penalty(self.l1, self.l2, params)
 
@@ -74,39 +80,5 @@ class Pipeline:
             grads, _ = tx.update(grads, optax.EmptyState(), params)
         return add_noise(grads, key, self.noise, epoch)
 
-    def descend(
-        self,
-        grads: optax.Updates,
-        norm: Norm,
-        opt_state: optax.OptState,
-        params: optax.Params,
-        *,
-        value: jax.Array,
-        value_fn: Callable[[optax.Params], jax.Array],
-        epoch: jax.Array,
-    ) -> tuple[optax.Params, optax.OptState]:
-        """Clip, then take the optimizer's step."""
-        if self.clip_norm is not None:
-            grads = clip(grads, norm, self.clip_norm)
-        # Optax's line searches refuse arguments that they do not know.
-        anneals = find(opt_state, lambda node: isinstance(node, GradientNoiseState))
-        extra = {"epoch": epoch} if anneals else {}
-        updates, new_state = optax.with_extra_args_support(self.optimizer).update(
-            grads, opt_state, params, value=value, grad=grads, value_fn=value_fn, **extra
-        )
-        return optax.apply_updates(params, updates), new_state
-
-
-def _as_prefix(frozen: PyTree) -> PyTree:
-    """Turn paths such as ``["embed", "conv/bias"]`` into a pytree prefix of flags."""
-    paths = [frozen] if isinstance(frozen, str) else frozen
-    if not isinstance(paths, list | tuple | set) or not all(isinstance(p, str) for p in paths):
-        return frozen
-    prefix: dict[str, PyTree] = {}
-    for path in sorted(paths, key=len, reverse=True):  # a module outranks its own parts
-        *modules, last = path.split("/")
-        node = prefix
-        for module in modules:
-            node = node.setdefault(module, {})
-        node[last] = True
-    return prefix
+    def clipped(self, grads: optax.Updates, norm: Norm) -> optax.Updates:
+        return grads if self.clip_norm is None else clip(grads, norm, self.clip_norm)

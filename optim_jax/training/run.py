@@ -33,6 +33,7 @@ class Run:
             ``examples_per_second``. An evaluation has one dict at its end.
         best_params: The weights that ``KeepBest`` has kept.
         best_model_state: The model state that goes with them.
+        best_epoch: The epoch that they are from.
         stopped: The reason given to :meth:`stop`.
         cleanup: An ``ExitStack`` that closes when the run ends, even by an exception.
     """
@@ -54,6 +55,7 @@ class Run:
     seconds: float = 0.0
     restored: bool = False
     cleanup: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    best_epoch: int | None = None
 
     def stop(self, reason: str = "stopped by a hook") -> None:
         """Take no further step. The ``end`` hooks still run."""

@@ -6,17 +6,11 @@ import jax
 import optax
 
 from optim_jax._trees import PyTree
-
-
-class Accumulated(NamedTuple):
-    """The summed gradients of the batches since the last update."""
-
-    batches: jax.Array
-    grads: optax.Updates
+from optim_jax.training.accumulation import Accumulated
 
 
 class Fault(NamedTuple):
-    """The first non-finite step, or 0, and what was not finite (see ``guard.diagnose``)."""
+    """The first non-finite step, or 0, and what was not finite (see ``guard.describe``)."""
 
     step: jax.Array
     culprit: jax.Array
@@ -34,7 +28,7 @@ class TrainState(NamedTuple):
         step: Batches taken so far, skipped ones included.
         epoch: The current epoch, from 1. It anneals the noise.
         batch: Batches taken in this epoch.
-        skipped: Batches left out because their loss or gradient was not finite.
+        skipped: Batches left out because their loss, gradient or update was not finite.
         accumulated: Gradients that wait for an update, if the step accumulates.
         fault: The first non-finite step.
     """

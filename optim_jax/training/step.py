@@ -13,16 +13,17 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree
 from optim_jax.distributed.workers import gather
-from optim_jax.optimizers._common import zeros
-from optim_jax.optimizers.states import eval_params, last_rate
-from optim_jax.training import guard
+from optim_jax.errors import OptionError
+from optim_jax.optimizers.states import last_rate
+from optim_jax.training import foreign, guard
+from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.events import Trace
 from optim_jax.training.lazy import UsedRows
 from optim_jax.training.objective import Objective, Outcome
 from optim_jax.training.pipeline import Pipeline
-from optim_jax.training.state import Accumulated, TrainState
+from optim_jax.training.state import TrainState
 from optim_jax.training.totals import shares
-from optim_jax.transforms.clipping import Norm, global_norm
+from optim_jax.transforms.clipping import global_norm
 from optim_jax.transforms.noise import as_key, key_data
 
 
@@ -38,10 +39,11 @@ class TrainStep:
     ) -> None:
         self._objective, self._pipeline = objective, pipeline
         self._accumulate, self._stops, self._watches = accumulate, stops, stops
-        self._last_skipped: jax.Array | None = None
+        self._latest: tuple[Any, Any] = None, None
         self.jitted = jax.jit(self._step, donate_argnums=(0,) if donate else ())
         self._jitted_steps = jax.jit(self._steps, donate_argnums=(0,) if donate else ())
         self._begin = jax.jit(self._first_state)
+        self._variables = jax.jit(self._variables_to_evaluate)
         self._evaluate = jax.jit(self._evaluation)
 
     def init(
@@ -53,20 +55,26 @@ class TrainStep:
         return self._begin(params, model_state, key_data(seed))
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-        state, metrics = self.jitted(state, batch)
-        self._watch(state, metrics)
-        return state, metrics
+        return self._watched(self.jitted, state, batch)
 
-    def _watch(self, state: TrainState, metrics: dict[str, Any]) -> None:
-        if self._watches and not isinstance(state.step, jax.core.Tracer):
-            # Look at the step before this one, so that the device always has work queued.
-            earlier, self._last_skipped = self._last_skipped, metrics["skipped"]
-            if earlier is not None and np.asarray(earlier).any():
-                self.check(state)
+    def _watched(self, call: Callable[..., Any], state: TrainState, batch: PyTree) -> Any:
+        """Call the step, and raise if ``state`` had halted. So the device always has work."""
+        culprit, (latest, skipped) = state.fault.culprit, self._latest
+        if not self._watches or isinstance(culprit, jax.core.Tracer):
+            return call(state, batch)
+        # The call may donate the fault. For the state that we returned last, its metrics tell.
+        halted = skipped if culprit is latest else guard.has_halted(culprit)
+        result = new, metrics, *_ = call(state, batch)
+        if not isinstance(new.step, jax.core.Tracer):
+            self._latest = new.fault.culprit, metrics["skipped"]
+            if np.asarray(halted).any():
+                self.check(new)
+        return result
 
     def check(self, state: TrainState) -> None:
         """Raise ``NonFiniteError`` if a step has stopped the run. Waits for the device."""
         steps, culprits = (np.ravel(x) for x in gather(state.fault))
+        steps = np.where(guard.has_halted(culprits), steps, 0)
         if self._stops and steps.any():
             worker = int(np.where(steps > 0, steps, np.inf).argmin())
             step = int(steps[worker])
@@ -90,12 +98,10 @@ class TrainStep:
     # What the engine asks of a state. A worker axis changes the answers.
 
     def _several(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
-        state, metrics, sums = self._jitted_steps(state, batches)
-        self._watch(state, metrics)
-        return state, metrics, sums
+        return self._watched(self._jitted_steps, state, batches)
 
     def _eval_variables(self, state: TrainState) -> tuple[optax.Params, PyTree]:
-        return _eval_variables(state.opt_state, state.params, state.model_state)
+        return self._variables(state)
 
     def _position(self, state: TrainState) -> tuple[int, int, int]:
         return int(state.epoch), int(state.step), int(state.batch)
@@ -105,6 +111,15 @@ class TrainStep:
 
     def _restore(self, state: TrainState) -> TrainState:
         return state
+
+    def _shortfall(self, state: TrainState) -> str | None:
+        """Why the steps so far have not changed the weights to evaluate, if they have not."""
+        steps, skipped = (int(np.min(x)) for x in gather((state.step, state.skipped)))
+        if steps == skipped:
+            return "every step was skipped as not finite"
+        if steps - skipped < self._accumulate:
+            return f"accumulate={self._accumulate}, but it had only {steps - skipped} batch(es)"
+        return None
 
     def _traffic(self, state: TrainState) -> dict[str, int]:
         return {}
@@ -117,14 +132,14 @@ class TrainStep:
         zero = jnp.zeros([], jnp.int32)
         state = TrainState(
             params=params,
-            opt_state=self._pipeline.optimizer.init(trainable),
+            opt_state=foreign.init(self._pipeline.optimizer, trainable),
             model_state=model_state,
             key=key,
             step=zero,
             epoch=zero + 1,
             batch=zero,
             skipped=zero,
-            accumulated=Accumulated(zero, zeros(trainable)) if self._accumulate > 1 else None,
+            accumulated=Accumulated.empty(trainable) if self._accumulate > 1 else None,
             fault=guard.no_fault(),
         )
         return _strong(state)
@@ -147,84 +162,98 @@ class TrainStep:
         model_key, noise_key = self._keys(state)
 
         trace = Trace(True, state.epoch, state.step + 1, state.params, rows.batch)
-        outcome, batch_grads = self._combine(
-            state,
-            *self._objective.differentiate(
-                trace, state.model_state, model_key, params, with_frozen
-            ),
-        )
-        penalty = pipeline.penalty(params).astype(outcome.loss.dtype)
 
-        def value_fn(params: optax.Params) -> jax.Array:
-            self._require_exact_gradients()
+        def gradient(params: optax.Params) -> tuple[Outcome, optax.Updates, jax.Array]:
+            found = self._objective.differentiate(
+                trace, state.model_state, model_key, params, with_frozen
+            )
+            return self._combine(state, *found)
+
+        def perturb(grads: optax.Updates, params: optax.Params) -> optax.Updates:
+            return rows.without_spares(pipeline.perturb(grads, params, noise_key, state.epoch))
+
+        def obj_fn(params: optax.Params) -> jax.Array:
+            self._require_one_worker()
             at = dataclasses.replace(trace, params=with_frozen(params))
             loss = self._objective.evaluate(at, state.model_state, model_key).loss
             return loss + pipeline.penalty(params).astype(loss.dtype)
 
-        grads = batch_grads
+        def value_fn(params: optax.Params) -> jax.Array:
+            self._require_exact_gradients()
+            return obj_fn(params)
+
+        def grad_fn(params: optax.Params, ascent: int) -> optax.Updates:
+            if self._accumulate > 1:
+                raise OptionError(
+                    "SAM in opaque mode takes the batch's gradient again, so it cannot be used "
+                    "with gradient accumulation"
+                )
+            grads = perturb(gradient(params)[1], params)
+            return pipeline.clipped(grads, global_norm(grads))
+
+        outcome, batch_grads, examples = gradient(params)
+        penalty = pipeline.penalty(params).astype(outcome.loss.dtype)
+        grads, loss = batch_grads, outcome.loss
         if (waiting := state.accumulated) is not None:
-            mean = optax.tree.scale(
-                1 / (waiting.batches + 1.0), optax.tree.add(waiting.grads, grads)
-            )
-            grads = optax.tree.cast_like(mean, grads)
-        grads = rows.without_spares(pipeline.perturb(grads, params, noise_key, state.epoch))
-        norm = global_norm(grads)
+            whole = waiting.add(grads, loss, examples)
+            grads, loss = optax.tree.cast_like(whole.mean(), grads), whole.loss.astype(loss.dtype)
+        grads = perturb(grads, params)
+        norm, rate = global_norm(grads), guard.next_rate(pipeline.optimizer, state)
 
         def take(usable: bool | jax.Array) -> TrainState:
             model_state = _either(usable, outcome.model_state, state.model_state)
 
             def update() -> TrainState:
-                new_params, opt_state = pipeline.descend(
-                    _or_zeros(usable, grads),
-                    norm._replace(scaled=_or_zeros(usable, norm.scaled)),
+                size = norm._replace(scaled=_or_zeros(usable, norm.scaled))
+                updates, opt_state = foreign.update(
+                    pipeline.optimizer,
+                    pipeline.clipped(_or_zeros(usable, grads), size),
                     state.opt_state,
                     params,
-                    value=outcome.loss + penalty,
-                    value_fn=value_fn,
-                    epoch=state.epoch,
+                    loss + penalty,
+                    foreign.Closures(value_fn, obj_fn, grad_fn),
+                    state.epoch,
                 )
-                return state._replace(
-                    params=with_frozen(new_params),
+                new = state._replace(
+                    params=with_frozen(optax.apply_updates(params, updates)),
                     opt_state=jax.tree.map(_cast_like, opt_state, state.opt_state),
                     model_state=model_state,
                     accumulated=optax.tree.zeros_like(waiting),
                 )
+                return guard.commit(state, new, self._stops) if rate is None else new
 
             if waiting is None:
                 return update()
-            total = optax.tree.add(waiting.grads, _or_zeros(usable, batch_grads))
-            pending = Accumulated(waiting.batches + 1, total)
+            pending = waiting.add(*_or_zeros(usable, (batch_grads, outcome.loss, examples)))
             return jax.lax.cond(
                 self._agreed(pending.batches >= self._accumulate),
                 update,
                 lambda: state._replace(model_state=model_state, accumulated=pending),
             )
 
-        new, usable = self._guarded(state, outcome, grads, norm, take)
+        diagnose = partial(guard.diagnose, state.params, grads, outcome.loss)
+        new = self._guarded(state, guard.is_usable(outcome.loss, norm, rate), diagnose, take)
         metrics = {"loss": outcome.loss, "penalty": penalty, "grad_norm": norm.value}
-        if (rate := last_rate(new.opt_state)) is not None:
-            metrics["learning_rate"] = rate
-        metrics |= {"skipped": jnp.logical_not(usable), **outcome.metrics}
+        if (used := last_rate(new.opt_state)) is not None:
+            metrics["learning_rate"] = used
+        metrics |= {"skipped": new.skipped > state.skipped, **outcome.metrics}
         return new._replace(step=state.step + 1, batch=state.batch + 1), metrics
 
     def _guarded(
         self,
         state: TrainState,
-        outcome: Outcome,
-        grads: optax.Updates,
-        norm: Norm,
+        usable: jax.Array,
+        diagnose: Callable[[], jax.Array],
         take: Callable[[bool | jax.Array], TrainState],
-    ) -> tuple[TrainState, jax.Array]:
-        """Take the step if it is finite, and say whether it was."""
-        usable = jnp.isfinite(outcome.loss) & norm.is_finite
+    ) -> TrainState:
+        """Take the step if it is finite, or else count it as skipped."""
         if self._stops:
-            usable &= state.fault.step == 0
+            usable &= ~guard.has_halted(state.fault.culprit)
 
-        def skip() -> tuple[TrainState, bool]:
-            fault = guard.diagnose(state, grads)
-            return state._replace(skipped=state.skipped + 1, fault=fault), False
+        def skip() -> TrainState:
+            return guard.record(state, True, diagnose(), self._stops)
 
-        return jax.lax.cond(self._agreed(usable), lambda: guard.after_closure(take(True)), skip)
+        return jax.lax.cond(self._agreed(usable), lambda: take(True), skip)
 
     def _keys(self, state: TrainState) -> tuple[jax.Array, jax.Array]:
         """This step's keys for the model and for the noise."""
@@ -234,8 +263,16 @@ class TrainStep:
 
     def _combine(
         self, state: TrainState, outcome: Outcome, grads: optax.Updates
-    ) -> tuple[Outcome, optax.Updates]:
-        return outcome, grads
+    ) -> tuple[Outcome, optax.Updates, jax.Array]:
+        """The outcome, the gradient, and the weight of the examples that it is of."""
+        return outcome, grads, outcome.metrics["examples"]
+
+    def _variables_to_evaluate(self, state: TrainState) -> tuple[optax.Params, PyTree]:
+        weights = self._pipeline.weights_to_evaluate(state.opt_state, state.params)
+        return _strong((weights, state.model_state))
+
+    def _require_one_worker(self) -> None:
+        pass
 
     def _agreed(self, flag: jax.Array) -> jax.Array:
         return flag
@@ -256,17 +293,10 @@ class TrainStep:
             "a hook that replaces gradients": self._objective.replaces_gradients,
         }
         if found := [name for name, present in obstacles.items() if present]:
-            raise ValueError(
+            raise OptionError(
                 f"{' and '.join(found)} cannot be used with L-BFGS or a line search: they evaluate "
                 "the loss again, and need the gradient to be that loss's own"
             )
-
-
-@jax.jit
-def _eval_variables(
-    opt_state: optax.OptState, params: optax.Params, model_state: PyTree
-) -> tuple[optax.Params, PyTree]:
-    return _strong((eval_params(opt_state, params), model_state))
 
 
 def _either(flag: bool | jax.Array, new: PyTree, old: PyTree) -> PyTree:

@@ -4,27 +4,27 @@ Orbax makes each save atomic, but restores a flipped bit in silence; hence the c
 """
 
 import contextlib
-import errno
 import hashlib
 import json
-import logging
 import os
-import re
+import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_jax._paths import local_path
 from optim_jax._trees import PyTree, leaf_names
+from optim_jax.errors import CheckpointError
+from optim_jax.training import orbax_io
 
-FORMAT = 2
+FORMAT = 3
 
 
-class CheckpointError(OSError):
-    """A checkpoint could not be written or read, or does not fit. The message says why."""
+class DamagedError(CheckpointError):
+    """A snapshot cannot be read, or is not what was written."""
 
 
 class Snapshot(NamedTuple):
@@ -32,6 +32,11 @@ class Snapshot(NamedTuple):
 
     arrays: dict[str, np.ndarray]
     data: dict[str, Any]
+
+    def part(self, source: str, name: str) -> dict[str, np.ndarray]:
+        """The arrays at or below the path ``source``, with ``name`` in the place of that path."""
+        below = (path for path in self.arrays if f"{path}/".startswith(f"{source}/"))
+        return {name + path.removeprefix(source): self.arrays[path] for path in below}
 
     def fill(self, name: str, target: PyTree) -> PyTree:
         """The tree saved as ``name``, which must have ``target``'s paths, shapes and dtypes."""
@@ -62,113 +67,112 @@ class Store:
     """A folder of snapshots, numbered in the order of saving. The last ``keep`` are kept."""
 
     def __init__(self, directory: str | os.PathLike[str], keep: int = 1) -> None:
-        self.directory, self._keep = Path(directory).expanduser().resolve(), keep
+        self.directory, self._keep = local_path(directory).resolve(), keep
 
     def numbers(self) -> list[int]:
         names = (path.name for path in self.directory.glob("*") if path.is_dir())
         return sorted(int(name) for name in names if name.isascii() and name.isdigit())
 
     def save(self, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
-        """Write a new snapshot, and return once it is complete."""
-        import orbax.checkpoint as ocp
-
+        """Write a new snapshot and read it back. Only then are the oldest ones removed."""
         leaves = [np.asarray(_without_key_type(x)) for x in jax.tree.leaves(trees)]
         listing = [
             [path, str(x.dtype), x.shape] for path, x in zip(leaf_names(trees), leaves, strict=True)
         ]
         header = json.loads(json.dumps({"format": FORMAT, "arrays": listing, "data": data}))
         header["checksum"] = _checksum(header, leaves)
-        # Numbered, because a path may hold any character. Orbax refuses empty arrays.
-        arrays = {str(i): x for i, x in enumerate(leaves) if x.size}
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(arrays), header=ocp.args.JsonSave(header)
-        )
+        number = max(self.numbers(), default=0) + 1
         try:
-            with self._manager(writes=True) as manager:
-                saved = manager.save(max(self.numbers(), default=0) + 1, args=items, force=True)
-                manager.wait_until_finished()
+            orbax_io.write(self.directory, number, header, leaves)
+            self.read(number)
         except Exception as error:  # Orbax and TensorStore raise many types
+            shutil.rmtree(self.directory / str(number), ignore_errors=True)
+            stage = "what was written cannot be read: " * isinstance(error, DamagedError)
             raise CheckpointError(
-                f"could not save to {self.directory}: {_cause(error)}. Earlier saves are intact"
+                f"could not save to {self.directory}: {stage}{orbax_io.cause(error)}. Earlier "
+                "saves are intact"
             ) from error
-        if not saved:
-            raise CheckpointError(f"could not save to {self.directory}: Orbax declined")
+        for old in self.numbers()[: -self._keep]:
+            shutil.rmtree(self.directory / str(old), ignore_errors=True)
 
     def load(self, number: int | None = None) -> Snapshot:
-        """Read and verify a snapshot, by default the last. An error names the latest sound one."""
+        """As :meth:`read`, for a run to go on from. An error says how it still can."""
+        try:
+            return self.read(number)
+        except DamagedError as error:
+            earlier = [n for n in self.numbers() if n < (number or self.numbers()[-1])]
+            way_out = "No earlier one is sound, so start a new run"
+            if sound := self.last_sound(earlier):
+                way_out = (
+                    f"Checkpoint {sound[0]} is sound: go on from it with resume={sound[0]}, or "
+                    f"--from-checkpoint {sound[0]} on the command line"
+                )
+            raise DamagedError(f"{error}. {way_out}") from error
+
+    def last_sound(self, numbers: list[int]) -> tuple[int, Snapshot] | None:
+        """The last of these snapshots that can be read, with its number."""
+        for number in reversed(numbers):
+            with contextlib.suppress(DamagedError):
+                return number, self.read(number)
+        return None
+
+    def read(self, number: int | None = None) -> Snapshot:
+        """Read and verify a snapshot, by default the last, and bring it to the current format."""
         numbers = self.numbers()
         if not numbers or (number is not None and number not in numbers):
             wanted = "no checkpoint" if number is None else f"no checkpoint {number}"
             raise CheckpointError(f"{self.directory} has {wanted}; it holds {numbers or 'none'}")
-        number = numbers[-1] if number is None else number
+        chosen = numbers[-1] if number is None else number
         try:
-            return self._read(number)
-        except _Damaged as error:
-            message = f"{self.directory / str(number)} is damaged ({error})"
-        for earlier in reversed(numbers[: numbers.index(number)]):
-            with contextlib.suppress(_Damaged):
-                self._read(earlier)
-                raise CheckpointError(
-                    f"{message}. Checkpoint {earlier} is sound: go on from it with "
-                    f"resume={earlier}, or --from-checkpoint {earlier} on the command line"
-                )
-        raise CheckpointError(message)
-
-    def _read(self, number: int) -> Snapshot:
-        import orbax.checkpoint as ocp
-
-        try:
-            with self._manager(writes=False) as manager:
-                items = ocp.args.Composite(header=ocp.args.JsonRestore())
-                header = dict(manager.restore(number, args=items)["header"])
-                if header["format"] > FORMAT:
-                    raise CheckpointError(
-                        f"{self.directory} has format {header['format']}, and this release reads "
-                        f"up to {FORMAT}: upgrade optim-jax"
-                    )
-                leaves = [np.empty(shape, jnp.dtype(kind)) for _, kind, shape in header["arrays"]]
-                target = {str(i): x for i, x in enumerate(leaves) if x.size}
-                items = ocp.args.Composite(arrays=ocp.args.StandardRestore(target))
-                for i, array in manager.restore(number, args=items)["arrays"].items():
-                    leaves[int(i)] = np.asarray(array)
-                checksum = header.pop("checksum")
-        except CheckpointError:
+            return self._verified(chosen)
+        except DamagedError:
+            if number is None and chosen not in self.numbers():  # a run has just saved a newer one
+                return self.read()
             raise
-        except Exception as error:  # Orbax and TensorStore raise many types
-            raise _Damaged(_cause(error)) from error
-        if checksum != _checksum(header, leaves):
-            raise _Damaged("its checksum does not match")
-        paths = (path for path, _, _ in header["arrays"])
-        return Snapshot(dict(zip(paths, leaves, strict=True)), header["data"])
+
+    def peek(self) -> dict[str, Any]:
+        """The last snapshot's data, quickly and unverified. It is empty if none can be read."""
+        with contextlib.suppress(DamagedError):
+            for number in self.numbers()[-1:]:
+                with self._reading(number):
+                    return dict(orbax_io.read_header(self.directory, number)["data"])
+        return {}
+
+    def _verified(self, number: int) -> Snapshot:
+        with self._reading(number):
+            header = orbax_io.read_header(self.directory, number)
+            if header["format"] > FORMAT:
+                raise CheckpointError(
+                    f"{self.directory} has format {header['format']}, and this release reads "
+                    f"up to {FORMAT}: upgrade optim-jax"
+                )
+            like = [np.empty(shape, jnp.dtype(kind)) for _, kind, shape in header["arrays"]]
+            leaves = orbax_io.read_arrays(self.directory, number, like)
+            if header.pop("checksum") != _checksum(header, leaves):
+                raise ValueError("its checksum does not match")
+        arrays = dict(zip((path for path, _, _ in header["arrays"]), leaves, strict=True))
+        return Snapshot(arrays if header["format"] >= 3 else _to_format_3(arrays), header["data"])
 
     @contextlib.contextmanager
-    def _manager(self, *, writes: bool) -> Iterator[Any]:
-        import orbax.checkpoint as ocp
-
-        me = jax.process_index()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=self._keep if writes else None,
-            read_only=not writes,
-            save_interval_steps=int(writes),
-            create=False,
-            cleanup_tmp_directories=writes,
-            enable_async_checkpointing=False,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(me, {me}),
-        )
-        if writes:
-            self.directory.mkdir(parents=True, exist_ok=True)
-        # Orbax logs each failure at length before it raises, and we report it ourselves.
-        log = logging.getLogger("absl")
-        was, log.disabled = log.disabled, True
+    def _reading(self, number: int) -> Iterator[None]:
         try:
-            with ocp.CheckpointManager(self.directory, options=options) as manager:
-                yield manager
-        finally:
-            log.disabled = was
+            yield
+        except (CheckpointError, MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types
+            path = self.directory / str(number)
+            raise DamagedError(f"{path} is damaged ({orbax_io.cause(error)})") from error
 
 
-class _Damaged(Exception):
-    pass
+def _to_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Add what accumulation now keeps. The weight -1 counts each batch as the next one."""
+    added = {}
+    for path, batches in arrays.items():
+        owner, _, rest = path.partition("/")
+        if rest == "accumulated/batches" and f"{owner}/fault/step" in arrays:
+            added[f"{owner}/accumulated/examples"] = np.where(batches, -1, 0).astype("f4")
+            added[f"{owner}/accumulated/loss"] = np.zeros(batches.shape, jnp.result_type(float))
+    return arrays | added
 
 
 def _is_key(x: Any) -> bool:
@@ -184,15 +188,3 @@ def _checksum(header: dict[str, Any], leaves: list[np.ndarray]) -> str:
     for leaf in leaves:
         digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def _cause(error: BaseException) -> str:
-    """The first cause of ``error`` in one short line, without TensorStore's bracketed details."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = str(error).strip().split("\n")[0]
-    if code := re.search(r"os_error_code='(\w+)'", text):
-        return os.strerror(
-            int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
-        )
-    return text.split(" [source locations")[0][:200] or type(error).__name__

@@ -20,15 +20,23 @@ class Counts(NamedTuple):
     table: jax.Array
 
 
-def over_batch(value: Any, weights: jax.Array | None) -> jax.Array | Counts:
-    """The weighted mean of per-example values, or a tally's counts. Weight 0 hides any value."""
+def over_batch(value: Any, weights: jax.Array | None, source: str = "") -> jax.Array | Counts:
+    """The weighted mean of per-example values, or a tally's counts. Weight 0 hides any value.
+
+    ``source`` names the function that gave ``value``, for errors.
+    """
     if isinstance(value, Tally):
         amounts = 1.0 if weights is None else _aligned(weights, value.cell[0])
         cells = jnp.zeros(value.shape, jnp.float32).at[value.cell]
         return Counts(cells.add(amounts, mode="drop", wrap_negative_indices=False))
     value = widen(value)
-    if weights is None or value.ndim == 0:
+    if weights is None:
         return value.mean()
+    if value.ndim == 0 and weights.ndim:
+        raise ValueError(
+            f"the batch has weights, but {source} returns one number, to which they cannot be "
+            "applied: return a value for each example"
+        )
     weights = _aligned(weights, value).astype(value.dtype)
     total = weights.sum()
     return jnp.sum(jnp.where(weights != 0, value, 0) * weights) / jnp.where(total == 0, 1, total)

@@ -12,13 +12,12 @@ from optim_jax._trees import PyTree, find, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.exchange import ExchangeState
 from optim_jax.distributed.workers import Workers, gather, local
-from optim_jax.optimizers.states import eval_params
+from optim_jax.errors import OptionError
 from optim_jax.training import guard
 from optim_jax.training.objective import Objective, Outcome
 from optim_jax.training.pipeline import Pipeline
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
-from optim_jax.transforms.clipping import Norm
 from optim_jax.transforms.noise import share_noise
 
 
@@ -65,17 +64,18 @@ class WorkersStep(TrainStep):
 
     def _combine(
         self, state: TrainState, outcome: Outcome, grads: optax.Updates
-    ) -> tuple[Outcome, optax.Updates]:
-        if _exchanges(state):
-            return outcome, grads
+    ) -> tuple[Outcome, optax.Updates, jax.Array]:
         examples = outcome.metrics["examples"]
-        share = examples / jnp.maximum(jax.lax.psum(examples, self._axis), 1e-30)
+        if _exchanges(state):
+            return outcome, grads, examples
+        total = jax.lax.psum(examples, self._axis)
+        share = examples / jnp.where(total == 0, 1, total)
 
         def mean(x: jax.Array) -> jax.Array:
             weighted = jnp.where(share == 0, 0, widen(x) * share.astype(widen(x).dtype))
             return jax.lax.psum(weighted, self._axis).astype(x.dtype)
 
-        return outcome._replace(loss=mean(outcome.loss)), jax.tree.map(mean, grads)
+        return outcome._replace(loss=mean(outcome.loss)), jax.tree.map(mean, grads), total
 
     def _agreed(self, flag: jax.Array) -> jax.Array:
         return axis.agreed(flag, self._axis)
@@ -83,21 +83,21 @@ class WorkersStep(TrainStep):
     def _guarded(
         self,
         state: TrainState,
-        outcome: Outcome,
-        grads: optax.Updates,
-        norm: Norm,
+        usable: jax.Array,
+        diagnose: Callable[[], jax.Array],
         take: Callable[[bool | jax.Array], TrainState],
-    ) -> tuple[TrainState, jax.Array]:
+    ) -> TrainState:
         if not _exchanges(state):
-            return super()._guarded(state, outcome, grads, norm, take)
+            return super()._guarded(state, usable, diagnose, take)
         # A worker that skipped would miss its sync, so it steps with a gradient of zero.
-        usable = jnp.isfinite(outcome.loss) & norm.is_finite
-        fault = jax.lax.cond(
+        culprit = jax.lax.cond(
             self._agreed(~usable),
-            lambda: optax.tree.where(usable, state.fault, guard.diagnose(state, grads)),
-            lambda: state.fault,
+            lambda: diagnose().astype(jnp.int32),
+            lambda: jnp.int32(0),
         )
-        return take(usable)._replace(skipped=state.skipped + ~usable, fault=fault), usable
+        new, failed = take(usable), guard.record(state, True, culprit, self._stops)
+        counts = optax.tree.where(usable, (new.skipped, new.fault), (failed.skipped, failed.fault))
+        return new._replace(skipped=counts[0], fault=counts[1])
 
     def _worker_variables(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         def mean(x: jax.Array) -> jax.Array:
@@ -105,7 +105,8 @@ class WorkersStep(TrainStep):
                 return jax.lax.pmean(x, self._axis)
             return x
 
-        return eval_params(state.opt_state, state.params), jax.tree.map(mean, state.model_state)
+        weights, model_state = self._variables_to_evaluate(state)
+        return weights, jax.tree.map(mean, model_state)
 
     def _eval_variables(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         return local(self._variables(state))
@@ -138,8 +139,13 @@ class WorkersStep(TrainStep):
             total += 2 * (workers - 1) * size * int(local(part.syncs))
         return {"bytes_exchanged": total}
 
-    def _require_exact_gradients(self) -> None:
-        raise ValueError("L-BFGS and line searches run on one worker: leave out workers")
+    def _require_one_worker(self) -> None:
+        raise OptionError("L-BFGS, line searches and Sophia run on one worker: leave out workers")
+
+    def _shortfall(self, state: TrainState) -> str | None:
+        unsynced = any(not local(part.syncs) for part in _exchanges(state))
+        late = "it was shorter than the period, so the workers never exchanged"
+        return super()._shortfall(state) or (late if unsynced else None)
 
 
 def _exchanges(state: TrainState) -> list[ExchangeState]:

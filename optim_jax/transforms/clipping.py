@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, widen
 
 
@@ -37,6 +38,8 @@ def global_norm(tree: PyTree) -> Norm:
         if unit is not None:
             # The unit may lie outside a narrower leaf's range.
             parts = [jnp.abs(x).astype(info.dtype) * unit for x in leaves]
+            # For a constant leaf XLA would square the unit first, and zero times that is NaN.
+            parts = jax.lax.optimization_barrier(parts)
         sums = (jnp.sum(squared(x).real).astype(info.dtype) for x in parts)
         return sum(sums, jnp.zeros([], info.dtype))
 
@@ -81,4 +84,4 @@ def clip_by_global_norm(max_norm: Scalar) -> optax.GradientTransformation:
     ) -> tuple[optax.Updates, optax.EmptyState]:
         return clip(grads, global_norm(grads), max_norm), state
 
-    return optax.GradientTransformation(optax.init_empty_state, update)
+    return as_transformation(optax.init_empty_state, update)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import as_transformation
 from optim_jax._trees import PyTree, spread, squared, widen
 
 
@@ -83,4 +84,4 @@ def _add_penalty(
             raise ValueError(f"add_{name} needs the parameters: call update(grads, state, params)")
         return jax.tree.map(leaf, grads, params, spread(name, prefix, params, 0)), state
 
-    return optax.GradientTransformation(init, update)
+    return as_transformation(init, update)

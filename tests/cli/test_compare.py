@@ -1,10 +1,13 @@
 import json
+import signal
+from pathlib import Path
 
 import pytest
 
 from optim_jax import text
 from optim_jax.text import optimizer
 from optim_jax.text.settings import Settings
+from tests.commands import at_batch
 
 
 @pytest.fixture
@@ -40,6 +43,24 @@ def test_from_python_with_multiples_of_the_default_rate_and_the_best_preset(data
     found = text.compare("Adam", rate_factors=[1, 2], seeds=1, train=data, **sizes)
     assert sorted(row.learning_rate for row in found.rows) == [0.004, 0.008]
     assert found.rows[0].trials[0].history[0]["valid_examples"] == 12
+
+
+@pytest.mark.slow
+def test_an_interrupted_comparison_keeps_its_finished_runs(cli, command, tmp_path):
+    options = "--optimizers adam sgd --seeds 1 --epochs 2 --out".split()
+    with at_batch(14 + 28 + 5, lambda batch: signal.raise_signal(signal.SIGINT)):
+        status, out, err = cli(*command, *options, tmp_path)
+    assert (status, "unfinished" in err, "adam" in out) == (130, True, True)
+    saved = json.loads((tmp_path / "comparison.json").read_text())
+    assert (saved["finished"], [row["optimizer"] for row in saved["rows"]]) == (False, ["adam"])
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="even root cannot write in /proc")
+@pytest.mark.parametrize("options", [["--out", "/proc"], []])
+def test_a_folder_that_cannot_be_written_is_refused_first(cli, command, monkeypatch, options):
+    monkeypatch.chdir("/proc")
+    status, out, err = cli(*command, "--seeds", 1, "--epochs", 1, *options)
+    assert (status, out, len(err.splitlines())) == (1, "", 1)
 
 
 def test_an_option_goes_to_the_optimizers_that_have_it():

@@ -28,13 +28,18 @@ def wait_until(condition, process):
 
 
 @pytest.mark.slow
-def test_sigterm_saves_and_says_how_to_go_on(tiny, tmp_path):
-    with launch([*tiny, "--epochs", 10_000, "--out", tmp_path], stdout=subprocess.PIPE) as process:
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE])
+def test_a_signal_or_a_closed_pipe_saves_and_says_how_to_go_on(tiny, tmp_path, number):
+    options = {
+        "stdout": subprocess.PIPE,
+        "preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    }
+    with launch([*tiny, "--epochs", 10_000, "--out", tmp_path], **options) as process:
         process.stdout.readline()
-        process.terminate()
-        _, err = process.communicate()
-    assert process.returncode == 128 + signal.SIGTERM
-    assert f"--out {tmp_path} --resume" in err
+        process.stdout.close() if number == signal.SIGPIPE else process.send_signal(number)
+        err = process.stderr.read()
+    assert process.returncode == 128 + number
+    assert err.endswith(f"--out {tmp_path} --resume\n")
     assert Store(tmp_path / "checkpoints").load().data["step"] >= 14
 
 

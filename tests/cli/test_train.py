@@ -13,11 +13,8 @@ from optim_jax.text.recipe import build_engine
 from optim_jax.text.settings import PRESETS, preset
 from optim_jax.text.task import Task
 from optim_jax.training.hooks.checkpoint import locked
+from tests.commands import contents
 from tests.helpers import assert_close
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_run_learns_reports_and_fills_its_folder(trained):
@@ -46,7 +43,6 @@ def test_a_finished_run_is_protected_and_can_be_extended(cli, tiny, trained, dat
     before = contents(folder)
     for arguments, message in [
         (tiny, "add --resume or --overwrite"),
-        ([*tiny, "--overwrite", "--b1", 2], "b1 must be"),
         ([*tiny, "--overwrite", "--valid", tmp_path / "no.csv"], "no.csv: No such file"),
         (["train", "--resume", "--batch-size", 4], "--batch-size is 4, but the run"),
         (["train", "--resume", "--epochs", 2], "has reached epoch 8"),
@@ -54,6 +50,7 @@ def test_a_finished_run_is_protected_and_can_be_extended(cli, tiny, trained, dat
     ]:
         status, _, err = cli(*arguments, "--out", folder)
         assert (status, message in err) == (1, True), err
+    assert cli(*tiny, "--overwrite", "--b1", 2, "--out", folder).status == 2
     with locked(folder):
         assert "another run is using" in cli("train", "--out", folder, "--resume").err
     assert contents(folder) == before
@@ -194,4 +191,4 @@ def test_a_diverging_run_names_the_step(cli, tiny, tmp_path):
     options = "--preset original --optimizer sgd --learning-rate 1e30"
     status, _, err = cli(*tiny, *options.split(), "--out", tmp_path)
     assert status == 1
-    assert "error: step 3: the value of conv/bias is not finite" in err
+    assert "error: step 2: the value of conv/bias is not finite after the update" in err

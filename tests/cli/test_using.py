@@ -25,6 +25,33 @@ def test_predict_gives_a_line_for_every_line(cli, trained):
     assert "line 2: this is not utf-8" in cli("predict", trained[0], stdin=b"a\ncaf\xe9\n").err
 
 
+def test_only_a_line_feed_ends_a_line(cli, trained):
+    out = cli("predict", trained[0], stdin=b"a\rspy\nthe\x0bsalt\r\n").out
+    assert [line.split()[0] for line in out.splitlines()] == ["007", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bad", "message"),
+    [
+        ("utf-8", b"\xe9 ", "this is not"),
+        ("utf-16", b"\0\xdc", "this is not"),
+        ("utf-8", b"", "over"),
+    ],
+)
+def test_the_lines_before_a_bad_one_are_answered(cli, trained, encoding, bad, message):
+    stdin = ("a spy\n" * 1000).encode(encoding) + (bad or b"x" * 1_000_001) + b"\n\0"
+    status, out, err = cli("predict", trained[0], "--encoding", encoding, stdin=stdin)
+    assert (status, out.count("007")) == (1, 1000)
+    assert f"line 1001: {message}" in err
+
+
+def test_a_model_that_gives_nan_predicts_no_label(trained):
+    classifier = Classifier.load(trained[0])
+    classifier.params["output"]["bias"] *= np.nan
+    with pytest.raises(ValueError, match="its run had diverged"):
+        classifier.predict(["a spy"])
+
+
 @pytest.mark.slow
 def test_predict_answers_before_its_input_ends(trained):
     command = [sys.executable, "-m", "optim_jax", "predict", trained[0]]

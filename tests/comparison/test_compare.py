@@ -141,3 +141,18 @@ def test_bad_arguments_are_named(change, message):
     usual = {"optimizers": {"sgd": oj.sgd}, "init": 1.0, "batches": [0.0], "learning_rates": [1]}
     with pytest.raises((TypeError, ValueError), match=message):
         oj.compare(bowl, **usual | change)
+
+
+def test_an_interruption_carries_the_runs_that_had_finished():
+    epochs = []
+
+    def batches(epoch):
+        epochs.append(epoch)
+        if len(epochs) == 3:  # after the trial and the first run
+            raise KeyboardInterrupt
+        return [1.0]
+
+    options = {"learning_rates": [0.1, 0.2], "seeds": 1, "vectorize": False}
+    with pytest.raises(KeyboardInterrupt) as caught:
+        oj.compare(lambda w, x: (w - x) ** 2, {"sgd": oj.sgd}, 0.0, batches, **options)
+    assert [row.learning_rate for row in caught.value.comparison.rows] == [0.1]

@@ -1,3 +1,5 @@
+import gc
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -198,3 +200,14 @@ def test_it_solves_what_scipy_solves_in_as_few_evaluations(history_size, x64):
     print(f"SciPy solves {len(rows)} of {len(PROBLEMS)}: {ours} evaluations to its {theirs}", rows)
     assert len(rows) >= 20
     assert ours <= 1.15 * theirs
+
+
+def test_calls_in_a_loop_keep_no_compiled_program():
+    def programs_after(calls):
+        for target in jnp.arange(float(calls)):
+            oj.minimize(lambda w, target=target: (w - target) ** 2, 0.5)
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    first = programs_after(2)
+    assert programs_after(2) <= first

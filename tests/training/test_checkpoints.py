@@ -2,12 +2,14 @@ import itertools
 import json
 import os
 import resource
+import shutil
 import signal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import optim_jax as oj
@@ -111,10 +113,81 @@ def test_a_full_disk_gives_a_short_error_and_spares_the_previous_checkpoint(tmp_
     assert simple(tmp_path, params, keep=1, resume=True, epochs=2).step == 8
 
 
-def test_weights_that_overflow_never_push_out_a_good_checkpoint(tmp_path):
-    with pytest.raises(oj.CheckpointError, match="step 2: the value of w is not finite"):
-        simple(tmp_path, {"w": jnp.ones(1) * 2.5}, [1.0, 3e38, 1.0, 1.0, 1.0], every_steps=1)
-    assert oj.hooks.load_params(tmp_path, {"w": jnp.zeros(1)})["w"] == 0.5
+def test_weights_that_are_not_finite_never_push_out_a_good_checkpoint(tmp_path):
+    engine = oj.Engine(lambda w, x: w * x, oj.sgd(2.0), nonfinite="skip")
+    oj.hooks.Checkpoint(tmp_path, every_steps=1).attach(engine)
+
+    @engine.on("update", every=2)
+    def spoil(run):
+        run.state = run.state._replace(params=run.state.params + np.inf)
+
+    with pytest.raises(oj.CheckpointError, match="step 2: the value of the parameters is not"):
+        engine.train(2.5, [1.0] * 4)
+    assert oj.hooks.load_params(tmp_path, 0.0) == 0.5
+
+
+@pytest.mark.parametrize("name", ["Project [2026]", "a\\b", "a**b", "logs:", "x.__lock", "\udcff"])
+def test_any_folder_name_works(tmp_path, name):
+    simple(tmp_path / name / "run")
+    assert oj.hooks.load_params(tmp_path / name / "run", {"w": jnp.zeros(3)})["w"][0] == -8
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_save_that_cannot_be_read_back_fails_and_removes_no_older_one(tmp_path, monkeypatch):
+    simple(tmp_path, keep=1)
+    wait = ocp.CheckpointManager.wait_until_finished
+
+    def lose_the_arrays(manager):
+        wait(manager)
+        shutil.rmtree(tmp_path / "2/arrays", ignore_errors=True)
+
+    monkeypatch.setattr(ocp.CheckpointManager, "wait_until_finished", lose_the_arrays)
+    with pytest.raises(oj.CheckpointError, match="what was written cannot be read"):
+        simple(tmp_path, keep=1, resume=True, epochs=2)
+    assert (Store(tmp_path).numbers(), Store(tmp_path).load().data["step"]) == ([1], 4)
+
+
+@pytest.mark.parametrize("hook", ["Checkpoint", "JsonLines", "TensorBoard"])
+def test_the_home_folder_is_understood_and_a_bucket_refused(hook, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    oj.Engine(lambda w, _: w, oj.sgd(1), hooks=[getattr(oj.hooks, hook)("~/x")]).train(0.0, [0])
+    with pytest.raises(ValueError, match="gs://bucket/x is a remote address"):
+        getattr(oj.hooks, hook)("gs://bucket/x")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_one_call_loads_weights_and_model_state_last_or_best(tmp_path, workers):
+    def loss(w, x, model_state, training):
+        return w if training else abs(w + 2), {"seen": model_state["seen"] + x.mean()}
+
+    hooks, like = [oj.hooks.Checkpoint(tmp_path), oj.hooks.KeepBest()], {"seen": 0.0}
+    engine, batch = oj.Engine(loss, oj.sgd(1.0), hooks=hooks, workers=workers), np.array([1.0, 3.0])
+    engine.train(0.0, [batch], epochs=3, valid=[batch], model_state=like)
+    assert oj.hooks.load_model(tmp_path, 0.0, like) == (-3, {"seen": 6})
+    assert oj.hooks.load_model(tmp_path, 0.0, like, best=True) == (-2, {"seen": 4})
+    with pytest.warns(UserWarning, match="also has model state"):
+        oj.hooks.load_params(tmp_path, 0.0)
+    with pytest.raises(oj.CheckpointError, match="model_state/seen"):
+        oj.hooks.load_model(tmp_path, 0.0)
+
+
+def test_keep_best_chooses_among_the_weights_that_still_exist(tmp_path, caplog):
+    losses = {-1: 5.0, -2: 1.0, -3: 3.0, -4: 4.0, -5: 2.0}
+
+    def train(epochs, *hooks):
+        engine = oj.Engine(lambda w, _: w, oj.sgd(1.0), hooks=hooks)
+        oj.hooks.Checkpoint(tmp_path, resume=True).attach(engine)
+        score = lambda run: run.history[-1].update(loss=losses[int(run.state.params)])  # noqa: E731
+        engine.on("end_epoch", score, order=-1)
+        return engine.train(0.0, [0], epochs=epochs)
+
+    assert train(1, oj.hooks.KeepBest("loss")).best_params == -1
+    train(3)
+    assert train(4, oj.hooks.KeepBest("loss")).best_params == -3
+    assert "epoch 2 was the best so far, but its weights were not kept" in caplog.text
+    assert train(5, oj.hooks.KeepBest("loss")).best_params == -5
 
 
 def test_a_folder_is_neither_overwritten_nor_shared(tmp_path):
@@ -137,11 +210,21 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
         simple(tmp_path, resume=True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops(tmp_path, number):
-    before = signal.getsignal(number)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_stops_and_says_so(tmp_path, number, caplog, request):
+    usual = signal.signal(number, before := lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(number, usual))
     engine = engine_with(oj.hooks.Checkpoint(tmp_path))
     engine.on("update", lambda run: run.step == 3 and os.kill(os.getpid(), number))
     assert engine.train(PARAMS, shuffled).stopped == number.name
     assert Store(tmp_path).load().data["step"] == 3
     assert signal.getsignal(number) == before
+    assert f"{number.name} stopped the training after step 3" in caplog.text
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path, request):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, usual))
+    engine = engine_with(oj.hooks.Checkpoint(tmp_path))
+    engine.on("update", lambda run: signal.raise_signal(signal.SIGHUP))
+    assert engine.train(PARAMS, shuffled).step == 10

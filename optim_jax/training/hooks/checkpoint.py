@@ -4,30 +4,33 @@ import contextlib
 import json
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from optim_jax import _checks
+from optim_jax._signals import on_signals
 from optim_jax._trees import leaf_names
 from optim_jax.distributed.processes import highest, is_first
 from optim_jax.distributed.workers import gather
+from optim_jax.errors import CheckpointError, log
 from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
-from optim_jax.training.store import CheckpointError, Snapshot, Store
+from optim_jax.training.store import Snapshot, Store
 
 _AGREE_EVERY = 16  # steps between the votes of several processes
 
 
 class Checkpoint:
-    """Save the run from time to time and at its end. On Ctrl-C or SIGTERM, save and stop.
+    """Save the run from time to time and at its end.
+
+    Ctrl-C, SIGTERM and SIGHUP save and stop the run, with a warning. ``train`` then returns, and
+    ``run.stopped`` is the signal's name; ending the program is left to its caller.
 
     A resumed run ends with the same weights as an unbroken one, if its batches come in the same
     order each time. Weights that are not finite are never saved.
@@ -65,7 +68,7 @@ class Checkpoint:
         engine.on("update", self._save_if_due, order=100)
         if self._every_steps is not None:
             engine.on("update", self._save_unless_stopped, every=self._every_steps, order=100)
-        engine.on("end", self._save, training=True, order=100)
+        engine.on("end", self._end, training=True, order=100)
 
     def _start(self, run: Run) -> None:
         self._saved_at, self._signal = time.monotonic(), 0
@@ -93,7 +96,7 @@ class Checkpoint:
             run.best_params, run.best_model_state = snapshot.fill(
                 "best", step._eval_variables(state)
             )
-        run.state, run.restored = state, True
+        run.state, run.restored, run.best_epoch = state, True, data.get("best_epoch")
         run.epoch, run.step, run.batches = data["epoch"], data["step"], data["batches"]
         run.history, run.seconds = data["history"], data["seconds"]
         run.totals.load(data["totals"])
@@ -101,7 +104,7 @@ class Checkpoint:
     def _note_signal(self, run: Run, number: int) -> None:
         self._signal = number
         if jax.process_count() == 1:
-            run.stop(signal.Signals(number).name)
+            run.stopped = signal.Signals(number).name  # it outranks an early stop
 
     def _save_if_due(self, run: Run) -> None:
         due: int = time.monotonic() - self._saved_at >= self._every_seconds
@@ -114,9 +117,15 @@ class Checkpoint:
 
     def _save_unless_stopped(self, run: Run) -> None:
         if not run.stopped:  # the end of the run saves
-            self._save(run)
+            self.save(run)
 
-    def _save(self, run: Run) -> None:
+    def _end(self, run: Run) -> None:
+        self.save(run)
+        if run.stopped in signal.Signals.__members__ and is_first():
+            report_signal(run.stopped, run.step, self._store.directory)
+
+    def save(self, run: Run) -> None:
+        """Save ``run`` now. Another hook may call this between steps."""
         self._engine.step.check(run.state)
         state = gather(run.state)
         for name, w in zip(leaf_names(state.params), jax.tree.leaves(state.params), strict=True):
@@ -139,6 +148,7 @@ class Checkpoint:
             "history": json.loads(json.dumps(run.history, default=lambda array: array.tolist())),
             "totals": run.totals.dump(),
             "has_best": run.best_params is not None,
+            "best_epoch": run.best_epoch,
             "metadata": self._metadata,
         }
         if is_first():
@@ -146,24 +156,11 @@ class Checkpoint:
         self._saved_at = time.monotonic()
 
 
-def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.Params:
-    """The ``eval_params`` of the last checkpoint in ``directory``, to use or start a new run from.
-
-    ``like`` gives their structure, shapes and dtypes. Any difference is an error that names it.
-    """
-    return weights_of(Store(directory).load()).fill("params", like)
-
-
-def weights_of(checkpoint: Snapshot) -> Snapshot:
-    """A checkpoint's ``eval_params`` as ``params``. They are stored apart only if they differ."""
-    arrays = checkpoint.arrays
-    source = "weights" if any(p.split("/")[0] == "weights" for p in arrays) else "state/params"
-    weights = {
-        "params" + path.removeprefix(source): array
-        for path, array in arrays.items()
-        if f"{path}/".startswith(f"{source}/")
-    }
-    return Snapshot(weights, checkpoint.data)
+def report_signal(name: str | None, step: int, directory: Path) -> None:
+    """Say that a signal has stopped a run, because the program itself goes on."""
+    log.warning(
+        "%s stopped the training after step %d, which is saved in %s", name, step, directory
+    )
 
 
 @contextlib.contextmanager
@@ -178,26 +175,3 @@ def locked(directory: Path) -> Iterator[None]:
         raise CheckpointError(f"another run is using {directory}") from None
     with lock:
         yield
-
-
-@contextlib.contextmanager
-def on_signals(action: Callable[[int], None]) -> Iterator[None]:
-    """Call ``action`` on the first Ctrl-C or SIGTERM. A second one acts as it did before."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.getsignal(number) for number in numbers}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def stop(number: int, frame: Any) -> None:
-        restore()
-        action(number)
-
-    for number in previous:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        restore()

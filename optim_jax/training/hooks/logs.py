@@ -6,7 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from optim_jax._paths import local_path, replace_text
 from optim_jax.distributed.processes import is_first
+from optim_jax.errors import MissingExtraError
 from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
 
@@ -19,7 +21,7 @@ class JsonLines:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        self._path, self._overwrite = Path(path), overwrite
+        self._path, self._overwrite = local_path(path), overwrite
 
     def attach(self, engine: Engine) -> None:
         if not is_first():
@@ -51,11 +53,8 @@ class TensorBoard:
         try:
             import tensorboardX
         except ImportError as error:
-            raise ModuleNotFoundError(
-                'TensorBoard logs need an extra: pip install ".[tensorboard]" in the checkout'
-            ) from error
-        # A Path, made absolute, is never taken for a cloud address.
-        path = str(Path(directory).resolve())
+            raise MissingExtraError.naming("logging for TensorBoard", "tensorboard") from error
+        path = str(local_path(directory).resolve())  # made absolute, it is never taken for a bucket
         self._open = lambda step: tensorboardX.SummaryWriter(path, purge_step=step + 1)
 
     def attach(self, engine: Engine) -> None:
@@ -72,13 +71,6 @@ class TensorBoard:
             if isinstance(value, int | float) and name != "step":
                 self._writer.add_scalar(name, value, run.step)
         self._writer.flush()
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Write ``path`` so that a crash leaves either the old text or the new."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def to_json(value: Any) -> Any:

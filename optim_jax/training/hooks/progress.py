@@ -1,8 +1,10 @@
 """A progress bar, and a line of results for each epoch."""
 
+import contextlib
 import sys
 from typing import Any
 
+from optim_jax._signals import print_or_stop
 from optim_jax.distributed.processes import is_first
 from optim_jax.training.engine import Engine
 from optim_jax.training.run import Run
@@ -48,7 +50,8 @@ class Progress:
 
     def _hide(self) -> None:
         if self._task is not None:
-            self._bar.stop()
+            with contextlib.suppress(OSError):  # the terminal has closed
+                self._bar.stop()
             self._bar.remove_task(self._task)
             self._task = None
 
@@ -57,7 +60,7 @@ class Progress:
         record = run.history[-1]
         parts = [f"epoch {run.epoch:>{len(str(run.epochs))}}/{run.epochs}"]
         parts += [_format(name, value) for name, value in _shown(record)]
-        print(*parts, f"{record['examples_per_second']:,.0f} examples/s", sep="  ", flush=True)
+        print_or_stop("  ".join([*parts, f"{record['examples_per_second']:,.0f} examples/s"]))
 
 
 def _shown(record: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -1,0 +1,39 @@
+"""The one way in which our rules and transforms become Optax transformations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+# An update of up to 1e4 times this rate is still far too small to overflow a float32 weight.
+HIGHEST_RATE = 1e14
+
+
+class Transformation(optax.GradientTransformationExtraArgs):
+    """One of our own.
+
+    Attributes:
+        next_rate: A function from the state to the next update's rate. It is set only if no finite
+            gradient can make an update over 1e4 times that rate. The step then watches the rate in
+            place of the new weights, which saves it several passes over them.
+    """
+
+    next_rate: Callable[[Any], jax.Array] | None = None
+
+
+def as_transformation(
+    init: optax.TransformInitFn,
+    update: Callable[..., tuple[optax.Updates, Any]],
+    next_rate: Callable[[Any], jax.Array] | None = None,
+) -> Transformation:
+    """A transformation that, like Optax's optimizers, ignores arguments meant for others."""
+
+    def lenient(
+        grads: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, Any]:
+        return update(grads, state, params)
+
+    tx = Transformation(init, lenient)
+    tx.next_rate = next_rate
+    return tx

@@ -1,0 +1,96 @@
+"""The weights to evaluate, for optimizers under which the training loop holds other ones."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from optim_jax._trees import PyTree, find, path_name, widen
+
+
+def eval_params(state: optax.OptState, params: optax.Params) -> optax.Params:
+    """The weights to evaluate or save, given the ones that the training loop holds.
+
+    For most optimizers these are ``params``. They are the weights without the look-ahead under
+    :func:`msgd`, the centre under many workers, the average under Optax's ``schedule_free``, the
+    point before the ascent under its ``sam``, and the slow weights under its ``lookahead``.
+
+    >>> import optim_jax as oj
+    >>> w = jnp.array(1.0)
+    >>> float(eval_params(oj.adam().init(w), w))
+    1.0
+    """
+    foreign = optax.contrib.ScheduleFreeState, optax.contrib.SAMState, optax.LookaheadState
+    for part in find(state, lambda node: _answers(node) or isinstance(node, foreign)):
+        params = part.eval_params(params) if _answers(part) else _foreign(part, params)
+    return params
+
+
+def without_lookahead(state: optax.OptState, params: optax.Params) -> optax.Params:
+    """As :func:`eval_params`, but only for our own rules, which shift the weights by an offset."""
+    for part in find(state, _answers):
+        params = part.eval_params(params)
+    return params
+
+
+def map_weights(
+    fn: Callable[[jax.Array, jax.Array], jax.Array], params: optax.Params, slot: PyTree
+) -> optax.Params:
+    """Replace each weight ``w`` by ``fn(w, x)``, where ``x`` is its entry in an optimizer's slot.
+
+    Frozen and masked weights have no entry, and stay as they are. The slot may be the one vector
+    of ``optax.flatten``, and either tree may hold Flax's variables in place of arrays.
+    """
+    entries = {_name(path): x for path, x in jax.tree.leaves_with_path(slot)}
+    shapes = {_name(path): jnp.shape(w) for path, w in jax.tree.leaves_with_path(params)}
+    if all(shapes.get(name) == jnp.shape(x) for name, x in entries.items()):
+
+        def leaf(path: Any, w: jax.Array) -> jax.Array:
+            if (x := entries.get(_name(path))) is None:
+                return w
+            return fn(widen(w), x).astype(jnp.result_type(w))
+
+        return jax.tree.map_with_path(leaf, params)
+    size = sum(map(math.prod, shapes.values()))
+    if list(entries) != [""] or jnp.shape(entries[""]) != (size,):
+        raise ValueError(
+            "the optimizer's state was not made for these weights. Under optax.flatten, give "
+            "exactly those that it was given, and put no mask or group around it"
+        )
+    flat, unravel = ravel_pytree(params)
+    return unravel(fn(widen(flat), entries[""]).astype(flat.dtype))
+
+
+def _answers(node: Any) -> bool:
+    return callable(getattr(node, "eval_params", None))
+
+
+def _foreign(state: Any, params: optax.Params) -> optax.Params:
+    if isinstance(state, optax.LookaheadState):
+        if isinstance(params, optax.LookaheadParams):
+            return params.slow
+        return eval_params(state.fast_state, params)
+    if isinstance(state, optax.contrib.SAMState):
+        ascending = _array(state.steps_since_sync) > 0
+        params = map_weights(lambda w, before: jnp.where(ascending, before, w), params, state.cache)
+        return eval_params(state.opt_state, params)
+
+    def average(w: jax.Array, z: jax.Array) -> jax.Array:
+        own = state._replace(b1=_array(state.b1), z=z)
+        return optax.contrib.schedule_free_eval_params(own, w)
+
+    return map_weights(average, params, state.z)
+
+
+def _array(variable: Any) -> jax.Array:
+    return jax.tree.leaves(variable)[0]
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path, less the last step, ``value``, that a Flax variable adds to it."""
+    in_variable = bool(path) and path[-1] == jax.tree_util.GetAttrKey("value")
+    return path_name(path[:-1] if in_variable else path)

@@ -1,0 +1,102 @@
+"""What the step does for the few Optax optimizers that need more than gradients."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from optim_jax._trees import find
+from optim_jax.errors import OptionError
+from optim_jax.optimizers.evaluation import map_weights
+from optim_jax.transforms.noise import GradientNoiseState
+
+
+class Closures(NamedTuple):
+    """The batch's penalized loss and its gradient, as functions of the weights.
+
+    Each is named as the optimizers that call it expect. ``value_fn`` is for line searches,
+    ``obj_fn`` for Sophia's Hessian, and ``grad_fn`` for SAM.
+    """
+
+    value_fn: Callable[..., jax.Array]
+    obj_fn: Callable[..., jax.Array]
+    grad_fn: Callable[..., optax.Updates]
+
+
+class SlowWeights(NamedTuple):
+    """The state of ``optax.lookahead``, with the slow weights that it wants its caller to hold."""
+
+    inner: optax.OptState
+    slow: optax.Params
+
+    def eval_params(self, params: optax.Params) -> optax.Params:
+        """The slow weights."""
+        return map_weights(lambda _, slow: slow, params, self.slow)
+
+
+def init(optimizer: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
+    """The optimizer's first state. An optimizer that cannot work in the step is refused."""
+    if isinstance(params, optax.LookaheadParams):
+        raise OptionError("give the plain weights: the step keeps optax.lookahead's slow ones")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "lookahead init" not in record.getMessage()  # it doubts plain weights
+
+    logging.getLogger("absl").addFilter(is_news)
+    try:
+        state = optimizer.init(params)
+    except AttributeError as error:
+        if error.obj is not None or "NoneType" not in str(error):
+            raise
+        raise OptionError(
+            "this optimizer cannot leave out frozen weights, which it is given as None. In place "
+            "of frozen=, give them optax.set_to_zero() through optax.partition"
+        ) from error
+    finally:
+        logging.getLogger("absl").removeFilter(is_news)
+    if _has(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise OptionError(
+            "dpsgd and differentially_private_aggregate need each example's own gradient, and the "
+            "step computes only the batch's: use jax.vmap(jax.grad(loss)) in a loop of your own"
+        )
+    if not _has(state, optax.LookaheadState):
+        return state
+    last = state
+    while type(last) is tuple:  # a chain
+        last = last[-1]
+    if not isinstance(last, optax.LookaheadState):
+        raise OptionError(
+            "optax.lookahead updates two sets of weights, which no wrapper or later transformation "
+            "can handle: make it the outermost, or the last in a chain"
+        )
+    return SlowWeights(state, params)
+
+
+def update(
+    optimizer: optax.GradientTransformation,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params,
+    value: jax.Array,
+    closures: Closures,
+    epoch: jax.Array,
+) -> tuple[optax.Updates, optax.OptState]:
+    """Call the optimizer with the extra arguments that it needs, and with none that it refuses."""
+    extra: dict[str, Any] = {"value": value, "grad": grads, "value_fn": closures.value_fn}
+    if _has(state, GradientNoiseState):
+        extra["epoch"] = epoch
+    if _has(state, optax.contrib.SophiaState):
+        extra["obj_fn"] = closures.obj_fn
+    if _has(state, optax.contrib.SAMState):
+        extra = {"grad_fn": closures.grad_fn}
+    tx = optax.with_extra_args_support(optimizer)
+    if not isinstance(state, SlowWeights):
+        return tx.update(grads, state, params, **extra)
+    both, inner = tx.update(grads, state.inner, optax.LookaheadParams(params, state.slow), **extra)
+    return both.fast, SlowWeights(inner, optax.apply_updates(state.slow, both.slow))
+
+
+def _has(state: optax.OptState, kind: type) -> bool:
+    return bool(find(state, lambda node: isinstance(node, kind)))

@@ -1,0 +1,75 @@
+"""Loading a trained model from a folder of checkpoints."""
+
+import os
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_jax._trees import PyTree
+from optim_jax.errors import CheckpointError
+from optim_jax.training.store import Snapshot, Store
+
+
+def load_model(
+    directory: str | os.PathLike[str],
+    params: optax.Params,
+    model_state: PyTree = None,
+    *,
+    best: bool = False,
+) -> tuple[optax.Params, PyTree]:
+    """Load the weights and the model state of the last checkpoint in ``directory``.
+
+    Args:
+        directory: The folder of a ``Checkpoint`` hook.
+        params: Weights with the structure, shapes and dtypes of the stored ones. Any difference is
+            an error that names it.
+        model_state: The same for the model's other state, such as batch statistics.
+        best: Load what ``KeepBest`` had kept, and not the latest ``eval_params``.
+
+    Returns:
+        The weights and the model state, as ``Engine.evaluate`` takes them.
+    """
+    model = model_of(Store(directory).load(), best)
+    return model.fill("params", params), model.fill("model_state", model_state)
+
+
+def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.Params:
+    """The ``eval_params`` of the last checkpoint in ``directory``, to use or start a new run from.
+
+    ``like`` gives their structure, shapes and dtypes. Any difference is an error that names it.
+    For a model with batch statistics, or for the best weights, use :func:`load_model`.
+    """
+    model = model_of(Store(directory).load())
+    if model.part("model_state", "model_state"):
+        warnings.warn(
+            "the checkpoint also has model state, such as batch statistics, without which these "
+            "weights may predict badly: load_model loads both",
+            stacklevel=2,
+        )
+    return model.fill("params", like)
+
+
+def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
+    """The model in a snapshot of the engine or of Ray, as ``params`` and ``model_state``."""
+
+    def first(name: str, *sources: str) -> dict[str, np.ndarray]:
+        return next(filter(None, (saved.part(source, name) for source in sources)), {})
+
+    if best:
+        if not (weights := first("params", "best/0", "params")):
+            raise CheckpointError(
+                "the checkpoint has no best weights. The engine keeps them with the KeepBest hook, "
+                "and a run on Ray in its folder model/"
+            )
+        return Snapshot(weights | first("model_state", "best/1", "model_state"), saved.data)
+    # The engine stores the weights to evaluate apart only if they differ from the state's.
+    weights = first("params", "weights", "state/params", "params")
+    state = first("model_state", "state/model_state", "model_state")
+    if np.ndim(saved.arrays.get("state/step", 0)):  # each worker has its own
+        state = {
+            path: x.mean(0).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x[0]
+            for path, x in state.items()
+        }
+    return Snapshot(weights | state, saved.data)

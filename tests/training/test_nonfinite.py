@@ -1,0 +1,111 @@
+"""The guard raises for every step that is not finite, and for no other."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_jax as oj
+from tests.helpers import assert_close
+from tests.training.test_step import linear, run
+
+
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+def test_a_loss_that_reaches_zero_beside_an_unused_weight_trains_on(clip_norm):
+    def hinge(p, _):
+        return jnp.maximum(1 - p["w"].sum(), 0)
+
+    step = oj.make_train_step(hinge, oj.sgd(0.4), clip_norm=clip_norm)
+    state, reports = run(step, {"w": jnp.zeros(2), "spare": jnp.ones(3)}, [None] * 5)
+    step.check(state)
+    assert (reports[-1]["loss"], reports[-1]["grad_norm"], state.skipped) == (0, 0, 0)
+
+
+def test_a_batch_whose_weights_are_all_zero_changes_nothing():
+    step = oj.make_train_step(lambda p, x: x * p["w"], oj.sgd(0.1), criterion=optax.l2_loss)
+    params = {"w": jnp.ones(()), "spare": jnp.ones(3)}
+    state, _ = run(step, params, [(jnp.ones(2), jnp.zeros(2), jnp.zeros(2))] * 2)
+    step.check(state)
+    assert_close(state.params, params)
+
+
+OVERFLOWS = {
+    "float32": (oj.sgd(2.0, momentum=0.5), "f4", 3e38),
+    "look-ahead": (oj.msgd(2.0, momentum=0.5), "f4", 3e38),
+    "float16": (oj.sgd(2.0), "f2", 6e4),
+    "optax": (optax.sgd(2.0, momentum=0.5), "f2", 6e4),
+}
+
+
+@pytest.mark.parametrize("case", OVERFLOWS)
+def test_an_update_that_overflows_is_undone(case):
+    tx, dtype, huge = OVERFLOWS[case]
+    params, good = {"a": jnp.ones((), dtype), "w": jnp.zeros((), dtype)}, np.array(1, dtype)
+
+    def train(nonfinite, batches):
+        engine = oj.Engine(lambda p, x: p["a"] + _slope(p["w"], x), tx, nonfinite=nonfinite)
+        return engine.train(params, batches).state
+
+    with pytest.raises(oj.NonFiniteError, match=r"step 2: .* w is not finite after") as caught:
+        train("raise", [good, np.array(huge, dtype)])
+    assert_close(caught.value.state[:2], train("raise", [good])[:2])
+    skipped = train("skip", [good, np.array(huge, dtype), good])
+    assert skipped.skipped == 1
+    assert_close(skipped[:2], train("raise", [good, good])[:2])
+
+
+def _slope(w, slope):
+    """Zero, with the gradient ``slope``."""
+    return (w - jax.lax.stop_gradient(w)) * slope
+
+
+@pytest.mark.parametrize(
+    ("tx", "dtype"), [(oj.adam(4e4), "f2"), (oj.adam(3e38), "f4"), (oj.adam(lambda t: 3e38), "f4")]
+)
+def test_adam_cannot_overflow_either(tx, dtype):
+    engine = oj.Engine(lambda w, _: _slope(w, 1), tx)
+    with pytest.raises(oj.NonFiniteError, match="not finite") as caught:
+        engine.train(jnp.zeros((), dtype), [None] * 2)
+    assert np.isfinite(caught.value.state.params)
+
+
+def test_a_weight_that_starts_at_minus_infinity_may_stay_there():
+    step = oj.make_train_step(lambda w, _: -jax.nn.log_softmax(w)[0], oj.sgd(1.0))
+    state, _ = run(step, jnp.array([0, 0, -np.inf]), [None] * 2)
+    assert (state.skipped, state.params[0] > 0.5) == (0, True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_a_workers_overflow_reaches_neither_the_centre_nor_its_own_weights(dtype):
+    huge = float(np.finfo(dtype).max)
+    batches = list(np.array([[1, 1], [1, huge], [1, 1]], dtype))
+    options = {"workers": 2, "nonfinite": "skip"}
+    engine = oj.Engine(lambda w, x: _slope(w, x[0]), oj.downpour(2.0), **options)
+    state = engine.train(jnp.zeros((), dtype), batches).state
+    assert state.skipped.tolist() == [0, 1]
+    assert np.isfinite([*state.params, engine.step.eval_params(state)]).all()
+
+
+def test_of_two_states_that_share_a_step_the_one_that_meets_a_nan_raises():
+    step = oj.make_train_step(linear, oj.sgd(1.0))
+    a, b = step.init(0.0), step.init(0.0)
+    a, _ = step(a, np.nan)
+    b, _ = step(b, 1.0)
+    with pytest.raises(oj.NonFiniteError, match="step 1"):
+        step(a, 1.0)
+    assert step(b, 1.0)[0].params == -2
+
+
+@pytest.mark.parametrize("through", ["a checkpoint", "the state"])
+def test_a_run_that_once_skipped_goes_on_under_raise_until_a_new_fault(through, tmp_path):
+    def train(start, nonfinite, epochs, batches):
+        hooks = [oj.hooks.Checkpoint(tmp_path, resume=True)] * (through == "a checkpoint")
+        engine = oj.Engine(linear, oj.sgd(1.0), nonfinite=nonfinite, hooks=hooks)
+        return engine.train(0.0 if hooks else start, batches, epochs=epochs).state
+
+    state = train(train(0.0, "skip", 1, [1.0, np.nan]), "raise", 2, [1.0, 1.0])
+    assert (state.params, state.skipped) == (-3, 1)
+    with pytest.raises(oj.NonFiniteError, match="step 5") as caught:
+        train(state, "raise", 3, [np.nan, 1.0])
+    assert caught.value.state.skipped == 2
