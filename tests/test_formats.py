@@ -27,7 +27,12 @@ def assert_predicts_as(original, folder, tolerance):
     np.testing.assert_allclose(probabilities, recorded["probabilities"], atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["format-1/run", "format-2/ensemble", "format-2/ray"])
+# format-2/workers was saved under a name with [brackets], in the middle of an accumulation, and
+# with the server's defaults of that release.
+RUNS = ["format-1/run", "format-2/ensemble", "format-2/workers", "format-3/run"]
+
+
+@pytest.mark.parametrize("name", [*RUNS, "format-2/ray"])
 def test_a_stored_model_predicts_as_it_did(name):
     assert_predicts_as(FIXTURES / name, FIXTURES / name, 1e-5)
 
@@ -42,7 +47,7 @@ def resume(run, tmp_path, *options):
 
 
 @pytest.mark.parametrize(
-    "name", ["format-1/run", pytest.param("format-2/ensemble", marks=pytest.mark.slow)]
+    "name", [RUNS[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RUNS[1:])]
 )
 def test_a_stored_run_resumes_in_mid_epoch_to_the_same_end(name, tmp_path):
     folder = resume(FIXTURES / name, tmp_path, "--from-checkpoint", "1")

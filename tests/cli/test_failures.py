@@ -1,4 +1,4 @@
-"""The user's mistakes get a message and their status. Bugs and the device's errors show as they are."""
+"""The user's mistakes get a message and a status. Bugs and a device's errors show as they are."""
 
 import gc
 import json

@@ -1,4 +1,4 @@
-"""The run folder as a state machine: any order of commands, faults and crashes keeps its promises."""
+"""The run folder as a state machine: it keeps its promises through commands, faults and crashes."""
 
 import contextlib
 import hashlib
