@@ -16,9 +16,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from optim_jax.text.examples import Example
-from optim_jax.text.settings import Settings
-from optim_jax.text.task import Task
+from optim_jax.data.examples import Example
+from optim_jax.runs.fit import read_task
+from optim_jax.runs.settings import Settings
+from optim_jax.runs.task import Task
 from optim_jax.text.vocabulary import tokenize
 
 Rows = list[Example]
@@ -94,7 +95,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     files, seeds = (arguments.train, arguments.test), arguments.seeds
-    task = Task(Settings().changed(train=files[0], test=files[1]))
+    task = read_task(Settings().changed(train=files[0], test=files[1]))
     print("| Classifier | Test accuracy | Each seed | Seconds |\n|---|--:|--:|--:|")
     for name in arguments.names:
         runs = baseline(name, task, seeds) if name in BASELINES else ours(name, *files, seeds)

@@ -21,23 +21,24 @@ from jax.experimental import io_callback
 
 import optim_jax as oj
 from optim_jax.cli import process
-from optim_jax.text.recipe import step_options
-from optim_jax.text.settings import Settings
-from optim_jax.text.task import Task
+from optim_jax.runs.fit import read_task
+from optim_jax.runs.recipe import step_options
+from optim_jax.runs.settings import Settings
+from optim_jax.runs.task import Task
 from tests.parameter_server import local_ray
 
 WORKERS, SLOWDOWN = 3, 5
 RECIPES = [  # chosen on the mesh, on a validation split of BANKING77
     "downpour --learning-rate 1 --clip-norm 1 --embedding-scale 0.3",
     "eamsgd --learning-rate 0.3 --clip-norm 1 --embedding-scale 0.3",
-    "adam --learning-rate 0.003 --b1 0.5",
+    "adam --learning-rate 0.003 --b1 0.5 --clip-norm inf",
 ]
 COMMON = "--workers 2 --filters 300 --hidden 300 --keep-best"
 
 
 def slowed(task: Task, seconds: float, is_slow: Callable[[int], bool], worker: Any) -> Any:
     """The network, which on the slow worker first sleeps. ``worker()`` is traced."""
-    forward = task.classifier._network[0]
+    forward = task.classifier.network
 
     def sleep(number: np.ndarray) -> np.ndarray:
         time.sleep(seconds * is_slow(int(number)))
@@ -68,24 +69,24 @@ def on_ray(task: Task, tx: Any, delay: float, address: str) -> tuple[float, list
     with tempfile.TemporaryDirectory() as folder:
         network = slowed(task, delay, first_to_ask(Path(folder, "slow")), lambda: 0)
         options = {"address": address, "workers": WORKERS, "shards": 2, "epochs": 3}
-        options |= step_options(task.settings) | {"test_seconds": np.inf}
+        options |= step_options(Settings().training) | {"test_seconds": np.inf}
         run = oj.train_on_ray(network, tx, task.initial_params(0), task.batches.epoch, **options)
     first, *rest = run.history
     return sum(x["examples"] for x in rest) / (rest[-1]["seconds"] - first["seconds"]), run.workers
 
 
 def in_process(task: Task, tx: Any, delay: float, workers: int | None) -> float:
-    network = task.classifier._network[0]
+    network = task.classifier.network
     if delay:
         network = slowed(task, delay, lambda i: i == 0, lambda: jax.lax.axis_index("workers"))
-    engine = oj.Engine(network, tx, workers=workers, **step_options(task.settings))
+    engine = oj.Engine(network, tx, workers=workers, **step_options(Settings().training))
     run = engine.train(task.initial_params(0), task.batches.epoch, epochs=2)
     return run.history[-1]["examples_per_second"]
 
 
 def straggler(train: Path | None, period: int, address: str) -> None:
-    alone = Task(Settings().changed(train=train))
-    dealt = Task(Settings().changed(train=train, workers=WORKERS))
+    alone = read_task(Settings().changed(train=train))
+    dealt = read_task(Settings().changed(train=train, workers=WORKERS))
     tx, lock_step = (oj.downpour(0.1, period=period, synchronous=x) for x in (False, True))
     even = on_ray(alone, tx, 0, address)[0], in_process(dealt, tx, 0, WORKERS)
     # While one sleeps the others have a core each, so a step's time is that on a core of its own.

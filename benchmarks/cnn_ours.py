@@ -9,10 +9,10 @@ import numpy as np
 
 from benchmarks.harness import Work
 from benchmarks.workload import CLIP, Workload
+from optim_jax.runs.presets import optimizer_of, preset
+from optim_jax.runs.recipe import build_engine
 from optim_jax.text import Classifier
 from optim_jax.text.batches import Batcher
-from optim_jax.text.recipe import build_engine
-from optim_jax.text.settings import preset
 from optim_jax.text.vocabulary import Corpus, Vocabulary
 
 
@@ -31,7 +31,7 @@ def train(load: Workload, *, bare: bool = False, lazy: bool = False) -> Work:
         clip_norm=CLIP, bfloat16=load.bfloat16, lazy_embeddings=lazy
     )
     classifier = _classifier(load)
-    engine = build_engine(classifier, settings, len(batcher))
+    engine = build_engine(classifier, optimizer_of(settings), settings.training, len(batcher))
     state, epochs = engine.step.init(classifier.params), itertools.count(1)
 
     def loop(batches: Any) -> float:

@@ -36,9 +36,9 @@ def _build(where: str, *args: Any, **kwargs: Any) -> Work:
 
 
 def _real_text(options: Options) -> tuple[str, Workload]:
-    from optim_jax.text.demo import standard_library
-    from optim_jax.text.reading import read_examples
-    from optim_jax.text.settings import FileOptions
+    from optim_jax.data.demo import standard_library
+    from optim_jax.data.options import FileOptions
+    from optim_jax.data.reading import read_examples
     from optim_jax.text.vocabulary import Vocabulary, frequent_words
 
     examples = read_examples(options.data, FileOptions()) if options.data else standard_library()

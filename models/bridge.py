@@ -18,6 +18,12 @@ def as_function(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
     batch statistics; then ``forward`` also takes ``model_state=`` and returns
     ``(output, model_state)``. ``nnx.update(model, params)`` puts trained weights back.
 
+    Args:
+        model: Any NNX module that is called with one input. It is not changed.
+
+    Returns:
+        ``forward``, ``params`` and ``model_state``.
+
     >>> forward, params, _ = as_function(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
     >>> sorted(params), forward(params, jnp.ones((5, 3))).shape
     (['bias', 'kernel'], (5, 2))

@@ -12,9 +12,15 @@ from optim_jax.models.layers import linear
 
 
 class MLP(nnx.Module):
-    """Linear layers with an activation, and optionally dropout, between them.
+    """A multilayer perceptron has linear layers with an activation between them.
 
-    ``sizes`` lists the widths from input to output. The last layer has no activation.
+    The last layer has no activation.
+
+    Args:
+        sizes: The widths of the layers, from input to output.
+        activation: The function between layers.
+        dropout: The share of the hidden units that training drops.
+        rngs: The source of the initial weights and of dropout.
 
     >>> MLP([4, 16, 3], rngs=nnx.Rngs(0))(jnp.ones((8, 4))).shape
     (8, 3)

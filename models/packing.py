@@ -45,6 +45,13 @@ def pack(rows: Sequence[Sequence[int]] | np.ndarray, width: int = 2) -> Packed:
     Every position counts. Rows shorter than ``width`` are filled up with the end token. The sizes
     are rounded up to powers of two, or halfway between, so that batches share compilations.
 
+    Args:
+        rows: The token ids of each text.
+        width: The number of tokens in a convolution window.
+
+    Returns:
+        A :class:`Packed` batch of NumPy arrays.
+
     >>> packed = pack([[0, 7, 9, 7, 1], [0, 9, 1]])
     >>> packed.words[:5].tolist(), packed.counts.tolist()
     ([0, 1, 2, 7, 9], [4, 2])

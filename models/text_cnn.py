@@ -14,10 +14,10 @@ from optim_jax.models.pooling import convolve_and_pool
 
 
 class TextCNN(nnx.Module):
-    """Embedding, linear, tanh, convolution, max over time, tanh, linear, tanh, linear.
+    """A convolutional network that gives each text a log-probability for each label.
 
-    The output is a log-probability for each label. The max runs over a row's own windows, so a
-    prediction never depends on the rest of the batch.
+    Its layers are embedding, linear, tanh, convolution, max over time, tanh, linear, tanh, linear.
+    The max runs over a row's own windows, so a prediction never depends on the rest of the batch.
 
     Ids 0 and 1 mark a text's begin and end, and have embeddings that stay zero. Id 2 stands for
     unknown words.
@@ -34,6 +34,7 @@ class TextCNN(nnx.Module):
         dropout: Dropout on the embeddings, with one mask for each distinct word of a batch, and on
             the pooled features.
         word_dropout: The share of words that training replaces with the unknown word.
+        rngs: The source of the initial weights and of dropout.
 
     >>> model = TextCNN(10, 3, filters=8, hidden=8, rngs=nnx.Rngs(0))
     >>> model([[0, 5, 7, 1], [0, 9, 1]]).shape

@@ -31,6 +31,7 @@ from optim_jax.training.events import Replace, Trace
 from optim_jax.training.guard import NonFiniteError
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
+from optim_jax.training.step import TrainStep
 from optim_jax.transforms.clipping import clip_by_global_norm
 from optim_jax.transforms.noise import add_gradient_noise
 from optim_jax.transforms.penalties import add_l1, add_l2

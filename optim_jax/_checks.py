@@ -24,6 +24,11 @@ def is_off(value: Any) -> bool:
     return isinstance(value, numbers.Real) and value == 0
 
 
+def optional(value: Any) -> Any:
+    """Let a setting that is None pass the checks for positive and for whole numbers."""
+    return 1 if value is None else value
+
+
 def _require(wanted: str, holds: Callable[[np.ndarray], Any], arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         array = known(value)

@@ -1,10 +1,12 @@
 """Small pytree and dtype helpers shared by the whole library."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
@@ -41,51 +43,16 @@ def find(tree: PyTree, matches: Callable[[Any], bool]) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, is_leaf=matches) if matches(node)]
 
 
-def spread(
-    name: str, prefix: PyTree, tree: PyTree, default: Any, owner: str = "the parameters have"
-) -> PyTree:
-    """Give each leaf of ``tree`` the value of ``prefix`` that stands above it.
-
-    ``prefix`` is a pytree prefix whose mappings may leave out keys; those get ``default``. ``name``
-    is the argument that ``prefix`` came from, and ``owner`` says what ``tree`` is, for errors.
-    """
-
-    def children(node: PyTree) -> tuple[dict[str, PyTree], Any]:
-        pairs, shape = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-        return {path_name(path): child for path, child in pairs}, shape
-
-    def is_leaf(node: PyTree) -> bool:
-        return jax.tree_util.all_leaves([node])
-
-    def descend(above: PyTree, below: PyTree, where: str) -> PyTree:
-        if above is None or is_leaf(above) or not jax.tree.leaves(below):
-            return jax.tree.map(lambda _: default if above is None else above, below)
-        given, _ = children(above)
-        present, shape = ({}, None) if is_leaf(below) else children(below)
-        if unknown := [key for key in given if key not in present]:
-            choices = ", ".join(where + key for key in present) or "nothing below that"
-            raise ValueError(f"{name} names {where + unknown[0]!r}; {owner} {choices}")
-        if not isinstance(above, Mapping) and len(given) != len(present):
-            raise ValueError(f"{name} has {len(given)} entries for {len(present)} parameter groups")
-        if shape is None:
-            return default
-        return shape.unflatten(
-            descend(given.get(key), child, f"{where}{key}/") for key, child in present.items()
-        )
-
-    return descend(prefix, tree, "")
+def is_hole(node: Any) -> bool:
+    """Whether ``node`` stands for a weight that is frozen, or masked from an optimizer."""
+    return node is None or isinstance(node, optax.MaskedNode)
 
 
-def as_prefix(selection: PyTree) -> PyTree:
-    """Turn paths such as ``["embed", "conv/bias"]`` into a pytree prefix of flags."""
-    paths = [selection] if isinstance(selection, str) else selection
-    if not isinstance(paths, list | tuple | set) or not all(isinstance(p, str) for p in paths):
-        return selection
-    prefix: dict[str, PyTree] = {}
-    for path in sorted(paths, key=len, reverse=True):  # a module outranks its own parts
-        *modules, last = path.split("/")
-        node = prefix
-        for module in modules:
-            node = node.setdefault(module, {})
-        node[last] = True
-    return prefix
+def mean_of(trees: list[PyTree]) -> PyTree:
+    """Average trees on the host. Of arrays that hold whole numbers, the first tree's is taken."""
+
+    def leaf(first: Any, *others: Any) -> Any:
+        is_inexact = jnp.issubdtype(first.dtype, jnp.inexact)
+        return np.asarray(sum(others, first) / len(trees) if is_inexact else first, first.dtype)
+
+    return jax.tree.map(leaf, *trees)

@@ -11,7 +11,7 @@ import jax
 from optim_jax.cli import failures, process
 from optim_jax.distributed.processes import connect
 from optim_jax.errors import OptionError, log
-from optim_jax.text.settings import Cluster, Settings
+from optim_jax.runs.settings import Cluster, Settings
 
 _LOST_PEER = re.compile(
     r"connection (closed|reset)|broken pipe|heartbeat|remote process exited", re.I

@@ -9,13 +9,15 @@ from typing import Annotated, Any
 
 import tyro
 
-from optim_jax._paths import local_path, replace_text, require_writable
+from optim_jax._files import local_path, replace_text, require_writable
 from optim_jax.cli.parsing import chosen_preset, named, parse
 from optim_jax.comparison.results import Comparison
+from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.text import comparing
-from optim_jax.text.folder import RUNS, new_folder
-from optim_jax.text.settings import SIZES, Data, FileOptions, Model, Optimizer, Settings, Training
+from optim_jax.runs import comparing
+from optim_jax.runs.folder import RUNS, new_folder
+from optim_jax.runs.settings import Data, Optimizer, Settings, Training
+from optim_jax.text.architecture import SIZES, Model
 from optim_jax.training.hooks.logs import to_json
 from optim_jax.training.store import FORMAT
 
@@ -28,7 +30,7 @@ class Grid:
     """Each optimizer is trained at each rate, from each seed."""
 
     optimizers: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME...")] = comparing.OPTIMIZERS
-    """adam, adamax, adagrad, adadelta, rmsprop, sgd, optim.sgd, lbfgs or pytorch.NAME."""
+    """The rules. The help lists the names from the optimizers' records."""
     learning_rates: _Numbers = ()
     """Rates for every optimizer. Without them, each has its default."""
     rate_factors: _Numbers = ()

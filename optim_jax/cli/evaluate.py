@@ -10,11 +10,10 @@ import tyro
 
 from optim_jax.cli.parsing import parse
 from optim_jax.cli.tables import print_table
+from optim_jax.data.options import FileOptions
+from optim_jax.data.splits import read_split
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.labels import label_ids
-from optim_jax.text.reading import read_examples
 from optim_jax.text.scoring import score
-from optim_jax.text.settings import FileOptions
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,7 @@ class Evaluate:
 def run(arguments: Sequence[str]) -> int:
     options = parse(Evaluate, "evaluate", arguments)
     classifier = Classifier.load(options.run)
-    examples = read_examples(options.test, options.files, set(classifier.labels))
-    report = score(classifier, examples, label_ids(options.test, examples, classifier.labels))
+    report = score(classifier, *read_split(options.test, options.files, classifier.labels)[1:])
     if options.json:
         print(json.dumps(report, indent=2))
         return 0

@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from optim_jax.text.settings import PRESETS
+from optim_jax.runs.optimizer import NAMES
+from optim_jax.runs.presets import PRESETS
 
 T = TypeVar("T")
 
@@ -56,6 +57,8 @@ def _for_help(kind: Any, default: Any, hidden: Collection[str]) -> Any:
             value = shown()
         elif field.name in hidden:
             shown = Annotated[shown, tyro.conf.Suppress]
+        elif field.name in ("optimizer", "optimizers"):
+            shown = Annotated[shown, tyro.conf.arg(help=f"From {', '.join(NAMES)}.")]
         elif value is None or value is False or value == ():
             shown = Annotated[shown, tyro.conf.arg(help_behavior_hint="")]
         fields.append((field.name, shown, dataclasses.field(default=value)))

@@ -12,11 +12,11 @@ import tyro
 
 from optim_jax import _checks
 from optim_jax.cli.parsing import parse
+from optim_jax.data.examples import MAX_TEXT_CHARACTERS
+from optim_jax.data.options import FileOptions
+from optim_jax.data.reading import undecodable
 from optim_jax.errors import InputError
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.examples import MAX_TEXT_CHARACTERS
-from optim_jax.text.reading import undecodable
-from optim_jax.text.settings import FileOptions
 
 
 @dataclass(frozen=True)

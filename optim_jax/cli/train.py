@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from optim_jax._paths import local_path
+from optim_jax._files import local_path
 from optim_jax.cli.cluster import joined
 from optim_jax.cli.parsing import chosen_preset, named, parse
 from optim_jax.cli.tables import print_table
 from optim_jax.distributed.processes import is_first
 from optim_jax.errors import log
-from optim_jax.text.defaults import with_defaults
-from optim_jax.text.fit import Fitted, Stopped, fit
-from optim_jax.text.folder import find_record
-from optim_jax.text.settings import Settings, preset
+from optim_jax.runs.fit import Fitted, Stopped, fit
+from optim_jax.runs.folder import find_manifest
+from optim_jax.runs.presets import preset, with_defaults
+from optim_jax.runs.settings import Settings
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -65,8 +65,8 @@ def _stored_settings(arguments: Sequence[str]) -> Settings | None:
     except argparse.ArgumentError:
         return None  # the full parser words the error
     resumes = (early.resume or early.from_checkpoint) and early.out
-    record = find_record(local_path(early.out)) if resumes else None
-    return record.settings if record else None
+    manifest = find_manifest(local_path(early.out)) if resumes else None
+    return manifest.settings if manifest else None
 
 
 def _show_workers(workers: list[dict[str, Any]]) -> None:

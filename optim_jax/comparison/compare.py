@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -14,13 +13,14 @@ import optax
 from optim_jax import _checks
 from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree
-from optim_jax.comparison.group import MOST_STACKED, Factory, Group, Record
-from optim_jax.comparison.results import Comparison, Row, Trial
+from optim_jax.comparison.group import MOST_STACKED, Factory, Group
+from optim_jax.comparison.results import Comparison
+from optim_jax.comparison.trials import Row, Trial
 from optim_jax.errors import Interrupted, OptionError, log
 from optim_jax.training import guard
 from optim_jax.training.engine import Engine
 from optim_jax.training.feed import Batches, Feed
-from optim_jax.training.hooks.selection import sign_of
+from optim_jax.training.policy import Monitor, Record, warn_if_untrained
 from optim_jax.training.state import TrainState
 
 MAX_RUNS = 10_000
@@ -73,6 +73,9 @@ def compare(
         model_state: The model's initial state, such as batch statistics.
         **options: Any other argument of :func:`make_train_step` but ``workers`` and ``nonfinite``.
 
+    Returns:
+        A :class:`Comparison`, with the best row first.
+
     >>> import optim_jax as oj
     >>> found = compare(
     ...     lambda w, x: (w - x) ** 2, {"sgd": oj.sgd}, 0.0, [1.0] * 9, learning_rates=[2, 0.1]
@@ -87,7 +90,7 @@ def compare(
     if options.get("workers") is not None or options.get("nonfinite", "raise") != "raise":
         raise ValueError("compare has one worker, and stops a run at a step that is not finite")
     valid, test = (None if x is None else list(x) for x in (valid, test))
-    judge = Engine(fn, optax.identity(), **options)
+    evaluator = Engine(fn, optax.identity(), **options)
     first = list(itertools.islice(Feed(batches, None, 0).epoch(1, 0)[0], _FIRST_BATCHES))
     if isinstance(batches, Iterable) and iter(batches) is batches:
         raise TypeError("an iterator or generator is used up by one run: pass a list")
@@ -97,17 +100,17 @@ def compare(
 
     @functools.cache
     def start_of(seed: int) -> Record:
-        return judge.evaluate(weights(seed), first, model_state=model_state)
+        return evaluator.evaluate(weights(seed), first, model_state=model_state)
 
     metric = _metric(metric, start_of(seeds[0]), valid is not None)
-    sign = sign_of(metric, mode)
-    groups = {name: Group(fn, factory, options, judge) for name, factory in optimizers.items()}
-    pays = []
+    sign = Monitor(metric, mode).sign
+    groups = {name: Group(fn, factory, options, evaluator) for name, factory in optimizers.items()}
+    faster = []
     for name, group in groups.items():  # what any of them refuses shows before the first run
         state = group.start(rates[name][0], weights(seeds[0]), model_state, seeds[0])
-        pays.append(group.stacking_pays(state, first[0], len(rates[name]) * len(seeds)))
+        faster.append(group.is_faster_stacked(state, first[0], len(rates[name]) * len(seeds)))
     # All run the same way, or their times would not compare.
-    size = MOST_STACKED if (all(pays) if vectorize is None else vectorize) else 1
+    size = MOST_STACKED if (all(faster) if vectorize is None else vectorize) else 1
 
     trials: dict[tuple[str, float], list[Trial]] = defaultdict(list)
 
@@ -121,8 +124,7 @@ def compare(
             trials[name, rate].append(Trial(seed, history, scores, fault))
             result = f"diverged: {fault}" if fault else f"{metric} {history[-1][metric]:.4g}"
             log.info("%s at %.4g, seed %d: %s", name, rate, seed, result)
-        if not fault and (reason := judge.step._shortfall(state)):
-            warnings.warn(f"the runs ended with their weights untrained: {reason}", stacklevel=3)
+        warn_if_untrained(None if fault else evaluator.step.why_untrained(state))
 
     def until_signal(epoch: int) -> Iterator[PyTree]:
         for batch in Feed(batches, None, 0).epoch(epoch, 0)[0]:

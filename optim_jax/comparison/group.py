@@ -15,12 +15,12 @@ from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
 from optim_jax.training.engine import Engine
 from optim_jax.training.feed import ONE_PASS, Batches, Feed
+from optim_jax.training.policy import Record, new_record, prefixed
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
 from optim_jax.training.totals import Totals, shares
 
 Factory = Callable[[Any], optax.GradientTransformation]
-Record = dict[str, Any]
 
 # Up to this much memory traffic in a step, a CPU spends more on the call than on the work.
 _SMALL_BYTES = 2.5e7
@@ -33,9 +33,13 @@ class Group:
     """Takes runs through their epochs, one at a time or stacked under ``vmap``."""
 
     def __init__(
-        self, fn: Callable[..., Any], factory: Factory, options: Mapping[str, Any], judge: Engine
+        self,
+        fn: Callable[..., Any],
+        factory: Factory,
+        options: Mapping[str, Any],
+        evaluator: Engine,
     ) -> None:
-        self._fn, self._factory, self._options, self._judge = fn, factory, options, judge
+        self._fn, self._factory, self._options, self._evaluator = fn, factory, options, evaluator
         self._begin = jax.jit(self._first_state)
         self._one = jax.jit(self._advance, donate_argnums=0)
         self._many = jax.jit(jax.vmap(self._advance, (0, 0, None)), donate_argnums=0)
@@ -46,8 +50,8 @@ class Group:
     ) -> TrainState:
         return self._begin(jnp.asarray(rate, float), params, model_state, np.uint32(seed))
 
-    def stacking_pays(self, state: TrainState, batch: PyTree, runs: int) -> bool:
-        """Judged from the program and not by a clock, so that results are repeatable."""
+    def is_faster_stacked(self, state: TrainState, batch: PyTree, runs: int) -> bool:
+        """Whether that many runs are faster under ``vmap``. No clock decides, so runs repeat."""
         lowered = self._one.lower(state, jnp.zeros([], float), batch)
         cost = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
         traffic = cost.get("bytes accessed", math.inf)
@@ -82,8 +86,7 @@ class Group:
             finite = np.ravel(state.fault.step) == 0
             for i in np.flatnonzero(finite).tolist():
                 one = own(state, i)
-                record = {"epoch": epoch, "step": int(one.step), "seconds": seconds}
-                record |= means[i]
+                record = new_record(epoch, int(one.step), means[i], seconds, spent / len(states))
                 histories[i].append(record | self.score("valid", one, valid))
             if not finite.any():
                 break
@@ -91,10 +94,7 @@ class Group:
         return histories, [own(state, i) for i in range(len(states))]
 
     def score(self, prefix: str, state: TrainState, batches: Sequence[PyTree] | None) -> Record:
-        if batches is None:
-            return {}
-        scores = self._judge.evaluate(state, batches)
-        return {f"{prefix}_{name}": value for name, value in scores.items()}
+        return {} if batches is None else prefixed(prefix, self._evaluator.evaluate(state, batches))
 
     def _epoch(
         self, state: TrainState, rate: jax.Array, batches: Iterable[PyTree]
@@ -130,7 +130,7 @@ class Group:
         return state, [total.result() for total in totals], time.perf_counter() - began
 
     def _step(self, rate: jax.Array) -> TrainStep:
-        return make_train_step(self._fn, self._factory(rate), **self._options)
+        return make_train_step(self._fn, self._factory(rate), **{**self._options, "donate": False})
 
     def _first_state(
         self, rate: jax.Array, params: optax.Params, model_state: PyTree, seed: jax.Array
@@ -138,5 +138,5 @@ class Group:
         return self._step(rate).init(params, model_state=model_state, seed=seed)
 
     def _advance(self, state: TrainState, rate: jax.Array, batch: PyTree) -> tuple[TrainState, Any]:
-        state, metrics = self._step(rate)._step(state, batch)
+        state, metrics = self._step(rate).jitted(state, batch)
         return state, shares(metrics)

@@ -1,7 +1,5 @@
 """A comparison's learning curves."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -9,20 +7,18 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-if TYPE_CHECKING:
-    from optim_jax.comparison.results import Comparison, Row
+from optim_jax.comparison.trials import Row
 
 _MARKERS = "os^Dv<>p"
 
 
-def draw(comparison: "Comparison") -> Figure:
-    """An optimizer has a colour, and each of its rates a marker. Bands span the seeds."""
-    rows = comparison.rows
+def draw(rows: list[Row], ranked_by: str) -> Figure:
+    """Draw a colour for each optimizer, a marker for each rate, and a band over the seeds."""
     measured = next((x for row in rows for trial in row.trials for x in trial.history), {})
     second = next(
         (x for x in ("valid_accuracy", "accuracy", "valid_loss") if x in measured), "loss"
     )
-    metrics = dict.fromkeys(["loss", second if "loss" in comparison.metric else comparison.metric])
+    metrics = dict.fromkeys(["loss", second if "loss" in ranked_by else ranked_by])
     figure = Figure(figsize=(11, 3.4 * len(metrics)), layout="constrained")
     grid = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
     names, handles = list(dict.fromkeys(row.optimizer for row in rows)), []
@@ -55,7 +51,7 @@ def draw(comparison: "Comparison") -> Figure:
     return figure
 
 
-def _curve(axes: Axes, row: "Row", x: str, y: str, style: dict) -> None:
+def _curve(axes: Axes, row: Row, x: str, y: str, style: dict) -> None:
     histories = [trial.history for trial in row.trials if not trial.diverged]
     if histories:
         xs, ys = (np.array([[r[key] for r in history] for history in histories]) for key in (x, y))

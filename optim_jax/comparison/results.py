@@ -1,51 +1,13 @@
-"""What a comparison found: each run, the ranking, and its table."""
+"""What a comparison found: the ranking and its table."""
 
 import dataclasses
 import math
-import statistics
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
+
+from optim_jax.comparison.trials import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Trial(NamedTuple):
-    """One run. ``history`` has a record for each epoch, and ``diverged`` says how, if it did."""
-
-    seed: int
-    history: list[dict[str, Any]]
-    test: dict[str, Any]
-    diverged: str | None
-
-
-class Row(NamedTuple):
-    """An optimizer at one rate. The figures are over the seeds that did not diverge."""
-
-    optimizer: str
-    learning_rate: float
-    mean: float
-    std: float
-    seconds: float
-    diverged: int
-    trials: list[Trial]
-
-    @classmethod
-    def of(cls, optimizer: str, rate: float, trials: list[Trial], metric: str) -> "Row":
-        ends = [trial.history[-1] for trial in trials if not trial.diverged]
-        scores = [end[metric] for end in ends]
-        return cls(
-            optimizer,
-            rate,
-            statistics.fmean(scores) if ends else math.nan,
-            statistics.stdev(scores) if len(ends) > 1 else math.nan,
-            statistics.median(end["seconds"] for end in ends) if ends else math.nan,
-            len(trials) - len(ends),
-            trials,
-        )
-
-    @property
-    def name(self) -> str:
-        return f"{self.optimizer} {self.learning_rate:.4g}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,10 +27,14 @@ class Comparison:
     rows: list[Row]
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure of the loss and the metric, against steps and against time."""
+        """Draw the loss and the metric, against steps and against time.
+
+        Returns:
+            A Matplotlib figure.
+        """
         from optim_jax.comparison.plots import draw
 
-        return draw(self)
+        return draw(self.rows, self.metric)
 
     def __repr__(self) -> str:
         def shown(value: float, form: str) -> str:

@@ -1,4 +1,4 @@
-"""A rule as a transformation: workers and server meet through collectives on the worker axis.
+"""A method as a transformation: workers and server meet through collectives on the worker axis.
 
 Worker ``j`` also serves range ``j`` of every parameter. On a sync it receives that range of each
 worker's push, serves them in turn, and sends each worker its answer. It so handles one model's
@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax._trees import PyTree, widen
+from optim_jax._trees import PyTree, find, is_hole, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.elementwise import is_elementwise
-from optim_jax.distributed.rules import Rule, Server, Worker
+from optim_jax.distributed.equations import Method, ServerState, WorkerState
+from optim_jax.distributed.workers import local
 from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.transforms.noise import share_noise
 
@@ -29,8 +30,8 @@ class ExchangeState:
 
     count: jax.Array
     syncs: jax.Array
-    worker: Worker
-    server: Server
+    worker: WorkerState
+    server: ServerState
     axis_name: str = dataclasses.field(metadata={"static": True})
     split: bool = dataclasses.field(metadata={"static": True})
     synchronous: bool = dataclasses.field(metadata={"static": True})
@@ -39,9 +40,6 @@ class ExchangeState:
         """The centre. Parameters that the optimizer was not given keep their values."""
         center = eval_params(self.server.inner, self.server.center)
         axis.size(self.axis_name)
-
-        def is_hole(node: Any) -> bool:
-            return node is None or isinstance(node, optax.MaskedNode)
 
         def leaf(c: Any, w: jax.Array) -> jax.Array:
             if is_hole(c):
@@ -53,31 +51,44 @@ class ExchangeState:
 
 
 class Exchange(optax.GradientTransformationExtraArgs):
-    """A transformation that shows its rule, so that the server on Ray can run the same one."""
+    """A transformation that shows its method, so that the server on Ray can run the same one."""
 
-    rule: Rule
+    method: Method
     synchronous: bool
 
 
-def exchange(rule: Rule, synchronous: bool, axis_name: str) -> Exchange:
-    """The transformation that runs ``rule`` under the axis."""
+def exchanges(state: optax.OptState) -> list[ExchangeState]:
+    """Find the states of the methods for many workers inside an optimizer's state."""
+    return find(state, lambda node: isinstance(node, ExchangeState))
+
+
+def bytes_sent(state: ExchangeState, workers: int) -> int:
+    """Count the bytes that all workers have sent so far, as a ring or an all-to-all sends them."""
+    size = sum(c.nbytes for c in jax.tree.leaves(state.server.center))
+    if not state.split and state.synchronous:
+        size //= workers  # whole on every worker, but averaged once and not once for each
+    return 2 * (workers - 1) * size * int(local(state.syncs))
+
+
+def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
+    """The transformation that runs ``method`` under the axis."""
 
     def init(params: optax.Params) -> ExchangeState:
         workers, me = axis.size(axis_name), jax.lax.axis_index(axis_name)
-        rule.check(workers, synchronous)
+        method.check(workers, synchronous)
         center = jax.tree.map(widen, params)
         ranges = jax.tree.map(lambda w: axis.split(w, workers)[me], center)
-        split = is_elementwise(rule.outer, center, ranges)
+        split = is_elementwise(method.outer, center, ranges)
         if not split and not synchronous and workers > 1:
             warnings.warn(
                 "the server's optimizer is not elementwise, so each worker runs all of it, and a "
                 "round-robin sync sends each one every push. synchronous=True avoids that",
                 stacklevel=2,
             )
-        server = share_noise(rule.new_server(ranges if split else center), axis_name)
+        server = share_noise(method.new_server(ranges if split else center), axis_name)
         counts = jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32)
         state = ExchangeState(
-            *counts, rule.new_worker(params), server, axis_name, split, synchronous
+            *counts, method.new_worker(params), server, axis_name, split, synchronous
         )
         return axis.own(state, axis_name)
 
@@ -87,27 +98,27 @@ def exchange(rule: Rule, synchronous: bool, axis_name: str) -> Exchange:
         if params is None:
             raise ValueError("workers need the parameters: call update(grads, state, params)")
         axis.size(axis_name)
-        step, worker = rule.work(axis.finite_or_zero(grads), state.worker, params, **extra)
+        step, worker = method.work(axis.finite_or_zero(grads), state.worker, params, **extra)
 
-        def sync() -> tuple[optax.Updates, Worker, Server]:
-            push = rule.push(state.worker, worker, params, step)
-            server, answer = (_together if synchronous else _in_turn)(rule, state, push)
+        def sync() -> tuple[optax.Updates, WorkerState, ServerState]:
+            push = method.push(state.worker, worker, params, step)
+            server, answer = (_together if synchronous else _in_turn)(method, state, push)
             # The answer tells the worker of an overflow. The centre keeps its last finite value.
             center = jax.tree.map(_if_finite, server.center, state.server.center, params)
             server = server._replace(center=center)
-            return axis.own((*rule.pull(worker, params, step, answer), server), axis_name)
+            return axis.own((*method.pull(worker, params, step, answer), server), axis_name)
 
-        def carry_on() -> tuple[optax.Updates, Worker, Server]:
+        def carry_on() -> tuple[optax.Updates, WorkerState, ServerState]:
             return axis.own((step, worker, state.server), axis_name)
 
-        due = rule.is_sync(axis.agreed(state.count, axis_name))
+        due = method.is_sync(axis.agreed(state.count, axis_name))
         updates, new_worker, server = jax.lax.cond(due, sync, carry_on)
         return optax.tree.cast_like(updates, grads), dataclasses.replace(
             state, count=state.count + 1, syncs=state.syncs + due, worker=new_worker, server=server
         )
 
     tx = Exchange(init, update)
-    tx.rule, tx.synchronous = rule, synchronous
+    tx.method, tx.synchronous = method, synchronous
     return tx
 
 
@@ -115,27 +126,27 @@ def _if_finite(new: jax.Array, old: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(new.astype(jnp.result_type(weights))), new, old)
 
 
-def _in_turn(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, PyTree]:
+def _in_turn(method: Method, state: ExchangeState, push: PyTree) -> tuple[ServerState, PyTree]:
     name = state.axis_name
     workers, me = axis.size(name), jax.lax.axis_index(name)
     if state.split:
         swap = partial(jax.lax.all_to_all, axis_name=name, split_axis=0, concat_axis=0)
         pushes = jax.tree.map(lambda x: swap(axis.split(x, workers)), push)
         server, answers = jax.lax.scan(
-            lambda server, push: axis.own(rule.serve(server, push), name), state.server, pushes
+            lambda server, push: axis.own(method.serve(server, push), name), state.server, pushes
         )
         return server, jax.tree.map(lambda x, like: axis.join(swap(x), like), answers, push)
 
-    def turn(worker: jax.Array, carry: tuple[Server, PyTree]) -> tuple[Server, PyTree]:
+    def turn(worker: jax.Array, carry: tuple[ServerState, PyTree]) -> tuple[ServerState, PyTree]:
         server, kept = carry
         one = jax.tree.map(lambda x: jax.lax.psum(jnp.where(worker == me, x, 0), name), push)
-        server, answer = rule.serve(server, one)
+        server, answer = method.serve(server, one)
         return axis.own((server, optax.tree.where(worker == me, answer, kept)), name)
 
     return jax.lax.fori_loop(0, workers, turn, axis.own((state.server, push), name))
 
 
-def _together(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, PyTree]:
+def _together(method: Method, state: ExchangeState, push: PyTree) -> tuple[ServerState, PyTree]:
     name = state.axis_name
     workers = axis.size(name)
 
@@ -144,9 +155,9 @@ def _together(rule: Rule, state: ExchangeState, push: PyTree) -> tuple[Server, P
             return jax.lax.pmean(x, name)
         return jax.lax.psum_scatter(axis.split(x, workers), name) / workers
 
-    server, answer = rule.serve_mean(state.server, jax.tree.map(mean, push), workers)
+    server, answer = method.serve_mean(state.server, jax.tree.map(mean, push), workers)
     if state.split:
         answer = jax.tree.map(
             lambda x, like: axis.join(jax.lax.all_gather(x, name), like), answer, push
         )
-    return server, rule.own_answer(answer, push)
+    return server, method.own_answer(answer, push)

@@ -4,8 +4,8 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import Scalar
+from optim_jax.distributed.equations import DiLoCo, Elastic, OnServer, OnWorkers
 from optim_jax.distributed.exchange import exchange
-from optim_jax.distributed.rules import DiLoCo, Elastic, OnServer, OnWorkers
 from optim_jax.optimizers.msgd import msgd
 from optim_jax.optimizers.sgd import sgd
 
@@ -17,14 +17,23 @@ def on_workers(
     synchronous: bool = False,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
-    """Each worker steps with ``tx``, and every ``period`` steps adds its steps to the centre.
+    """Let each worker step with ``tx``, and add its steps to the centre every ``period`` steps.
 
-    It then takes the centre for its weights. Step 0 is a sync. The server takes the pushes in the
-    workers' order and answers each at once, which keeps the staleness of an asynchronous server;
-    with ``synchronous`` it takes their mean, once.
+    The worker then takes the centre for its weights. Step 0 is a sync. The server takes the pushes
+    in the workers' order and answers each at once, which keeps the staleness of an asynchronous
+    server; with ``synchronous`` it takes their mean, once.
 
     Call ``init``, ``update`` and ``eval_params``, which gives the centre, under the axis: see
     :func:`over_workers`. A worker whose gradient is not finite uses zeros, and stays in step.
+
+    Args:
+        tx: Each worker's optimizer.
+        period: The number of steps between a worker's exchanges with the server.
+        synchronous: Whether the server takes all pushes at once, and not one after the other.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        A transformation that runs under the worker axis.
 
     >>> import jax.numpy as jnp, optim_jax as oj
     >>> def step(w, g):
@@ -44,11 +53,20 @@ def on_server(
     synchronous: bool = False,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
-    """Workers push their summed gradients every ``period`` steps, and the server runs ``tx``.
+    """Let workers push their summed gradients every ``period`` steps, and the server run ``tx``.
 
     ``tx`` takes a step for each push. With ``synchronous`` and a period of 1 this is plain data
     parallelism, with the optimizer's state split over the workers. The rest is as in
     :func:`on_workers`.
+
+    Args:
+        tx: The server's optimizer.
+        period: The number of steps between a worker's exchanges with the server.
+        synchronous: Whether the server takes all pushes at once, and not one after the other.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        A transformation that runs under the worker axis.
     """
     _checks.counting(period=period)
     return exchange(OnServer(optax.identity(), tx, period), synchronous, axis_name)
@@ -62,11 +80,21 @@ def elastic(
     synchronous: bool = False,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
-    """Elastic averaging (Zhang, Choromanska and LeCun, arXiv:1412.6651) around ``tx``.
+    """Tie the workers to a centre (Zhang, Choromanska and LeCun, arXiv:1412.6651).
 
     Every ``period`` steps, a worker and the centre each move ``moving_rate`` of the way to the
     other. With ``synchronous``, all workers pull on the same centre at once. A rate that is
     unstable for any loss gives a warning. The rest is as in :func:`on_workers`.
+
+    Args:
+        tx: Each worker's optimizer.
+        moving_rate: The share of their distance by which a worker and the centre each move.
+        period: The number of steps between a worker's exchanges with the server.
+        synchronous: Whether the server takes all pushes at once, and not one after the other.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        A transformation that runs under the worker axis.
     """
     _checks.counting(period=period)
     _checks.non_negative(moving_rate=moving_rate)
@@ -80,11 +108,20 @@ def diloco(
     *,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
-    """DiLoCo (Douillard et al., arXiv:2311.08105).
+    """Train as DiLoCo does (Douillard et al., arXiv:2311.08105).
 
     Workers take ``period`` steps of ``inner``. Then ``outer`` moves the centre, with its distance
     from the workers' mean for a gradient, and all start again from it. The paper uses AdamW inside
     and ``sgd(0.7, momentum=0.9, nesterov=True)`` outside. The rest is as in :func:`on_workers`.
+
+    Args:
+        inner: Each worker's optimizer.
+        outer: The centre's optimizer.
+        period: The number of steps between a worker's exchanges with the server.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        A transformation that runs under the worker axis.
     """
     _checks.counting(period=period)
     return exchange(DiLoCo(inner, outer, period), True, axis_name)
@@ -98,7 +135,18 @@ def downpour(
     synchronous: bool = False,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
-    """DOWNPOUR (Dean et al., 2012): :func:`on_workers` of plain :func:`sgd`."""
+    """Train as DOWNPOUR does (Dean et al., 2012), which is :func:`on_workers` of :func:`sgd`.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
+        period: The number of steps between a worker's exchanges with the server.
+        synchronous: Whether the server takes all pushes at once, and not one after the other.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        A transformation that runs under the worker axis.
+    """
     tx = sgd(learning_rate, lr_decay=lr_decay)
     return on_workers(tx, period, synchronous=synchronous, axis_name=axis_name)
 
@@ -112,6 +160,18 @@ def eamsgd(
     synchronous: bool = False,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
-    """EAMSGD: :func:`elastic` of :func:`msgd`. Without momentum it is EASGD."""
+    """Train as EAMSGD does, which is :func:`elastic` of :func:`msgd`. Without momentum it is EASGD.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        moving_rate: The share of their distance by which a worker and the centre each move.
+        momentum: The share of the velocity that is kept from step to step.
+        period: The number of steps between a worker's exchanges with the server.
+        synchronous: Whether the server takes all pushes at once, and not one after the other.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        A transformation that runs under the worker axis.
+    """
     tx = msgd(learning_rate, momentum)
     return elastic(tx, moving_rate, period, synchronous=synchronous, axis_name=axis_name)

@@ -136,6 +136,16 @@ def over_workers(
     Results have a leading axis with an entry for each worker. So do the arguments, except those for
     which ``in_axes`` is None, which all workers share.
 
+    Args:
+        fn: A function of one worker's arrays.
+        workers: The number of workers.
+        in_axes: For all arguments or for each, 0 if it has an entry for each worker, or None.
+        axis_name: The name of the worker axis.
+        devices: The devices to use. Without it, all that JAX has.
+
+    Returns:
+        The compiled function.
+
     >>> total = over_workers(lambda x, k: k * jax.lax.psum(x, "workers"), 2, in_axes=(0, None))
     >>> total(jnp.array([1, 2]), 10).tolist()
     [30, 30]

@@ -11,13 +11,13 @@ from optim_jax.lbfgs.history import Change, advance, change_between, forget
 from optim_jax.lbfgs.line_search import Found, Point, strong_wolfe
 from optim_jax.lbfgs.state import LBFGSState
 from optim_jax.lbfgs.status import LBFGSStatus, first_reason
-from optim_jax.lbfgs.vectors import Objective, dot, is_finite, largest, total
+from optim_jax.lbfgs.vectors import ValueAndGrad, dot, is_finite, largest, total
 
 _MIN_CURVATURE = 1e-10
 _PYTORCH_BRACKET = 1e-9  # PyTorch's line search uses this, whatever tolerance_change is
 
 
-class Settings(NamedTuple):
+class Controls(NamedTuple):
     """When to stop, how to step, and whether to follow PyTorch where it differs from Torch7."""
 
     max_iter: int | jax.Array
@@ -43,19 +43,19 @@ class _Loop(NamedTuple):
 
 
 def iterate(
-    objective: Objective,
+    objective: ValueAndGrad,
     x: jax.Array,
     loss: jax.Array,
     grad: jax.Array,
     state: LBFGSState,
     rate: jax.Array,
-    settings: Settings,
+    controls: Controls,
 ) -> tuple[jax.Array, LBFGSState]:
     """Iterate from ``x``, where ``objective`` gave ``loss`` and ``grad``, until it must stop."""
-    size = largest if settings.pytorch else total
-    max_iter, max_eval = as_count(settings.max_iter), as_count(settings.max_eval)
-    tolerance_grad = jnp.asarray(settings.tolerance_grad, x.dtype)
-    tolerance_change = jnp.asarray(settings.tolerance_change, x.dtype)
+    size = largest if controls.pytorch else total
+    max_iter, max_eval = as_count(controls.max_iter), as_count(controls.max_eval)
+    tolerance_grad = jnp.asarray(controls.tolerance_grad, x.dtype)
+    tolerance_change = jnp.asarray(controls.tolerance_change, x.dtype)
     first_step = jnp.where(state.n_iter == 0, rate * jnp.minimum(1, 1 / total(grad)), rate)
 
     def iteration(loop: _Loop) -> _Loop:
@@ -79,11 +79,11 @@ def iterate(
             return Point(step, loss.astype(x.dtype), dot(grad, direction), grad)
 
         origin = Point(jnp.zeros_like(step), loss, slope, grad)
-        if settings.line_search:
+        if controls.line_search:
             # PyTorch leaves the first trial out of the budget.
-            budget = max_eval - loop.evaluations + int(settings.pytorch)
-            width = (_PYTORCH_BRACKET if settings.pytorch else tolerance_change) / length
-            found = strong_wolfe(evaluate, origin, step, budget, width, moves, settings.pytorch)
+            budget = max_eval - loop.evaluations + int(controls.pytorch)
+            width = (_PYTORCH_BRACKET if controls.pytorch else tolerance_change) / length
+            found = strong_wolfe(evaluate, origin, step, budget, width, moves, controls.pytorch)
         else:
             found = _fixed_step(evaluate, origin, step, moves, iterations < max_iter)
         taken, new_loss, _, new_grad = found.point
@@ -100,7 +100,7 @@ def iterate(
             (jnp.abs(new_loss - loss) < tolerance_change, LBFGSStatus.SMALL_CHANGE),
         )
         # Without a move, both originals still pair a step length with the new direction.
-        unused = step if settings.pytorch else state.step_length
+        unused = step if controls.pytorch else state.step_length
         state = state._replace(
             direction=direction,
             step_length=jnp.where(moves | broken, taken, unused),

@@ -46,6 +46,12 @@ class _Search(NamedTuple):
     done: jax.Array
 
 
+class _Wolfe(NamedTuple):
+    too_far: jax.Array  # the loss has not fallen enough
+    accepted: jax.Array  # it has, and the slope is flat enough
+    turned: jax.Array  # it has, but it rises again from here towards the bracket's other end
+
+
 def strong_wolfe(
     evaluate: Callable[[jax.Array], Point],
     origin: Point,
@@ -63,48 +69,57 @@ def strong_wolfe(
     """
 
     def attempt(search: _Search) -> _Search:
-        low, high, bracketed = search.low, search.high, search.bracketed
-        trial = evaluate(search.step)
-        evaluations = search.evaluations + 1
-        spent = evaluations >= max_evaluations
+        trial, evaluations = evaluate(search.step), search.evaluations + 1
+        is_last = evaluations >= max_evaluations
         undefined = ~(jnp.isfinite(trial.slope) & (trial.value > -jnp.inf))
         # Out of evaluations with no bracket, the last trial competes with the origin alone.
-        against_origin = spent & ~bracketed & ~(undefined & (trial.value != jnp.inf))
+        against_origin = is_last & ~search.bracketed & ~(undefined & (trial.value != jnp.inf))
         trial = trial._replace(value=jnp.where(undefined, jnp.inf, trial.value))
 
-        too_far = trial.value > origin.value + _DECREASE * trial.step * origin.slope
-        too_far |= (bracketed | (evaluations > 2)) & (trial.value >= low.value)
-        accepted = ~too_far & (jnp.abs(trial.slope) <= -_CURVATURE * origin.slope)
-        ahead = jnp.where(bracketed, high.step - low.step, 1)
-        turned = ~too_far & (trial.slope * ahead >= 0)
-        encloses = too_far | turned
+        wolfe = _test(trial, origin, search)
+        search = _move_ends(search, trial, wolfe, origin, against_origin)
 
-        # Where the trial and `low` become the two ends, the lower of them is the new `low`.
-        compared = too_far | (turned & ~bracketed & ~accepted)
-        lower = jnp.where(search.low_wins_ties, trial.value < low.value, trial.value <= low.value)
-        improves = jnp.where(against_origin, trial.value < origin.value, ~compared | lower)
-        new_low = _choose(improves, trial, _choose(against_origin, origin, low))
-        keeps_high = bracketed & ~encloses
-        new_high = _choose(improves, _choose(keeps_high, high, _bare(low)), _bare(trial))
-
-        bracketed |= encloses
-        inside, crowded = _interpolate(new_low, new_high, search.crowded)
-        narrow = bracketed & (jnp.abs(new_high.step - new_low.step) < min_width)
-        return _Search(
-            low=new_low,
-            high=new_high,
-            step=jnp.where(bracketed, inside, _extrapolate(new_high, new_low, pytorch)),
+        low, high, bracketed = search.low, search.high, search.bracketed
+        inside, crowded = _interpolate(low, high, search.crowded)
+        narrow = bracketed & (jnp.abs(high.step - low.step) < min_width)
+        return search._replace(
+            step=jnp.where(bracketed, inside, _extrapolate(high, low, pytorch)),
             evaluations=evaluations,
-            bracketed=bracketed,
-            low_wins_ties=search.low_wins_ties ^ (compared & improves),
             crowded=bracketed & crowded,
-            done=accepted | spent | narrow,
+            done=wolfe.accepted | is_last | narrow,
         )
 
     no, yes = jnp.array(False), jnp.array(True)
     start = _Search(origin, _bare(origin), step, jnp.int32(0), no, yes, no, ~enabled)
     end = jax.lax.while_loop(lambda search: ~search.done, attempt, start)
     return Found(end.low, end.evaluations, (end.low.step == 0) & jnp.isinf(end.high.value))
+
+
+def _test(trial: Point, origin: Point, search: _Search) -> _Wolfe:
+    """Test a trial against the strong Wolfe conditions."""
+    too_far = trial.value > origin.value + _DECREASE * trial.step * origin.slope
+    too_far |= (search.bracketed | (search.evaluations > 1)) & (trial.value >= search.low.value)
+    flat = jnp.abs(trial.slope) <= -_CURVATURE * origin.slope
+    ahead = jnp.where(search.bracketed, search.high.step - search.low.step, 1)
+    return _Wolfe(too_far, ~too_far & flat, ~too_far & (trial.slope * ahead >= 0))
+
+
+def _move_ends(
+    search: _Search, trial: Point, wolfe: _Wolfe, origin: Point, against_origin: jax.Array
+) -> _Search:
+    """Put the trial in the place of one end of the bracket."""
+    low, encloses = search.low, wolfe.too_far | wolfe.turned
+    # Where the trial and `low` become the two ends, the lower of them is the new `low`.
+    compared = wolfe.too_far | (wolfe.turned & ~search.bracketed & ~wolfe.accepted)
+    lower = jnp.where(search.low_wins_ties, trial.value < low.value, trial.value <= low.value)
+    improves = jnp.where(against_origin, trial.value < origin.value, ~compared | lower)
+    other_end = _choose(search.bracketed & ~encloses, search.high, _bare(low))
+    return search._replace(
+        low=_choose(improves, trial, _choose(against_origin, origin, low)),
+        high=_choose(improves, other_end, _bare(trial)),
+        bracketed=search.bracketed | encloses,
+        low_wins_ties=search.low_wins_ties ^ (compared & improves),
+    )
 
 
 def cubic_minimum(a: Point, b: Point) -> jax.Array:

@@ -12,7 +12,7 @@ from optim_jax.lbfgs.history import Change, History, advance, change_between, em
 from optim_jax.lbfgs.iterations import as_count
 from optim_jax.lbfgs.line_search import Point, strong_wolfe
 from optim_jax.lbfgs.status import LBFGSStatus, first_reason
-from optim_jax.lbfgs.vectors import Layout, Objective, dot, is_finite, largest, total
+from optim_jax.lbfgs.vectors import Flattener, ValueAndGrad, dot, is_finite, largest, total
 from optim_jax.transforms.clipping import global_norm
 
 _TOLERANCE = 1e-5
@@ -50,6 +50,18 @@ def minimize(
 
     The call works under ``jit`` and ``vmap``. Outside ``jit`` it compiles each time.
 
+    Args:
+        fun: A function from the parameters to one real number.
+        x0: The parameters to start from.
+        max_iter: The most iterations.
+        max_eval: The most evaluations.
+        tolerance_grad: The bound on the gradient's largest magnitude at a solution.
+        history_size: How many of the latest steps are kept to estimate the curvature.
+
+    Returns:
+        A named tuple of the point ``x``, its loss ``fun``, ``success``, ``status``, ``nit`` and
+        ``nfev``.
+
     >>> def rosenbrock(w):
     ...     return 100 * (w["y"] - w["x"] ** 2) ** 2 + (1 - w["x"]) ** 2
     >>> result = minimize(rosenbrock, {"x": -1.2, "y": 1.0}, tolerance_grad=1e-3)
@@ -61,8 +73,8 @@ def minimize(
         _checks.non_negative(tolerance_grad=tolerance_grad)
     if _checks.known(history_size) is None:
         raise ValueError("history_size sets the shape of the history, so it cannot be traced")
-    layout = Layout(x0)
-    objective = layout.objective(fun, "fun")
+    flattener = Flattener(x0)
+    objective = flattener.objective(fun, "fun")
 
     def solve(x: jax.Array) -> MinimizeResult:
         limits = as_count(max_iter), as_count(max_eval)
@@ -70,11 +82,11 @@ def minimize(
 
     # The data that `fun` closes over become arguments of the program, not constants in it. JAX
     # frees the program along with the function that is made for it here.
-    start = layout.flatten(x0)
+    start = flattener.flatten(x0)
     program = jax.make_jaxpr(solve)(start)
     run = jax.jit(lambda data, x: jax.core.eval_jaxpr(program.jaxpr, data, x))
     x, *rest = run(program.consts, start)
-    return MinimizeResult(layout.unflatten(x), *rest)
+    return MinimizeResult(flattener.unflatten(x), *rest)
 
 
 class _Place(NamedTuple):
@@ -98,7 +110,7 @@ class _Loop(NamedTuple):
 
 
 def _solve(
-    objective: Objective,
+    objective: ValueAndGrad,
     x: jax.Array,
     max_iter: jax.Array,
     max_eval: jax.Array,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optim_jax.lbfgs.history import History, empty, from_pairs, to_pairs
-from optim_jax.optimizers._common import zero_count
+from optim_jax.optimizers.arithmetic import zero_count
 
 
 class LBFGSState(NamedTuple):

@@ -12,12 +12,18 @@ from optim_jax import _checks
 from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
 from optim_jax.lbfgs.guard import require_same
-from optim_jax.lbfgs.iterations import Settings, iterate
+from optim_jax.lbfgs.iterations import Controls, iterate
 from optim_jax.lbfgs.state import LBFGSState, initial_state
-from optim_jax.lbfgs.vectors import Layout, real_scalar
-from optim_jax.optimizers._common import first_rate, rate_at
+from optim_jax.lbfgs.vectors import Flattener, real_scalar
+from optim_jax.optimizers.arithmetic import first_rate, rate_at
+from optim_jax.specs import optimizer
 
 
+# On changing batches, fixed steps diverge and many iterations overfit each batch. A history of 100
+# would take 200 times the model's memory.
+@optimizer(
+    needs_closure=True, defaults={"line_search": "strong_wolfe", "max_iter": 2, "history_size": 10}
+)
 def lbfgs(
     learning_rate: optax.ScalarOrSchedule = 1.0,
     max_iter: int = 20,
@@ -27,7 +33,7 @@ def lbfgs(
     history_size: int = 100,
     line_search: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Limited-memory BFGS (Liu and Nocedal, 1989), with the steps of Torch7's ``optim.lbfgs``.
+    """Take Torch7's steps of limited-memory BFGS (Liu and Nocedal, 1989).
 
     Call ``update(grad, state, params, value=value, grad=grad, value_fn=value_fn)``. One update
     iterates on ``value_fn`` until one of these holds, and ``state.status`` says which::
@@ -40,6 +46,19 @@ def lbfgs(
     ``learning_rate``, or with ``line_search="strong_wolfe"`` the search starts from it. Penalties
     belong in ``value_fn``: a gradient changed by an earlier transformation is refused. For speed,
     ``jit`` the step and donate the state.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        max_iter: The most iterations in one update.
+        max_eval: The most evaluations of the loss in one update.
+        tolerance_grad: An update ends when the gradient's summed magnitudes are within this.
+        tolerance_change: An update ends when the slope, the step or the loss's change is within
+            this.
+        history_size: How many of the latest steps are kept to estimate the curvature.
+        line_search: None for fixed steps, or ``"strong_wolfe"``.
+
+    Returns:
+        A transformation whose ``update`` needs ``value``, ``grad`` and ``value_fn``.
 
     >>> import jax
     >>> def loss(w):
@@ -54,8 +73,8 @@ def lbfgs(
     _checks.counting(max_iter=max_iter, max_eval=max_eval, history_size=history_size)
     _checks.non_negative(tolerance_grad=tolerance_grad, tolerance_change=tolerance_change)
     searches = uses_line_search("line_search", line_search)
-    settings = Settings(max_iter, max_eval, tolerance_grad, tolerance_change, searches, False)
-    return transformation(learning_rate, history_size, settings)
+    controls = Controls(max_iter, max_eval, tolerance_grad, tolerance_change, searches, False)
+    return transformation(learning_rate, history_size, controls)
 
 
 def uses_line_search(name: str, choice: str | None) -> bool:
@@ -66,7 +85,7 @@ def uses_line_search(name: str, choice: str | None) -> bool:
 
 
 def transformation(
-    learning_rate: optax.ScalarOrSchedule, history_size: int, settings: Settings
+    learning_rate: optax.ScalarOrSchedule, history_size: int, controls: Controls
 ) -> optax.GradientTransformationExtraArgs:
     """The transformation for arguments that have been checked."""
     capacity = _checks.known(history_size)
@@ -77,8 +96,8 @@ def transformation(
                 "history_size sets the shape of the state, so it cannot be traced. "
                 "With optax.inject_hyperparams, pass static_args='history_size'"
             )
-        layout = Layout(params)
-        state = initial_state(int(capacity), layout.size, layout.dtype)
+        flattener = Flattener(params)
+        state = initial_state(int(capacity), flattener.size, flattener.dtype)
         return state._replace(last_rate=first_rate(learning_rate))
 
     def update(
@@ -97,28 +116,28 @@ def transformation(
                 f"L-BFGS needs {', '.join(name for name, x in given.items() if x is None)}: call "
                 "update(grad, state, params, value=value, grad=grad, value_fn=value_fn)"
             )
-        layout = Layout(params)
-        _require_fit(state, layout, None if capacity is None else int(capacity))
-        objective = layout.objective(_bind(value_fn, extra_args), "value_fn")
-        x, flat_grad = layout.flatten(params), layout.flatten(grad, "grad")
-        layout.flatten(updates, "updates")  # for its check of the shapes
-        loss = require_same(updates, grad, real_scalar(value, "value").astype(layout.dtype))
+        flattener = Flattener(params)
+        _require_fit(state, flattener, None if capacity is None else int(capacity))
+        objective = flattener.objective(_bind(value_fn, extra_args), "value_fn")
+        x, flat_grad = flattener.flatten(params), flattener.flatten(grad, "grad")
+        flattener.flatten(updates, "updates")  # for its check of the shapes
+        loss = require_same(updates, grad, real_scalar(value, "value").astype(flattener.dtype))
 
         rate = rate_at(learning_rate, state.count)
-        end, state = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), settings)
+        end, state = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
         count = optax.safe_increment(state.count)
         state = state._replace(count=count, last_rate=rate.astype(jnp.float32))
-        return layout.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
+        return flattener.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _require_fit(state: LBFGSState, layout: Layout, capacity: int | None) -> None:
+def _require_fit(state: LBFGSState, flattener: Flattener, capacity: int | None) -> None:
     (rows, size), dtype = state.history.steps.shape, state.history.steps.dtype
-    if (size, dtype) != (layout.size, layout.dtype):
+    if (size, dtype) != (flattener.size, flattener.dtype):
         raise ValueError(
             f"the L-BFGS state was made for {size} parameters in {dtype}, "
-            f"but params has {layout.size} in {layout.dtype}"
+            f"but params has {flattener.size} in {flattener.dtype}"
         )
     if capacity not in (None, rows):
         raise ValueError(f"the L-BFGS state was made with history_size {rows}, not {capacity}")

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from optim_jax._trees import PyTree, path_name
 
-Objective: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+ValueAndGrad: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
 
-class Layout:
+class Flattener:
     """Where each leaf of a pytree lies in a flat vector.
 
     Leaves follow ``jax.tree.leaves``, each in row-major order, and a complex number takes two
@@ -65,7 +65,7 @@ class Layout:
             leaves.append(part.reshape(shape).astype(dtype))
         return self._structure.unflatten(leaves)
 
-    def objective(self, fun: Callable[[PyTree], Any], name: str) -> Objective:
+    def objective(self, fun: Callable[[PyTree], Any], name: str) -> ValueAndGrad:
         """The value and gradient of ``fun`` at a vector. The value keeps its own dtype."""
         if not callable(fun):
             raise TypeError(f"{name} must be a function of the parameters, got {fun!r}")

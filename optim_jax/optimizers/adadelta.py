@@ -7,17 +7,15 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import (
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     average_square,
-    first_rate,
     never_zero,
     per_leaf,
-    rate_at,
-    zero_count,
     zeros,
 )
+from optim_jax.specs import optimizer
 
 
 class AdadeltaState(NamedTuple):
@@ -29,6 +27,13 @@ class AdadeltaState(NamedTuple):
     mean_square_step: optax.Updates
 
 
+@optimizer(
+    adaptive=True,
+    when_stale={"learning_rate": 1.0, "embedding_scale": 0.3},
+    defaults={"eps": 1e-6},
+    presets={"original": {"eps": 1e-6}},
+    examples=[{"eps": 1e-3}],
+)
 def adadelta(
     learning_rate: optax.ScalarOrSchedule = 1.0, rho: Scalar = 0.9, eps: Scalar = 1e-10
 ) -> optax.GradientTransformation:
@@ -44,6 +49,14 @@ def adadelta(
     The defaults are BigDL's. ``eps`` also sets the size of the first steps; mpiT and PyTorch use
     1e-6.
 
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        rho: The decay of both running averages.
+        eps: A small number that keeps the denominator above zero.
+
+    Returns:
+        An Optax gradient transformation.
+
     >>> tx, g = adadelta(rho=0.75, eps=1e-6), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.002
@@ -51,9 +64,6 @@ def adadelta(
     _checks.rate(learning_rate=learning_rate)
     _checks.up_to_one(rho=rho)
     _checks.non_negative(eps=eps)
-
-    def init(params: optax.Params) -> AdadeltaState:
-        return AdadeltaState(zero_count(), first_rate(learning_rate), zeros(params), zeros(params))
 
     def rule(
         g: jax.Array, s: jax.Array, a: jax.Array, *, lr: jax.Array, gain: jax.Array, eps: jax.Array
@@ -68,13 +78,10 @@ def adadelta(
         d = jnp.where(jnp.isinf(s), 0, d)
         return -lr * d, s, a
 
-    def update(
-        grads: optax.Updates, state: AdadeltaState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, AdadeltaState]:
-        lr = rate_at(learning_rate, state.count)
+    def step(
+        grads: PyTree, state: AdadeltaState, params: PyTree, lr: jax.Array
+    ) -> tuple[PyTree, ...]:
         history = state.mean_square, state.mean_square_step
-        updates, *slots = per_leaf(rule, grads, *history, lr=lr, gain=1 - rho, eps=never_zero(eps))
-        count = optax.safe_increment(state.count)
-        return updates, AdadeltaState(count, lr.astype(jnp.float32), *slots)
+        return per_leaf(rule, grads, *history, lr=lr, gain=1 - rho, eps=never_zero(eps))
 
-    return as_transformation(init, update)
+    return as_rule(AdadeltaState, lambda w: (zeros(w), zeros(w)), step, learning_rate)

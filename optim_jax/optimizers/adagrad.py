@@ -7,16 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar, squared
-from optim_jax.optimizers._common import (
-    first_rate,
+from optim_jax._trees import PyTree, Scalar, squared
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     never_zero,
     per_leaf,
-    rate_at,
-    zero_count,
     zeros,
 )
+from optim_jax.specs import optimizer
 
 
 class AdagradState(NamedTuple):
@@ -27,6 +25,9 @@ class AdagradState(NamedTuple):
     sum_of_squares: optax.Updates
 
 
+@optimizer(
+    adaptive=True, defaults={"learning_rate": 2e-2}, presets={"original": {"lr_decay": 1e-6}}
+)
 def adagrad(
     learning_rate: optax.ScalarOrSchedule = 1e-3, lr_decay: Scalar = 0.0, eps: Scalar = 1e-10
 ) -> optax.GradientTransformation:
@@ -36,6 +37,14 @@ def adagrad(
 
         s += g**2
         w -= learning_rate / (1 + t * lr_decay) * g / (sqrt(s) + eps)
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
+        eps: A small number that keeps the denominator above zero.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> tx, g = adagrad(0.1), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
@@ -54,23 +63,16 @@ def adagrad_from(
     _checks.rate(learning_rate=learning_rate)
     _checks.non_negative(lr_decay=lr_decay, eps=eps)
 
-    def init(params: optax.Params) -> AdagradState:
-        return AdagradState(zero_count(), first_rate(learning_rate), zeros(params))
-
     def rule(
         g: jax.Array, s: jax.Array, *, lr: jax.Array, initial: jax.Array, eps: jax.Array
     ) -> tuple[jax.Array, ...]:
         s = s + squared(g)
         return -lr * g / (jnp.sqrt(s + initial) + eps), s
 
-    def update(
-        grads: optax.Updates, state: AdagradState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, AdagradState]:
-        lr = rate_at(learning_rate, state.count, lr_decay)
-        updates, squares = per_leaf(
-            rule, grads, state.sum_of_squares, lr=lr, initial=initial, eps=never_zero(eps)
-        )
-        count = optax.safe_increment(state.count)
-        return updates, AdagradState(count, lr.astype(jnp.float32), squares)
+    def step(
+        grads: PyTree, state: AdagradState, params: PyTree, lr: jax.Array
+    ) -> tuple[PyTree, ...]:
+        squares = state.sum_of_squares
+        return per_leaf(rule, grads, squares, lr=lr, initial=initial, eps=never_zero(eps))
 
-    return as_transformation(init, update)
+    return as_rule(AdagradState, lambda w: (zeros(w),), step, learning_rate, lr_decay)

@@ -7,19 +7,18 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import (
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     average,
     average_square,
     bias_correction,
-    first_rate,
     never_zero,
     per_leaf,
-    rate_at,
     zero_count,
     zeros,
 )
+from optim_jax.specs import optimizer
 
 
 class AdamState(NamedTuple):
@@ -32,6 +31,13 @@ class AdamState(NamedTuple):
     mean_square: optax.Updates
 
 
+@optimizer(
+    adaptive=True,
+    when_stale={"learning_rate": 2e-3, "b1": 0.0},
+    defaults={"learning_rate": 2e-3},
+    presets={"best": {"learning_rate": 4e-3}},
+    examples=[{}, {"step_divisor": 2}],
+)
 def adam(
     learning_rate: optax.ScalarOrSchedule = 1e-3,
     b1: Scalar = 0.9,
@@ -39,7 +45,7 @@ def adam(
     eps: Scalar = 1e-8,
     step_divisor: int | None = None,
 ) -> optax.GradientTransformation:
-    """Adam (Kingma and Ba, arXiv:1412.6980), with ``eps`` added before the bias correction.
+    """Divide the gradients' mean by their root mean square (Kingma and Ba, arXiv:1412.6980).
 
     On step ``k``, counted from 1::
 
@@ -49,6 +55,16 @@ def adam(
 
     ``j`` is ``k``, or ``k // step_divisor + 1``, which slows the bias correction on a server that
     takes steps for many workers. PyTorch and Optax add ``eps`` after the correction.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        b1: The decay of the gradients' running mean.
+        b2: The decay of their running mean square.
+        eps: A small number that is added to the denominator before the bias correction.
+        step_divisor: How many steps count as one in the bias correction.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> tx, g = adam(0.1), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
@@ -60,33 +76,18 @@ def adam(
     if step_divisor is not None:
         _checks.counting(step_divisor=step_divisor)
 
-    def init(params: optax.Params) -> AdamState:
-        return AdamState(
-            zero_count(), first_rate(learning_rate), zero_count(), zeros(params), zeros(params)
-        )
-
-    def update(
-        grads: optax.Updates, state: AdamState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, AdamState]:
-        lr = rate_at(learning_rate, state.count)
+    def step(grads: PyTree, state: AdamState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
         k = optax.safe_increment(state.history_steps)
         j = k if step_divisor is None else k // jnp.asarray(step_divisor, jnp.int32) + 1
-        updates, mean, mean_square = per_leaf(
-            adam_rule,
-            grads,
-            state.mean,
-            state.mean_square,
-            size=lr * jnp.sqrt(bias_correction(b2, j)) / bias_correction(b1, j),
-            gain1=1 - b1,
-            gain2=1 - b2,
-            eps=never_zero(eps),
-        )
-        count = optax.safe_increment(state.count)
-        return updates, AdamState(count, lr.astype(jnp.float32), k, mean, mean_square)
+        size = lr * jnp.sqrt(bias_correction(b2, j)) / bias_correction(b1, j)
+        scalars = {"size": size, "gain1": 1 - b1, "gain2": 1 - b2, "eps": never_zero(eps)}
+        updates, *averages = per_leaf(adam_rule, grads, state.mean, state.mean_square, **scalars)
+        return updates, k, *averages
 
-    if not _is_bounded(b1, b2, eps):
-        return as_transformation(init, update)
-    return as_transformation(init, update, lambda state: rate_at(learning_rate, state.count))
+    def first(params: PyTree) -> tuple[PyTree, ...]:
+        return zero_count(), zeros(params), zeros(params)
+
+    return as_rule(AdamState, first, step, learning_rate, is_bounded=_is_bounded(b1, b2, eps))
 
 
 def _is_bounded(b1: Any, b2: Any, eps: Any) -> bool:

@@ -7,18 +7,17 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import (
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     average,
     bias_correction,
-    first_rate,
     never_zero,
     per_leaf,
-    rate_at,
     zero_count,
     zeros,
 )
+from optim_jax.specs import optimizer
 
 
 class AdamaxState(NamedTuple):
@@ -31,19 +30,31 @@ class AdamaxState(NamedTuple):
     peak: optax.Updates
 
 
+@optimizer(
+    adaptive=True, when_stale={"learning_rate": 5e-3, "b1": 0.0}, defaults={"learning_rate": 1.5e-2}
+)
 def adamax(
     learning_rate: optax.ScalarOrSchedule = 1e-3,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
 ) -> optax.GradientTransformation:
-    """Adam with the infinity norm (Kingma and Ba, arXiv:1412.6980).
+    """Divide the gradients' mean by their decaying peak (Kingma and Ba, arXiv:1412.6980).
 
     On step ``k``, counted from 1::
 
         m  = b1 * m + (1 - b1) * g
         u  = max(b2 * u, abs(g) + eps)
         w -= learning_rate / (1 - b1**k) * m / u
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        b1: The decay of the gradients' running mean.
+        b2: The decay of the peak.
+        eps: A small number that keeps the denominator above zero.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> tx, g = adamax(0.1), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
@@ -52,11 +63,6 @@ def adamax(
     _checks.rate(learning_rate=learning_rate)
     _checks.below_one(b1=b1, b2=b2)
     _checks.non_negative(eps=eps)
-
-    def init(params: optax.Params) -> AdamaxState:
-        return AdamaxState(
-            zero_count(), first_rate(learning_rate), zero_count(), zeros(params), zeros(params)
-        )
 
     def rule(
         g: jax.Array,
@@ -72,16 +78,14 @@ def adamax(
         u = jnp.maximum(b2 * u, jnp.abs(g).astype(g.dtype) + eps)
         return -size * m / u, m, u
 
-    def update(
-        grads: optax.Updates, state: AdamaxState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, AdamaxState]:
-        lr = rate_at(learning_rate, state.count)
+    def step(
+        grads: PyTree, state: AdamaxState, params: PyTree, lr: jax.Array
+    ) -> tuple[PyTree, ...]:
         k = optax.safe_increment(state.history_steps)
         size = lr / bias_correction(b1, k)
         updates, mean, peak = per_leaf(
             rule, grads, state.mean, state.peak, size=size, gain=1 - b1, b2=b2, eps=never_zero(eps)
         )
-        count = optax.safe_increment(state.count)
-        return updates, AdamaxState(count, lr.astype(jnp.float32), k, mean, peak)
+        return updates, k, mean, peak
 
-    return as_transformation(init, update)
+    return as_rule(AdamaxState, lambda w: (zero_count(), zeros(w), zeros(w)), step, learning_rate)

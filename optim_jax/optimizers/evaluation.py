@@ -13,11 +13,18 @@ from optim_jax._trees import PyTree, find, path_name, widen
 
 
 def eval_params(state: optax.OptState, params: optax.Params) -> optax.Params:
-    """The weights to evaluate or save, given the ones that the training loop holds.
+    """Find the weights to evaluate or save, given the ones that the training loop holds.
 
     For most optimizers these are ``params``. They are the weights without the look-ahead under
     :func:`msgd`, the centre under many workers, the average under Optax's ``schedule_free``, the
     point before the ascent under its ``sam``, and the slow weights under its ``lookahead``.
+
+    Args:
+        state: The optimizer's state, which may be that of a chain or a wrapper.
+        params: The weights that the loop holds.
+
+    Returns:
+        Weights with the structure of ``params``.
 
     >>> import optim_jax as oj
     >>> w = jnp.array(1.0)

@@ -7,16 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import (
-    first_rate,
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     per_leaf,
-    rate_at,
-    zero_count,
     zeros,
 )
 from optim_jax.optimizers.evaluation import map_weights
+from optim_jax.specs import optimizer
 
 
 class MSGDState(NamedTuple):
@@ -31,10 +29,16 @@ class MSGDState(NamedTuple):
         return map_weights(jnp.subtract, params, self.lookahead)
 
 
+@optimizer(
+    command_names=["sgd", "msgd"],  # the first is its name in cnn.lua
+    defaults={"learning_rate": 0.1, "momentum": 0.9},
+    presets={"original": {"learning_rate": 1e-2, "lr_decay": 1e-6}},
+    examples=[{}, {"momentum": 0.9}],
+)
 def msgd(
     learning_rate: optax.ScalarOrSchedule, momentum: Scalar = 0.0, lr_decay: Scalar = 0.0
 ) -> optax.GradientTransformation:
-    """Momentum with the gradient taken at the look-ahead point (Sutskever et al., 2013).
+    """Use momentum, with the gradient taken at the look-ahead point (Sutskever et al., 2013).
 
     After ``t`` steps::
 
@@ -43,6 +47,14 @@ def msgd(
 
     A transformation is given the gradient at the parameters that its caller holds, so the caller
     holds ``w + momentum * v``. Evaluate and save ``eval_params(state, params)``, which is ``w``.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        momentum: The share of the velocity that is kept from step to step.
+        lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> import optim_jax as oj
     >>> tx, w = msgd(0.25, momentum=0.5), jnp.array(1.0)
@@ -53,10 +65,6 @@ def msgd(
     _checks.rate(learning_rate=learning_rate)
     _checks.non_negative(momentum=momentum, lr_decay=lr_decay)
 
-    def init(params: optax.Params) -> MSGDState:
-        lookahead = None if _checks.is_off(momentum) else zeros(params)
-        return MSGDState(zero_count(), first_rate(learning_rate), lookahead)
-
     def rule(
         g: jax.Array, lookahead: jax.Array | None, *, lr: jax.Array, mu: jax.Array
     ) -> tuple[jax.Array, jax.Array | None]:
@@ -65,12 +73,10 @@ def msgd(
         lookahead = mu * lookahead - (mu * lr) * g  # a shared lr * g would be stored
         return lookahead - lr * g, lookahead
 
-    def update(
-        grads: optax.Updates, state: MSGDState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, MSGDState]:
-        lr = rate_at(learning_rate, state.count, lr_decay)
-        updates, lookahead = per_leaf(rule, grads, state.lookahead, lr=lr, mu=momentum)
-        count = optax.safe_increment(state.count)
-        return updates, MSGDState(count, lr.astype(jnp.float32), lookahead)
+    def step(grads: PyTree, state: MSGDState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
+        return per_leaf(rule, grads, state.lookahead, lr=lr, mu=momentum)
 
-    return as_transformation(init, update)
+    def first(params: PyTree) -> tuple[PyTree, ...]:
+        return (None if _checks.is_off(momentum) else zeros(params),)
+
+    return as_rule(MSGDState, first, step, learning_rate, lr_decay)

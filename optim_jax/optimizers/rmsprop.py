@@ -7,19 +7,17 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar
-from optim_jax.optimizers._common import (
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     average,
     average_square,
-    first_rate,
     never_zero,
     per_leaf,
-    rate_at,
     variance,
-    zero_count,
     zeros,
 )
+from optim_jax.specs import optimizer
 
 
 class RMSpropState(NamedTuple):
@@ -32,6 +30,11 @@ class RMSpropState(NamedTuple):
     velocity: optax.Updates
 
 
+@optimizer(
+    adaptive=True,
+    when_stale={"learning_rate": 2e-3, "momentum": 0.0, "decay": 0.99, "eps": 1e-8},
+    defaults={"learning_rate": 3e-3},
+)
 def rmsprop(
     learning_rate: optax.ScalarOrSchedule = 1e-4,
     decay: Scalar = 0.95,
@@ -47,6 +50,15 @@ def rmsprop(
         u  = momentum * u - learning_rate * g / sqrt(s - m**2 + eps)
         w += u
 
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        decay: The decay of the running mean and mean square.
+        momentum: The share of the velocity that is kept from step to step.
+        eps: A small number that keeps the denominator above zero.
+
+    Returns:
+        An Optax gradient transformation.
+
     >>> tx, g = rmsprop(0.1, decay=0.5, eps=0.0), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.2
@@ -54,11 +66,6 @@ def rmsprop(
     _checks.rate(learning_rate=learning_rate)
     _checks.below_one(decay=decay)
     _checks.non_negative(momentum=momentum, eps=eps)
-
-    def init(params: optax.Params) -> RMSpropState:
-        return RMSpropState(
-            zero_count(), first_rate(learning_rate), zeros(params), zeros(params), zeros(params)
-        )
 
     def rule(
         g: jax.Array,
@@ -76,15 +83,10 @@ def rmsprop(
         u = mu * u - lr * (g / jnp.sqrt(variance(s, m) + eps))
         return u, m, s, u
 
-    def update(
-        grads: optax.Updates, state: RMSpropState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, RMSpropState]:
-        lr = rate_at(learning_rate, state.count)
-        history = state.mean, state.mean_square, state.velocity
-        updates, *slots = per_leaf(
-            rule, grads, *history, lr=lr, gain=1 - decay, mu=momentum, eps=never_zero(eps)
-        )
-        count = optax.safe_increment(state.count)
-        return updates, RMSpropState(count, lr.astype(jnp.float32), *slots)
+    def step(
+        grads: PyTree, state: RMSpropState, params: PyTree, lr: jax.Array
+    ) -> tuple[PyTree, ...]:
+        scalars = {"lr": lr, "gain": 1 - decay, "mu": momentum, "eps": never_zero(eps)}
+        return per_leaf(rule, grads, state.mean, state.mean_square, state.velocity, **scalars)
 
-    return as_transformation(init, update)
+    return as_rule(RMSpropState, lambda w: (zeros(w), zeros(w), zeros(w)), step, learning_rate)

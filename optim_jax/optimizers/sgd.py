@@ -7,16 +7,15 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar
+from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
-from optim_jax.optimizers._common import (
-    first_rate,
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     per_leaf,
-    rate_at,
     zero_count,
     zeros,
 )
+from optim_jax.specs import optimizer
 
 
 class SGDState(NamedTuple):
@@ -28,6 +27,16 @@ class SGDState(NamedTuple):
     velocity: optax.Updates | None
 
 
+@optimizer(
+    command_names=["optim.sgd"],
+    defaults={"learning_rate": 1.0},
+    presets={"original": {"learning_rate": 1e-2, "lr_decay": 1e-6}},
+    examples=[
+        {},
+        {"momentum": 0.9, "dampening": 0.1, "lr_decay": 0.1, "weight_decay": 0.1},
+        {"momentum": 0.9, "nesterov": True},
+    ],
+)
 def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: Scalar = 0.0,
@@ -36,7 +45,7 @@ def sgd(
     lr_decay: Scalar = 0.0,
     weight_decay: Scalar = 0.0,
 ) -> optax.GradientTransformation:
-    """Gradient descent, with optional momentum.
+    """Step against the gradient, with optional momentum.
 
     After ``t`` steps::
 
@@ -45,6 +54,17 @@ def sgd(
         w -= learning_rate / (1 + t * lr_decay) * (g + momentum * b if nesterov else b)
 
     Torch7 defaults ``dampening`` to ``momentum``: pass both to get its numbers.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        momentum: The share of the velocity that is kept from step to step.
+        dampening: The share of each gradient, after the first, that the velocity leaves out.
+        nesterov: Whether to use Nesterov's momentum.
+        lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
+        weight_decay: The multiple of the weights that is added to the gradient.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> tx = sgd(0.5)
     >>> w = jnp.array([1.0, -2.0])
@@ -58,10 +78,6 @@ def sgd(
     if nesterov:
         _check_nesterov(momentum, dampening)
     decays = not _checks.is_off(weight_decay)
-
-    def init(params: optax.Params) -> SGDState:
-        velocity = None if _checks.is_off(momentum) else zeros(params)
-        return SGDState(zero_count(), first_rate(learning_rate), zero_count(), velocity)
 
     def rule(
         g: jax.Array,
@@ -80,25 +96,20 @@ def sgd(
             g = g + mu * b if nesterov else b
         return -lr * g, b, w
 
-    def update(
-        grads: optax.Updates, state: SGDState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, SGDState]:
+    def step(grads: PyTree, state: SGDState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
         if decays and params is None and _checks.known(weight_decay) != 0:
             raise ValueError("weight_decay needs the parameters: call update(grads, state, params)")
-        lr = rate_at(learning_rate, state.count, lr_decay)
         gain = jnp.where((state.history_steps == 0) | (momentum == 0), 1, 1 - dampening)
         weights = params if decays else None
         updates, velocity, _ = per_leaf(
             rule, grads, state.velocity, weights, lr=lr, mu=momentum, gain=gain, decay=weight_decay
         )
-        return updates, SGDState(
-            optax.safe_increment(state.count),
-            lr.astype(jnp.float32),
-            optax.safe_increment(state.history_steps),
-            velocity,
-        )
+        return updates, optax.safe_increment(state.history_steps), velocity
 
-    return as_transformation(init, update)
+    def first(params: PyTree) -> tuple[PyTree, ...]:
+        return zero_count(), None if _checks.is_off(momentum) else zeros(params)
+
+    return as_rule(SGDState, first, step, learning_rate, lr_decay)
 
 
 def _check_nesterov(momentum: Scalar, dampening: Scalar) -> None:

@@ -7,6 +7,7 @@ A state takes part by its shape alone, so that rules need no common base class:
 - One with an ``eval_params(params)`` or ``clear_history()`` method answers for itself.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax._trees import find
+from optim_jax.optimizers.evaluation import eval_params as eval_params  # its first home
 
 
 def clear_history(state: optax.OptState) -> optax.OptState:
@@ -21,6 +23,12 @@ def clear_history(state: optax.OptState) -> optax.OptState:
 
     Momentum and Adam's bias correction start afresh. States of other libraries' transformations
     are left alone. Under :func:`msgd`, take ``params = eval_params(state, params)`` first.
+
+    Args:
+        state: The optimizer's state, which may be that of a chain or a wrapper.
+
+    Returns:
+        The state without its history.
 
     >>> import optim_jax as oj
     >>> tx, g = oj.adadelta(), jnp.array(8.0)
@@ -61,17 +69,46 @@ def last_rate(state: optax.OptState) -> jax.Array | None:
     return None
 
 
-def with_schedule_at(state: optax.OptState, count: jax.Array) -> optax.OptState:
-    """Set the step count that schedules read, ours and Optax's. Bias corrections keep their own."""
+def at_step(state: optax.OptState, step: Any, *, schedules_only: bool = False) -> optax.OptState:
+    """Set the step counts of the rules, schedules and wrappers in ``state``.
 
-    def has_schedule(node: Any) -> bool:
-        # An Optax schedule's state is its count and nothing else.
-        return _is_rule(node) or getattr(node, "_fields", None) == ("count",)
+    A count that corrects an average, as in ``optax.ema``, stays. With ``schedules_only``, so does
+    each count that no schedule reads, such as the one from which noise is drawn.
+    """
 
-    def move(node: Any) -> Any:
-        return node._replace(count=count.astype(node.count.dtype)) if has_schedule(node) else node
+    def move(node: Any, field: str) -> Any:
+        if schedules_only and not (_is_rule(node) or node._fields == ("count",)):
+            return node
+        return node._replace(**{field: jnp.full_like(getattr(node, field), step)})
 
-    return jax.tree.map(move, state, is_leaf=has_schedule)
+    return _map_counts(move, state)
+
+
+def has_schedule(state: optax.OptState) -> bool:
+    """Whether something in ``state`` acts on its step count, other than a rule or an injection."""
+    found = []
+    _map_counts(lambda node, field: found.append((node, field)) or node, state)  # type: ignore[func-returns-value]
+    return any(field == "count" and not _holds_rate(node) for node, field in found)
+
+
+def _map_counts(visit: Callable[[Any, str], Any], state: optax.OptState) -> optax.OptState:
+    """Replace each named tuple that counts steps by ``visit(node, the count's field)``."""
+
+    def descend(node: Any) -> Any:
+        if not hasattr(node, "_fields"):
+            return node
+        node = type(node)(*(_map_counts(visit, child) for child in node))
+        if isinstance(node, optax.MultiStepsState):
+            return visit(node, "gradient_step")
+        averages = (jnp.issubdtype(jnp.result_type(x), jnp.inexact) for x in jax.tree.leaves(node))
+        counts = "count" in node._fields and (_holds_rate(node) or not any(averages))
+        return visit(node, "count") if counts else node
+
+    return jax.tree.map(descend, state, is_leaf=lambda node: hasattr(node, "_fields"))
+
+
+def _holds_rate(node: Any) -> bool:
+    return _is_rule(node) or hasattr(node, "hyperparams")
 
 
 def _is_rule(node: Any) -> bool:

@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import optax
 
-from optim_jax._paths import local_path
+from optim_jax._files import local_path
 from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import append_record, write_records
+from optim_jax.training.policy import checkpoint_to_resume
 from optim_jax.training.store import Snapshot, Store
 
 
@@ -41,14 +42,10 @@ class Archive:
     def open(self, resume: bool | int) -> Snapshot | None:
         """The checkpoint to go on from, if any."""
         folder = self.directory
-        if resume is False:
-            if self._checkpoints.numbers() or self._snapshots.numbers() or self._log.exists():
-                raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
-            return None
-        if resume is True and not self._checkpoints.numbers():
-            return None
-        saved = self._checkpoints.load(None if resume is True else resume)
-        if "shards" not in saved.data:
+        if resume is False and (self._snapshots.numbers() or self._log.exists()):
+            raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
+        saved = checkpoint_to_resume(self._checkpoints, resume)
+        if saved is not None and "shards" not in saved.data:
             raise CheckpointError(f"the run in {folder} was not trained on Ray")
         return saved
 

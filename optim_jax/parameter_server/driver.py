@@ -1,6 +1,7 @@
 """The loop of a run on Ray: it deals batches, calls on the tester, and takes checkpoints."""
 
 import dataclasses
+import enum
 import signal
 import time
 from collections.abc import Callable
@@ -12,9 +13,10 @@ from optim_jax._trees import PyTree
 from optim_jax.parameter_server import shard
 from optim_jax.parameter_server.archive import Archive
 from optim_jax.parameter_server.cluster import import_ray, results
-from optim_jax.parameter_server.crew import Crew
 from optim_jax.parameter_server.job import Job
-from optim_jax.parameter_server.tester import Best, Verdict
+from optim_jax.parameter_server.pool import WorkerPool
+from optim_jax.parameter_server.tester import Best, TestResult
+from optim_jax.training.policy import new_record, stop_signal
 from optim_jax.training.totals import Totals
 
 _WAKE_SECONDS = 0.2
@@ -51,17 +53,27 @@ class RayRun:
     stopped: str | None = None
 
     def stop(self, reason: str = "stopped by on_record") -> None:
-        """Deal no further batch."""
-        self.stopped = self.stopped or reason
+        """Deal no further batch.
 
-    def _keep(self, best: Best) -> None:
-        self.best_record, self.best_params, self.best_model_state = best
+        Args:
+            reason: What ``stopped`` will say, unless the run has been stopped already.
+        """
+        self.stopped = self.stopped or reason
 
     def __repr__(self) -> str:
         return f"RayRun(step={self.step}, stopped={self.stopped!r})"
 
 
-class Pace(NamedTuple):
+class Phase(enum.Enum):
+    """What the driver is doing. Only in the first does it deal new batches."""
+
+    TRAINING = enum.auto()
+    SAVING = enum.auto()  # the workers finish their batches for a checkpoint
+    TESTING = enum.auto()  # a run that is ending, or must be repeatable, waits for the tester
+    ENDING = enum.auto()  # the workers finish their batches for the last test and checkpoint
+
+
+class Intervals(NamedTuple):
     """The seconds between tests and between checkpoints, or the batches between the latter."""
 
     test_seconds: float
@@ -71,14 +83,14 @@ class Pace(NamedTuple):
 
 @dataclasses.dataclass
 class Driver:
-    """``seconds`` and ``totals`` are those of the checkpoint that the run starts from."""
+    """Runs the loop. ``seconds`` and ``totals`` are those of the checkpoint that it starts from."""
 
     run: RayRun
     job: Job
-    crew: Crew
+    pool: WorkerPool
     tester: Any
     archive: Archive | None
-    pace: Pace
+    intervals: Intervals
     on_record: Callable[[RayRun], Any] | None
     seconds: float
     totals: Totals
@@ -88,82 +100,87 @@ class Driver:
         self._poll: Any = None
         self._untested = "examples" in self.totals.result()
         self._tested_at = self.run.history[-1]["seconds"] if self.run.history else 0.0
-        self._tested_epochs = self.crew.epochs_done
+        self._tested_epochs = self.pool.epochs_done
         self._saved_at, self._saved_step = self.seconds, self.run.step
-        self._signalled = False
 
     def note_signal(self, number: int) -> None:
-        self._signalled = True
         self.run.stopped = signal.Signals(number).name  # it outranks an early stop
 
     def drive(self) -> None:
-        """Train to the end. A checkpoint is taken at rest, so that all its parts agree."""
-        run, crew = self.run, self.crew
+        """Train to the end. Checkpoints wait for idle workers, so that all their parts agree."""
+        run, pool = self.run, self.pool
         while True:
             self.seconds = time.monotonic() - self._began
-            ending = bool(run.stopped) or crew.dealer.empty
-            if self._poll is None and self._untested and self._test_is_due(ending):
+            phase = self._phase()
+            if self._poll is None and self._untested and self._test_is_due(phase):
                 self._ask_tester()
-            # Only the end of the run, and a run that must be repeatable, wait for the tester.
-            waits = self._poll is not None and (ending or crew.in_turn)
-            if crew.at_rest and not waits and (ending or self._checkpoint_is_due()):
+                phase = self._phase()
+            if phase in (Phase.SAVING, Phase.ENDING) and pool.is_idle:
                 self._checkpoint()
-                if ending and crew.at_rest:
+                if phase is Phase.ENDING and pool.is_idle:  # unless a worker has just died
                     break
-            if not (waits and crew.in_turn):
-                crew.deal(fresh=not (ending or self._checkpoint_is_due()))
-            run.step = crew.dealer.position.step
+                phase = self._phase()
+            if phase is not Phase.TESTING or not pool.in_turn:
+                pool.deal(fresh=phase is Phase.TRAINING)
+            run.step = pool.queue.position.step
             self._collect()
-        if run.best_record is None and not self._signalled:  # a finished run, less its snapshots
+        if run.best_record is None and not stop_signal(run.stopped):  # its snapshots are gone
             self._keep(Best(run.history[-1], run.params, run.model_state))
         if self.archive is not None:
             self.archive.wait()
 
+    def _phase(self) -> Phase:
+        ending = bool(self.run.stopped) or self.pool.queue.empty
+        if self._poll is not None and (ending or self.pool.in_turn):
+            return Phase.TESTING
+        if ending:
+            return Phase.ENDING
+        return Phase.SAVING if self._checkpoint_is_due() else Phase.TRAINING
+
     def _collect(self) -> None:
-        members = self.crew.calls
-        calls = [*members] if self._poll is None else [self._poll, *members]
+        workers = self.pool.calls
+        calls = [*workers] if self._poll is None else [self._poll, *workers]
         ready = import_ray().wait(calls, timeout=_WAKE_SECONDS)[0] if calls else []
         for call in ready:
-            if call not in members:
+            if call not in workers:
                 self._poll = None
-                self._hear(*results({"the tester": call}))
-            elif (metrics := self.crew.collect(members[call])) is not None:
+                self._record(*results({"the tester": call}))
+            elif (metrics := self.pool.collect(workers[call])) is not None:
                 self.totals.add(metrics)
                 self._untested = True
 
-    def _test_is_due(self, ending: bool) -> bool:
-        if self._signalled:
+    def _test_is_due(self, phase: Phase) -> bool:
+        if stop_signal(self.run.stopped):
             return False
-        if ending:
-            return self.crew.at_rest
-        if self.crew.in_turn:  # the clock must decide nothing
-            return self.crew.at_rest and self.crew.epochs_done > self._tested_epochs
-        overdue = self.seconds - self._tested_at >= self.pace.test_seconds
-        return overdue or self.crew.epochs_done > self._tested_epochs
+        if phase is Phase.ENDING:
+            return self.pool.is_idle
+        if self.pool.in_turn:  # the clock must decide nothing
+            return self.pool.is_idle and self.pool.epochs_done > self._tested_epochs
+        overdue = self.seconds - self._tested_at >= self.intervals.test_seconds
+        return overdue or self.pool.epochs_done > self._tested_epochs
 
     def _ask_tester(self) -> None:
-        done, means = self.crew.epochs_done, self.totals.result()
-        ended = done > self._tested_epochs or self.crew.dealer.empty
-        record = {"epoch": done if ended else done + 1, "step": self.run.step, **means}
-        record["seconds"] = self.seconds
-        record["examples_per_second"] = means["examples"] / (self.seconds - self._tested_at)
-        self._poll = self.tester.poll.remote(record, self.crew.model_state(), done)
+        done, means = self.pool.epochs_done, self.totals.result()
+        ended = done > self._tested_epochs or self.pool.queue.empty
+        epoch, took = done if ended else done + 1, self.seconds - self._tested_at
+        record = new_record(epoch, self.run.step, means, self.seconds, took)
+        self._poll = self.tester.poll.remote(record, self.pool.model_state(), done)
         self._tested_at, self._tested_epochs = self.seconds, done
         self.totals, self._untested = Totals(), False
 
-    def _hear(self, verdict: Verdict) -> None:
-        self.run.history.append(verdict.record)
+    def _record(self, tested: TestResult) -> None:
+        self.run.history.append(tested.record)
         if self.archive is not None:
-            self.archive.log(verdict.record)
-        if verdict.best is not None:
-            self._keep(verdict.best)
-        if verdict.stop and not self.crew.dealer.empty:
-            self.run.stop(verdict.stop)
+            self.archive.log(tested.record)
+        if tested.best is not None:
+            self._keep(tested.best)
+        if tested.stop and not self.pool.queue.empty:
+            self.run.stop(tested.stop)
         if self.on_record is not None:
             self.on_record(self.run)
 
     def _keep(self, best: Best) -> None:
-        self.run._keep(best)
+        self.run.best_record, self.run.best_params, self.run.best_model_state = best
         if self.archive is not None:
             self.archive.keep(best)
 
@@ -171,29 +188,27 @@ class Driver:
         steps = self.run.step - self._saved_step
         if self.archive is None or not steps:
             return False
-        if self.pace.checkpoint_steps is not None:
-            return steps >= self.pace.checkpoint_steps
-        return self.seconds - self._saved_at >= self.pace.checkpoint_seconds
+        if self.intervals.checkpoint_steps is not None:
+            return steps >= self.intervals.checkpoint_steps
+        return self.seconds - self._saved_at >= self.intervals.checkpoint_seconds
 
     def _checkpoint(self) -> None:
-        run, crew, pipeline = self.run, self.crew, self.job.pipeline()
-        center = shard.fetch_center(crew.shards, pipeline.trainable(self.job.params))
-        run.params = pipeline.with_frozen(self.job.params, center)
-        run.model_state = crew.model_state()
+        run, pool = self.run, self.pool
+        run.params, run.model_state = shard.fetch_center(pool.shards, self.job), pool.model_state()
         if self.archive is None:
             return
         trees = {"weights": run.params, "model_state": run.model_state}
-        trees |= {f"worker{i}": state for i, state in crew.states().items()}
-        if not crew.at_rest:  # one has just died, and its last batches must be done again first
+        trees |= {f"worker{i}": state for i, state in pool.states().items()}
+        if not pool.is_idle:  # one has just died, and its last batches must be done again first
             return
-        servers = shard.ask([one.state.remote() for one in crew.shards])
+        servers = shard.ask([one.state.remote() for one in pool.shards])
         trees |= {f"shard{i}": server for i, server in enumerate(servers)}
-        position = crew.dealer.position
+        position = pool.queue.position
         data = {
             "epoch": position.epoch - (position.batches == 0 and position.step > 0),
             "step": position.step,
             "position": position,
-            "turn": crew.turn,
+            "turn": pool.turn,
             "shards": len(servers),
             "workers": run.workers,
             "seconds": self.seconds,

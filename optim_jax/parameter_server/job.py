@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import optax
 
+from optim_jax._patterns import trainable, with_frozen
 from optim_jax._trees import PyTree
-from optim_jax.distributed.rules import Rule
-from optim_jax.training.build import make_train_step
-from optim_jax.training.pipeline import Pipeline
+from optim_jax.distributed.equations import Method
 
 
 class Job(NamedTuple):
@@ -16,14 +15,17 @@ class Job(NamedTuple):
 
     fn: Callable[..., Any]
     options: dict[str, Any]
-    rule: Rule
+    method: Method
     synchronous: bool
     workers: int
     params: optax.Params
     model_state: PyTree
     key: Any
 
-    def pipeline(self) -> Pipeline:
-        """It tells the frozen weights, which never travel, from the others."""
-        step = make_train_step(self.fn, optax.identity(), **self.options)
-        return step._pipeline.bind(self.params)
+    def trainable(self, params: optax.Params) -> optax.Params:
+        """Return ``params`` with None for the frozen weights, which never travel."""
+        return trainable(params, self.options.get("frozen", ()))
+
+    def with_frozen(self, trained: optax.Params) -> optax.Params:
+        """Undo :meth:`trainable`."""
+        return with_frozen(self.params, trained)

@@ -8,22 +8,23 @@ import numpy as np
 import optax
 
 from optim_jax._trees import PyTree
-from optim_jax.distributed.rules import Rule, Server
+from optim_jax.distributed.equations import Method, ServerState
 from optim_jax.errors import DivergenceError
 from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.parameter_server.cluster import results
+from optim_jax.parameter_server.job import Job
 from optim_jax.training.store import Snapshot
 
 
 class Shard:
-    """An actor. Ray runs its calls one at a time, which makes a push and its answer atomic."""
+    """The actor that holds one range. Its calls run one at a time, so each push is atomic."""
 
-    def start(self, rule: Rule, ranges: PyTree, saved: Snapshot | None) -> None:
-        self._server = jax.jit(rule.new_server)(ranges)
+    def start(self, method: Method, ranges: PyTree, saved: Snapshot | None) -> None:
+        self._server = jax.jit(method.new_server)(ranges)
         if saved is not None:
             self._server = saved.fill("state", self._server)
-        self._serve = jax.jit(rule.serve, donate_argnums=0)
-        self._serve_mean = jax.jit(rule.serve_mean, donate_argnums=0)
+        self._serve = jax.jit(method.serve, donate_argnums=0)
+        self._serve_mean = jax.jit(method.serve_mean, donate_argnums=0)
         self._pushes = 0
 
     def serve(self, push: PyTree) -> tuple[PyTree, int]:
@@ -39,7 +40,7 @@ class Shard:
     def center(self) -> PyTree:
         return jax.device_get(eval_params(self._server.inner, self._server.center))
 
-    def state(self) -> Server:
+    def state(self) -> ServerState:
         return jax.device_get(self._server)
 
 
@@ -67,9 +68,11 @@ def ask(calls: Sequence[Any]) -> list[Any]:
     return results({f"server shard {i}": call for i, call in enumerate(calls)})
 
 
-def fetch_center(shards: Sequence[Any], like: optax.Params) -> optax.Params:
+def fetch_center(shards: Sequence[Any], job: Job) -> optax.Params:
+    """Join the shards' ranges, and the frozen weights, into the whole centre."""
+    like = job.trainable(job.params)
     center = join(ask([shard.center.remote() for shard in shards]), like)
     center = jax.tree.map(lambda c, w: c.astype(w.dtype), center, like)
     if not all(np.isfinite(w).all() for w in jax.tree.leaves(center)):
         raise DivergenceError("the server's weights are not finite")
-    return center
+    return job.with_frozen(center)

@@ -10,14 +10,14 @@ from optim_jax._trees import PyTree
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.shard import fetch_center
 from optim_jax.training.engine import Engine
+from optim_jax.training.policy import Monitor, Record, prefixed
 
 
-class Exam(NamedTuple):
-    """Batches by the prefix of their metrics, and what to watch. ``sign`` is 1 if high is good."""
+class Evaluation(NamedTuple):
+    """What the tester scores, by the prefix of their metrics, and how it judges the scores."""
 
     batches: Mapping[str, Sequence[PyTree]]
-    metric: str
-    sign: int
+    monitor: Monitor
     patience: int | None
 
 
@@ -27,7 +27,7 @@ class Best(NamedTuple):
     model_state: PyTree
 
 
-class Verdict(NamedTuple):
+class TestResult(NamedTuple):
     """A record with the scores added, the weights if they are a new best, and a reason to stop."""
 
     record: dict[str, Any]
@@ -36,33 +36,24 @@ class Verdict(NamedTuple):
 
 
 class Tester:
-    """An actor."""
+    """The actor that scores the centre, and remembers the record of the best one."""
 
-    def start(
-        self, job: Job, exam: Exam, shards: Sequence[Any], best: dict[str, Any] | None
-    ) -> None:
-        self._params, self._exam, self._shards, self._best = job.params, exam, shards, best
-        self._pipeline = job.pipeline()
+    def start(self, job: Job, plan: Evaluation, shards: Sequence[Any], best: Record | None) -> None:
+        self._job, self._plan, self._shards, self._best = job, plan, shards, best
         self._engine = Engine(job.fn, optax.identity(), **job.options)
 
-    def poll(self, record: dict[str, Any], model_state: PyTree, epochs_done: int) -> Verdict:
-        center = fetch_center(self._shards, self._pipeline.trainable(self._params))
-        params = self._pipeline.with_frozen(self._params, center)
-        for prefix, batches in self._exam.batches.items():
+    def poll(self, record: Record, model_state: PyTree, epochs_done: int) -> TestResult:
+        """Add the centre's scores to ``record``. Without validation, the latest is the best."""
+        params, (splits, monitor, patience) = fetch_center(self._shards, self._job), self._plan
+        for prefix, batches in splits.items():
             scores = self._engine.evaluate(params, batches, model_state=model_state)
-            record |= {f"{prefix}_{name}": value for name, value in scores.items()}
-        judged = "valid" in self._exam.batches  # or else the latest counts as the best
-        if judged and self._exam.metric not in record:
-            raise ValueError(f"no metric {self._exam.metric!r}; the run has {', '.join(record)}")
-        if judged and self._best is None and math.isnan(record["valid_loss"]):
-            return Verdict(record, None, None)  # a centre that has diverged is no model to keep
-        if not judged or self._best is None or self._score(record) > self._score(self._best):
+            record |= prefixed(prefix, scores)
+        if validates := "valid" in splits:
+            monitor.require(record)
+        if validates and self._best is None and math.isnan(record["valid_loss"]):
+            return TestResult(record, None, None)  # a centre that has diverged is no model to keep
+        if not validates or self._best is None or monitor.improves(record, self._best):
             self._best = record
-            return Verdict(record, Best(record, params, model_state), None)
-        since, patience = epochs_done - self._best["epoch"], self._exam.patience
-        reason = f"{self._exam.metric} has not improved for {since} epochs"
-        return Verdict(record, None, reason if patience and since >= patience else None)
-
-    def _score(self, record: dict[str, Any]) -> float:
-        value = record.get(self._exam.metric, math.nan)
-        return -math.inf if math.isnan(value) else self._exam.sign * value
+            return TestResult(record, Best(record, params, model_state), None)
+        since = epochs_done - self._best["epoch"]
+        return TestResult(record, None, monitor.reason_to_stop(since, patience))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -19,16 +18,16 @@ from optim_jax.distributed.exchange import Exchange
 from optim_jax.errors import CheckpointError, ClusterError, OptionError
 from optim_jax.parameter_server import cluster
 from optim_jax.parameter_server.archive import Archive, part
-from optim_jax.parameter_server.crew import Crew, Member, first_figures
-from optim_jax.parameter_server.dealer import Dealer, Position
-from optim_jax.parameter_server.driver import Driver, Pace, RayRun
+from optim_jax.parameter_server.batch_queue import BatchQueue, Position
+from optim_jax.parameter_server.driver import Driver, Intervals, RayRun
 from optim_jax.parameter_server.job import Job
+from optim_jax.parameter_server.pool import WorkerHandle, WorkerPool, new_statistics
 from optim_jax.parameter_server.shard import Shard, split
-from optim_jax.parameter_server.tester import Exam, Tester
+from optim_jax.parameter_server.tester import Evaluation, Tester
 from optim_jax.parameter_server.worker import Worker
+from optim_jax.training.build import make_train_step
 from optim_jax.training.feed import Batches
-from optim_jax.training.hooks.checkpoint import report_signal
-from optim_jax.training.hooks.selection import sign_of
+from optim_jax.training.policy import Monitor, report_signal, warn_if_untrained
 from optim_jax.training.store import Snapshot
 from optim_jax.training.totals import Totals
 from optim_jax.transforms.noise import key_data
@@ -99,6 +98,9 @@ def train_on_ray(
         model_state: The model's initial state, such as batch statistics.
         seed: The source of dropout and noise, of which each worker draws its own.
         **options: Any other argument of :func:`make_train_step` but ``lazy``.
+
+    Returns:
+        The finished :class:`RayRun`.
     """
     cluster.import_ray()
     if not isinstance(optimizer, Exchange):
@@ -107,8 +109,8 @@ def train_on_ray(
             "chain transformations, put the chain inside: on_workers(optax.chain(...))"
         )
     check_size(workers, shards)
-    _checks.counting(epochs=epochs, patience=1 if patience is None else patience)
-    _checks.counting(checkpoint_steps=1 if checkpoint_steps is None else checkpoint_steps)
+    _checks.counting(epochs=epochs, patience=_checks.optional(patience))
+    _checks.counting(checkpoint_steps=_checks.optional(checkpoint_steps))
     _checks.positive(test_seconds=test_seconds, checkpoint_seconds=checkpoint_seconds)
     if options.get("lazy"):
         raise ValueError("lazy updates do not go with workers, whose rows differ")
@@ -118,12 +120,13 @@ def train_on_ray(
         raise ValueError("resume needs the run's directory")
 
     start = jax.device_get(jax.tree.map(jnp.asarray, (params, model_state, key_data(seed))))
-    job = Job(fn, options, optimizer.rule, optimizer.synchronous, workers, *start)
-    job.rule.check(workers, job.synchronous)
+    job = Job(fn, options, optimizer.method, optimizer.synchronous, workers, *start)
+    job.method.check(workers, job.synchronous)
+    make_train_step(fn, optax.identity(), **options).trainable(job.params)  # checks the options
     shards = _usable(shards, job)
     scored = {name: list(x) for name, x in (("valid", valid), ("test", test)) if x is not None}
-    exam = Exam(scored, metric, sign_of(metric, mode), patience)
-    pace = Pace(test_seconds, checkpoint_seconds, checkpoint_steps)
+    evaluation = Evaluation(scored, Monitor(metric, mode), patience)
+    intervals = Intervals(test_seconds, checkpoint_seconds, checkpoint_steps)
 
     with contextlib.ExitStack() as cleanup:
         run, totals, archive, saved = RayRun(), Totals(), None, None
@@ -131,20 +134,20 @@ def train_on_ray(
             archive = Archive(directory, metadata, cleanup)
             saved = archive.open(resume)
             if (best := archive.best(job.params, job.model_state)) is not None:
-                run._keep(best)
+                run.best_record, run.best_params, run.best_model_state = best
         data = {} if saved is None else saved.data
         if saved is not None:
             job = _restored(job, saved, shards, epochs)
             run.history, run.step = data["history"], data["step"]
             totals.load(data["totals"])
-        run.workers = data.get("workers") or [first_figures(i) for i in range(workers)]
-        dealer = Dealer(batches, epochs, Position(*data.get("position", ())))
+        run.workers = data.get("workers") or [new_statistics(i) for i in range(workers)]
+        queue = BatchQueue(batches, epochs, Position(*data.get("position", ())))
 
         cleanup.enter_context(cluster.joined(address))
-        members, servers, tester = _start(job, exam, shards, run, saved, cleanup)
-        crew = Crew(members, servers, dealer, in_turn, data.get("turn", 0))
+        handles, servers, tester = _start(job, evaluation, shards, run, saved, cleanup)
+        pool = WorkerPool(handles, servers, queue, in_turn, data.get("turn", 0))
         seconds = data.get("seconds", 0.0)
-        driver = Driver(run, job, crew, tester, archive, pace, on_record, seconds, totals)
+        driver = Driver(run, job, pool, tester, archive, intervals, on_record, seconds, totals)
         if archive is not None:
             archive.begin_log(run.history)
             cleanup.enter_context(on_signals(driver.note_signal))
@@ -157,11 +160,10 @@ def train_on_ray(
                 f"{error}. What was saved in {directory} is intact: go on from its last checkpoint "
                 "with resume=True, or --resume on the command line"
             ) from error
-        if archive is not None and run.stopped in signal.Signals.__members__:
+        if archive is not None:
             report_signal(run.stopped, run.step, archive.directory)
     if not run.stopped and not any(worker["syncs"] for worker in run.workers):
-        reason = "no worker had enough finite batches for an exchange"
-        warnings.warn(f"the run ended with its weights untrained: {reason}", stacklevel=2)
+        warn_if_untrained("no worker had enough finite batches for an exchange")
     return run
 
 
@@ -172,8 +174,8 @@ def check_size(workers: int, shards: int) -> None:
 
 
 def _usable(shards: int, job: Job) -> int:
-    center = jax.tree.map(widen, job.pipeline().trainable(job.params))
-    if shards == 1 or is_elementwise(job.rule.outer, center, split(center, shards)[0]):
+    center = jax.tree.map(widen, job.trainable(job.params))
+    if shards == 1 or is_elementwise(job.method.outer, center, split(center, shards)[0]):
         return shards
     warnings.warn("the server's optimizer is not elementwise, so it gets one shard", stacklevel=3)
     return 1
@@ -194,12 +196,12 @@ def _restored(job: Job, saved: Snapshot, shards: int, epochs: int) -> Job:
 
 def _start(
     job: Job,
-    exam: Exam,
+    evaluation: Evaluation,
     shards: int,
     run: RayRun,
     saved: Snapshot | None,
     cleanup: contextlib.ExitStack,
-) -> tuple[list[Member], list[Any], Any]:
+) -> tuple[list[WorkerHandle], list[Any], Any]:
     """The workers, the shards and the tester, ready for their first batch."""
     workers = cluster.launch(Worker, job.workers, cleanup, computes=True)
     servers = cluster.launch(Shard, shards, cleanup, computes=False)
@@ -209,12 +211,11 @@ def _start(
         f"worker {i}": worker.start.remote(shared, i, servers, part(saved, f"worker{i}"))
         for i, worker in enumerate(workers)
     }
-    for i, ranges in enumerate(split(job.pipeline().trainable(job.params), shards)):
+    for i, ranges in enumerate(split(job.trainable(job.params), shards)):
         own = part(saved, f"shard{i}")
-        calls[f"server shard {i}"] = servers[i].start.remote(job.rule, ranges, own)
-    calls["the tester"] = tester.start.remote(shared, exam, servers, run.best_record)
-    members = []
-    for worker, figures, place in zip(workers, run.workers, cluster.started(calls), strict=False):
-        figures.update(place, alive=True)
-        members.append(Member(worker, figures, job.model_state))
-    return members, servers, tester
+        calls[f"server shard {i}"] = servers[i].start.remote(job.method, ranges, own)
+    calls["the tester"] = tester.start.remote(shared, evaluation, servers, run.best_record)
+    for statistics, place in zip(run.workers, cluster.started(calls), strict=False):
+        statistics.update(place, alive=True)
+    pairs = zip(workers, run.workers, strict=True)
+    return [WorkerHandle(*pair, job.model_state) for pair in pairs], servers, tester

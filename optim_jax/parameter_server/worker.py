@@ -1,4 +1,4 @@
-"""A worker: the ordinary train step, and an exchange with the shards when its rule asks for one."""
+"""A worker on Ray takes ordinary train steps, and exchanges with the shards in between."""
 
 import os
 import socket
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax._trees import PyTree
-from optim_jax.distributed import rules
+from optim_jax.distributed.equations import Method, WorkerState
 from optim_jax.errors import DivergenceError
-from optim_jax.optimizers._common import zeros
-from optim_jax.optimizers.states import with_schedule_at
+from optim_jax.optimizers.arithmetic import zeros
+from optim_jax.optimizers.states import at_step
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.dealer import Ticket
+from optim_jax.parameter_server.batch_queue import NumberedBatch
 from optim_jax.parameter_server.job import Job
 from optim_jax.training.build import make_train_step
 from optim_jax.training.guard import NonFiniteError
@@ -41,25 +41,27 @@ class _Local(NamedTuple):
 
     steps: jax.Array
     due: jax.Array
-    worker: rules.Worker
+    worker: WorkerState
     push: PyTree
 
 
-def _own_steps(rule: rules.Rule, number: int) -> optax.GradientTransformation:
-    """The part of ``rule`` that needs no server."""
+def _own_steps(method: Method, number: int) -> optax.GradientTransformation:
+    """The part of ``method`` that needs no server."""
 
     def init(params: optax.Params) -> _Local:
-        worker = own_noise(rule.new_worker(params), number)
+        worker = own_noise(method.new_worker(params), number)
         return _Local(jnp.zeros([], jnp.int32), jnp.zeros([], bool), worker, zeros(params))
 
     def update(
         grads: optax.Updates, state: _Local, params: optax.Params, **extra: Any
     ) -> tuple[optax.Updates, _Local]:
-        step, worker = rule.work(grads, state.worker, params, **extra)
-        due = rule.is_sync(state.steps)
+        step, worker = method.work(grads, state.worker, params, **extra)
+        due = method.is_sync(state.steps)
         push = jax.lax.cond(
             due,
-            lambda: optax.tree.cast_like(rule.push(state.worker, worker, params, step), state.push),
+            lambda: optax.tree.cast_like(
+                method.push(state.worker, worker, params, step), state.push
+            ),
             lambda: state.push,
         )
         return optax.tree.cast_like(step, grads), _Local(state.steps + 1, due, worker, push)
@@ -68,15 +70,14 @@ def _own_steps(rule: rules.Rule, number: int) -> optax.GradientTransformation:
 
 
 class Worker:
-    """An actor."""
+    """The actor that trains its own copy of the weights, and exchanges with the shards."""
 
     def start(
         self, job: Job, number: int, shards: Sequence[Any], saved: Snapshot | None
     ) -> dict[str, Any]:
-        """Returns where it runs."""
+        """Build the step and the state, and return the actor's host and process id."""
         self._job, self._number, self._shards = job, number, shards
-        self._pipeline = job.pipeline()
-        self._step = make_train_step(job.fn, _own_steps(job.rule, number), **job.options)
+        self._step = make_train_step(job.fn, _own_steps(job.method, number), **job.options)
         seed = jax.random.fold_in(as_key(job.key), number)
         self._state = self._step.init(job.params, model_state=job.model_state, seed=seed)
         if saved is not None:
@@ -87,9 +88,9 @@ class Worker:
         self._seen = [0] * len(shards)
         return {"host": socket.gethostname(), "pid": os.getpid()}
 
-    def train(self, ticket: Ticket) -> Report:
+    def train(self, item: NumberedBatch) -> Report:
         began = time.perf_counter()
-        self._state, metrics = self._advance(self._state, ticket)
+        self._state, metrics = self._advance(self._state, item)
         metrics, model_state = jax.device_get((metrics, self._state.model_state))
         if metrics["skipped"]:
             try:
@@ -121,22 +122,24 @@ class Worker:
         self.pull(shard.join(answers, push))
         return staleness
 
-    def _advanced(self, state: TrainState, ticket: Ticket) -> tuple[TrainState, dict[str, Any]]:
+    def _advanced(
+        self, state: TrainState, item: NumberedBatch
+    ) -> tuple[TrainState, dict[str, Any]]:
         # By its own count a fast worker would run off the end of a schedule, and a slow one never
         # get there. So all follow the run: this is the count they would have at an equal pace.
-        count = ticket.number // (self._job.workers * self._step._accumulate)
-        opt_state = with_schedule_at(state.opt_state, jnp.asarray(count))
-        epoch = jnp.asarray(ticket.epoch, state.epoch.dtype)
-        return self._step.jitted(state._replace(opt_state=opt_state, epoch=epoch), ticket.batch)
+        count = item.number // (self._job.workers * self._step.accumulate)
+        opt_state = at_step(state.opt_state, count, schedules_only=True)
+        epoch = jnp.asarray(item.epoch, state.epoch.dtype)
+        return self._step.jitted(state._replace(opt_state=opt_state, epoch=epoch), item.batch)
 
     def _pulled(self, state: TrainState, answer: PyTree) -> TrainState:
-        rule, local = self._job.rule, state.opt_state
-        params = self._pipeline.trainable(state.params)
+        method, local = self._job.method, state.opt_state
+        params = self._step.trainable(state.params)
         if self._job.synchronous:
-            answer = rule.own_answer(answer, local.push)
-        updates, worker = rule.pull(local.worker, params, zeros(params), answer)  # it has stepped
+            answer = method.own_answer(answer, local.push)
+        updates, worker = method.pull(local.worker, params, zeros(params), answer)  # it has stepped
         return state._replace(
-            params=self._pipeline.with_frozen(state.params, optax.apply_updates(params, updates)),
+            params=self._step.with_frozen(state.params, optax.apply_updates(params, updates)),
             opt_state=local._replace(due=jnp.zeros([], bool), worker=worker),
         )
 

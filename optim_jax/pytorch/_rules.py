@@ -9,13 +9,14 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._transformation import as_transformation
-from optim_jax._trees import Scalar, widen
+from optim_jax._trees import PyTree, Scalar, widen
 from optim_jax.errors import OptionError
-from optim_jax.optimizers._common import (
+from optim_jax.optimizers.adam import adam_rule
+from optim_jax.optimizers.arithmetic import (
+    as_rule,
     average,
     average_square,
     bias_correction,
-    first_rate,
     never_zero,
     per_leaf,
     rate_at,
@@ -23,7 +24,6 @@ from optim_jax.optimizers._common import (
     zero_count,
     zeros,
 )
-from optim_jax.optimizers.adam import adam_rule
 
 
 def check_flags(**flags: Any) -> None:
@@ -111,10 +111,6 @@ def adam(
     check_flags(amsgrad=amsgrad)
     b1, b2 = betas
 
-    def init(params: optax.Params) -> AdamState:
-        slots = zeros(params), zeros(params), zeros(params) if amsgrad else None
-        return AdamState(zero_count(), first_rate(lr), zero_count(), *slots)
-
     def rule(
         g: jax.Array, m: jax.Array, v: jax.Array, peak: jax.Array | None, **scalars: jax.Array
     ) -> tuple[jax.Array | None, ...]:
@@ -124,28 +120,21 @@ def adam(
             step = -scalars["size"] * m / (jnp.sqrt(peak) + scalars["eps"])
         return step, m, v, peak
 
-    def update(
-        grads: optax.Updates, state: AdamState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, AdamState]:
-        rate = rate_at(lr, state.count)
+    def step(grads: PyTree, state: AdamState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
         k = optax.safe_increment(state.history_steps)
         # m / (sqrt(v) / root + eps) is root * m / (sqrt(v) + root * eps).
         root = jnp.sqrt(bias_correction(b2, k))
+        size, floor = lr * root / bias_correction(b1, k), never_zero(root * jnp.asarray(eps, float))
+        history = state.mean, state.mean_square, state.max_mean_square
         updates, *slots = per_leaf(
-            rule,
-            grads,
-            state.mean,
-            state.mean_square,
-            state.max_mean_square,
-            size=rate * root / bias_correction(b1, k),
-            gain1=1 - b1,
-            gain2=1 - b2,
-            eps=never_zero(root * jnp.asarray(eps, float)),
+            rule, grads, *history, size=size, gain1=1 - b1, gain2=1 - b2, eps=floor
         )
-        count = optax.safe_increment(state.count)
-        return updates, AdamState(count, rate.astype(jnp.float32), k, *slots)
+        return updates, k, *slots
 
-    return as_transformation(init, update)
+    def first(params: PyTree) -> tuple[PyTree, ...]:
+        return zero_count(), zeros(params), zeros(params), zeros(params) if amsgrad else None
+
+    return as_rule(AdamState, first, step, lr)
 
 
 class RMSpropState(NamedTuple):
@@ -167,11 +156,6 @@ def rmsprop(
     _checks.non_negative(eps=eps, momentum=momentum)
     check_flags(centered=centered)
 
-    def init(params: optax.Params) -> RMSpropState:
-        mean = zeros(params) if centered else None
-        velocity = None if _checks.is_off(momentum) else zeros(params)
-        return RMSpropState(zero_count(), first_rate(lr), mean, zeros(params), velocity)
-
     def rule(
         g: jax.Array,
         m: jax.Array | None,
@@ -191,15 +175,14 @@ def rmsprop(
             step = b = mu * b + step
         return -rate * step, m, s, b
 
-    def update(
-        grads: optax.Updates, state: RMSpropState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, RMSpropState]:
-        rate = rate_at(lr, state.count)
-        history = state.mean, state.mean_square, state.velocity
-        updates, *slots = per_leaf(
-            rule, grads, *history, rate=rate, gain=1 - alpha, mu=momentum, eps=never_zero(eps)
-        )
-        count = optax.safe_increment(state.count)
-        return updates, RMSpropState(count, rate.astype(jnp.float32), *slots)
+    def step(
+        grads: PyTree, state: RMSpropState, params: PyTree, lr: jax.Array
+    ) -> tuple[PyTree, ...]:
+        scalars = {"rate": lr, "gain": 1 - alpha, "mu": momentum, "eps": never_zero(eps)}
+        return per_leaf(rule, grads, state.mean, state.mean_square, state.velocity, **scalars)
 
-    return as_transformation(init, update)
+    def first(params: PyTree) -> tuple[PyTree, ...]:
+        velocity = None if _checks.is_off(momentum) else zeros(params)
+        return zeros(params) if centered else None, zeros(params), velocity
+
+    return as_rule(RMSpropState, first, step, lr)

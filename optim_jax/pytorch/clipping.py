@@ -13,10 +13,17 @@ from optim_jax.transforms.clipping import Norm, clip, global_norm
 
 
 def clip_grad_norm(max_norm: Scalar, norm_type: Scalar = 2.0) -> optax.GradientTransformation:
-    """``torch.nn.utils.clip_grad_norm_``: multiply by ``min(1, max_norm / (norm + 1e-6))``.
+    """Multiply by ``min(1, max_norm / (norm + 1e-6))``, as ``torch.nn.utils.clip_grad_norm_`` does.
 
     ``norm`` is the joint norm of all gradients, of order ``norm_type``, which may be infinity.
     Gradients whose powers overflow keep their direction, where PyTorch gives zeros.
+
+    Args:
+        max_norm: The bound on the joint norm.
+        norm_type: The order of the norm.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> tx, g = clip_grad_norm(2e-6), jnp.array([0.0, 3e-6])
     >>> [round(x, 9) for x in tx.update(g, tx.init(g))[0].tolist()]

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import jax
 import optax
 
-from optim_jax._trees import PyTree, leaf_names, path_name
-from optim_jax.pytorch._patterns import as_tuple, listing, matches, select
+from optim_jax._patterns import as_tuple, listing, matches, select
+from optim_jax._trees import PyTree, is_hole, leaf_names, path_name
 
 
 def param_groups(
@@ -21,6 +21,13 @@ def param_groups(
 
     A pattern that matches nothing, a group that earlier ones leave empty, and a parameter without
     a group are errors.
+
+    Args:
+        groups: An optimizer for each pattern or tuple of patterns.
+        default: The optimizer of the parameters that no pattern matches.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> from optim_jax.pytorch import SGD
     >>> w = {"fc": {"kernel": 1.0, "bias": 1.0}}
@@ -49,7 +56,7 @@ def param_groups(
 
     def init(params: optax.Params) -> optax.OptState:
         # Frozen parameters are holes, and a pattern may still name them.
-        names = leaf_names(jax.tree.map(lambda _: 0, params, is_leaf=_is_hole))
+        names = leaf_names(jax.tree.map(lambda _: 0, params, is_leaf=is_hole))
         for key, group in patterns.items():
             if all(label(name) != key for name in select("groups", group, names)):
                 raise ValueError(f"earlier groups take every parameter of {listing(group)}")
@@ -59,7 +66,3 @@ def param_groups(
         return partition.init(params)
 
     return optax.GradientTransformationExtraArgs(init, partition.update)
-
-
-def _is_hole(node: PyTree) -> bool:
-    return node is None or isinstance(node, optax.MaskedNode)

@@ -4,10 +4,17 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import Scalar
-from optim_jax.lbfgs.iterations import Settings
+from optim_jax.lbfgs.iterations import Controls
 from optim_jax.lbfgs.transformation import transformation, uses_line_search
+from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.specs import TorchState
 
 
+@torch_optimizer(
+    needs_closure=True,
+    defaults={"line_search_fn": "strong_wolfe", "max_iter": 2, "max_eval": 25, "history_size": 10},
+    torch=TorchState({}, {"history_size"}),
+)
 def LBFGS(
     lr: optax.ScalarOrSchedule = 1.0,
     max_iter: int = 20,
@@ -17,12 +24,25 @@ def LBFGS(
     history_size: int = 100,
     line_search_fn: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """L-BFGS with the arguments, defaults and iterates of ``torch.optim.LBFGS``.
+    """Take the steps of ``torch.optim.LBFGS``, with its arguments and defaults.
 
     One update is one ``step(closure)``; call it as you would :func:`optim_jax.lbfgs`. Its
     tolerances bound the largest component rather than the sum, a negative one turns its test off,
     and ``max_eval`` defaults to ``max_iter * 5 // 4``. Where PyTorch would go on from a loss that
     is not finite, the line search backs off and a fixed step is taken back.
+
+    Args:
+        lr: The step size, or a schedule that gives it from the number of steps taken.
+        max_iter: The most iterations in one update.
+        max_eval: The most evaluations of the loss in one update.
+        tolerance_grad: An update ends when the gradient's largest magnitude is within this.
+        tolerance_change: An update ends when the slope, the step or the loss's change is within
+            this.
+        history_size: How many of the latest steps are kept to estimate the curvature.
+        line_search_fn: None for fixed steps, or ``"strong_wolfe"``.
+
+    Returns:
+        A transformation whose ``update`` needs ``value``, ``grad`` and ``value_fn``.
 
     >>> import jax
     >>> def loss(w):
@@ -44,5 +64,5 @@ def LBFGS(
         if not (known is not None and known.dtype.kind in "if" and known < 0):
             _checks.non_negative(**{name: tolerance})
     searches = uses_line_search("line_search_fn", line_search_fn)
-    settings = Settings(max_iter, max_eval, tolerance_grad, tolerance_change, searches, True)
-    return transformation(lr, history_size, settings)
+    controls = Controls(max_iter, max_eval, tolerance_grad, tolerance_change, searches, True)
+    return transformation(lr, history_size, controls)

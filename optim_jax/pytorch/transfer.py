@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optim_jax._patterns import Patterns, listing, select, trainable
 from optim_jax._trees import PyTree, leaf_names, path_name
-from optim_jax.pytorch import _tensors
-from optim_jax.pytorch._matching import Layout, match
-from optim_jax.pytorch._patterns import Patterns, listing, select
-from optim_jax.pytorch._saved import read_entries
-from optim_jax.pytorch._states import export_state, import_state
+from optim_jax.pytorch.conversion import tensors
+from optim_jax.pytorch.conversion.matching import Layout, match
+from optim_jax.pytorch.conversion.saved import read_entries
+from optim_jax.pytorch.conversion.states import export_state, import_state
 
 
 class Imported(NamedTuple):
@@ -72,6 +71,9 @@ def from_torch(
         step: The number of steps taken, for schedules. PyTorch's SGD and LBFGS do not record it.
         may_differ: Settings, such as ``"lr"``, in which ``tx`` departs from PyTorch on purpose.
 
+    Returns:
+        A named tuple of ``params``, ``opt_state``, ``model_state`` and ``step``.
+
     >>> weights = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([3.0])}
     >>> params = {"fc": {"kernel": np.zeros((2, 1)), "bias": np.zeros(1)}}
     >>> from_torch(weights, params=params).params["fc"]["kernel"].tolist()
@@ -89,8 +91,8 @@ def from_torch(
     for name, link in matching.links.items():
         first = sources.setdefault(link.path, name)
         if first == name:
-            value = link.to_jax(_tensors.to_numpy(weights[name]))
-            leaves[link.path] = _tensors.to_jax(value, leaves[link.path], name)
+            value = link.to_jax(tensors.to_numpy(weights[name]))
+            leaves[link.path] = tensors.to_jax(value, leaves[link.path], name)
         elif not _equal(weights[first], weights[name]):
             raise ValueError(f"{first} and {name} are both {link.path}, but their values differ")
     params, model_state = (
@@ -129,6 +131,22 @@ def to_torch(
 
     The result holds tensors, or NumPy arrays if ``model`` does.
 
+    Args:
+        model: A module, its ``state_dict``, or the path of a file that holds the ``state_dict``.
+        optimizer: The same for the optimizer. Without it, only weights are converted.
+        params: The weights to export.
+        tx: The optimizer here, built from ``optim_jax.pytorch``.
+        opt_state: Its state.
+        model_state: The running statistics and other buffers to export.
+        frozen: As in :func:`from_torch`.
+        names: As in :func:`from_torch`.
+        rename: As in :func:`from_torch`.
+        layouts: As in :func:`from_torch`.
+        ignore: As in :func:`from_torch`.
+
+    Returns:
+        A named tuple of the ``model``'s and the ``optimizer``'s ``state_dict``.
+
     >>> params = {"fc": {"kernel": np.array([[1.0], [2.0]])}}
     >>> to_torch({"fc.weight": np.zeros((1, 2))}, params=params).model
     {'fc.weight': array([[1., 2.]])}
@@ -142,8 +160,8 @@ def to_torch(
     result = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
     sources: dict[Any, str] = {}
     for name, link in matching.links.items():
-        value = _tensors.to_weight(link.to_torch(leaves[link.path]), weights[name], link.path)
-        first = sources.setdefault(_tensors.identity(weights[name]), name)
+        value = tensors.to_weight(link.to_torch(leaves[link.path]), weights[name], link.path)
+        first = sources.setdefault(tensors.identity(weights[name]), name)
         if first != name and not _equal(result[first], value):
             raise ValueError(
                 f"{first} and {name} are tied in PyTorch, but their values differ here"
@@ -162,7 +180,7 @@ def to_torch(
 
 def _state_dict(argument: str, source: Any) -> Mapping[str, Any]:
     if isinstance(source, str | os.PathLike):
-        source = _tensors.load(source)
+        source = tensors.load(source)
     elif hasattr(source, "state_dict"):
         source = source.state_dict()
     if not isinstance(source, Mapping):
@@ -214,15 +232,9 @@ def _leaves(params: optax.Params, model_state: PyTree) -> dict[str, Any]:
 
 
 def _without(params: optax.Params, frozen: Patterns) -> optax.Params:
-    """What an optimizer is given: None for frozen parameters and for integers."""
-    holes = select("frozen", frozen, leaf_names(params))
-
-    def leaf(path: jax.tree_util.KeyPath, w: Any) -> Any:
-        trained = path_name(path) not in holes and jnp.issubdtype(jnp.result_type(w), jnp.inexact)
-        return w if trained else None
-
-    return jax.tree.map_with_path(leaf, params)
+    """Return what an optimizer is given, with None for frozen parameters and for integers."""
+    return trainable(params, select("frozen", frozen, leaf_names(params)))
 
 
 def _equal(a: Any, b: Any) -> bool:
-    return np.array_equal(_tensors.to_numpy(a), _tensors.to_numpy(b), equal_nan=True)
+    return np.array_equal(tensors.to_numpy(a), tensors.to_numpy(b), equal_nan=True)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,18 +12,16 @@ import numpy as np
 from flax import nnx
 
 from optim_jax import _checks
-from optim_jax._paths import local_path
+from optim_jax._files import local_path
 from optim_jax._trees import PyTree
+from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.errors import InputError, OptionError, log
 from optim_jax.models import TextCNN, as_function
 from optim_jax.models.ensemble import TextEnsemble, vote
 from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
-from optim_jax.text.examples import MAX_TEXT_CHARACTERS
-from optim_jax.text.settings import Model
+from optim_jax.text.architecture import Model
 from optim_jax.text.spelling import Speller
-from optim_jax.text.stored import stored_model
 from optim_jax.text.vocabulary import Corpus, Vocabulary
-from optim_jax.training.store import Store
 
 BATCH = 256
 MAX_PARAMETERS = 2**31 - 1
@@ -36,6 +33,11 @@ class Classifier:
 
     Attributes:
         labels: The labels, in the order of the columns of :meth:`probabilities`.
+        vocabulary: The words that it knows.
+        model: The network's sizes.
+        max_tokens: The number of tokens after which a text is cut.
+        params: The weights.
+        pieces: The character n-grams that it knows.
     """
 
     labels: list[str]
@@ -47,21 +49,52 @@ class Classifier:
 
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "Classifier":
-        """The model that ``optim-jax train`` wrote, or an unfinished run's last checkpoint."""
+        """Load the model that ``optim-jax train`` wrote, or an unfinished run's last checkpoint.
+
+        Args:
+            run: The run folder.
+
+        Returns:
+            The classifier.
+        """
+        from optim_jax.runs.saves import stored_model  # the one way up: runs builds on this
+
         snapshot = stored_model(local_path(run))
-        empty = cls._from_description(snapshot.data)
-        return dataclasses.replace(empty, params=snapshot.fill("params", empty._network[1]))
+        empty = cls.from_description(snapshot.data)
+        return dataclasses.replace(empty, params=snapshot.fill("params", empty.shapes))
 
     def predict(self, texts: Iterable[str]) -> list[str]:
-        """The likeliest label of each text."""
+        """Find the likeliest label of each text.
+
+        Args:
+            texts: The texts, as a list or another iterable of strings.
+
+        Returns:
+            A label for each text.
+        """
         return [self.labels[i] for scores in self._scores(texts) for i in scores.argmax(1)]
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
-        """An array with a row for each text and a column for each of ``labels``."""
+        """Compute the probability of every label.
+
+        Args:
+            texts: The texts, as a list or another iterable of strings.
+
+        Returns:
+            An array with a row for each text and a column for each of ``labels``.
+        """
         return np.exp(np.concatenate([np.empty((0, len(self.labels)), "f4"), *self._scores(texts)]))
 
     def top(self, texts: Iterable[str], k: int = 3) -> list[list[tuple[str, float]]]:
-        """Each text's ``k`` likeliest labels with their probabilities, the likeliest first."""
+        """Find the likeliest labels of each text.
+
+        Args:
+            texts: The texts, as a list or another iterable of strings.
+            k: How many labels to give.
+
+        Returns:
+            For each text, pairs of a label and its probability, the likeliest first.
+        """
         _checks.counting(k=k)
         return [
             [(self.labels[i], float(np.exp(row[i]))) for i in np.argsort(-row, kind="stable")[:k]]
@@ -73,11 +106,24 @@ class Classifier:
         return f"Classifier({len(self.labels)} labels, {len(self.vocabulary.words)} words)"
 
     @classmethod
-    def _from_description(cls, data: dict[str, Any]) -> "Classifier":
+    def from_description(cls, data: dict[str, Any]) -> "Classifier":
+        """Build a classifier without weights.
+
+        Args:
+            data: What :meth:`describe` returned.
+
+        Returns:
+            A classifier whose ``params`` are None.
+        """
         parts = data["labels"], Vocabulary(data["words"]), Model(**data["model"])
         return cls(*parts, data["max_tokens"], pieces=data.get("pieces", ()))
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
+        """Describe everything but the weights.
+
+        Returns:
+            JSON data.
+        """
         return {
             "labels": self.labels,
             "words": self.vocabulary.words,
@@ -86,10 +132,15 @@ class Classifier:
             "max_tokens": self.max_tokens,
         }
 
-    def _save(self, run: Path) -> None:
-        Store(run / "model").save({"params": self.params}, self._describe())
+    def module(self, key: jax.Array) -> nnx.Module:
+        """Build the Flax module, with new weights.
 
-    def _module(self, key: jax.Array) -> nnx.Module:
+        Args:
+            key: The key from which they are drawn.
+
+        Returns:
+            A ``TextCNN`` or an ensemble of them.
+        """
         sizes = dataclasses.asdict(self.model)
         del sizes["subwords"], sizes["members"]
         shape, rngs = (len(self.vocabulary) + len(self.pieces), len(self.labels)), nnx.Rngs(key)
@@ -97,10 +148,19 @@ class Classifier:
             return TextCNN(*shape, **sizes, rngs=rngs)
         return TextEnsemble(*shape, members=self.model.members, **sizes, rngs=rngs)
 
+    @property
+    def network(self) -> Callable[..., jax.Array]:
+        """The model as a pure function of its weights and a batch."""
+        return self._split[0]
+
+    @property
+    def shapes(self) -> PyTree:
+        """The shapes of the weights, found without the cost of drawing any."""
+        return self._split[1]
+
     @functools.cached_property
-    def _network(self) -> tuple[Callable[..., jax.Array], PyTree]:
-        """The pure model and the shapes of its weights, without the cost of drawing any."""
-        abstract = nnx.eval_shape(lambda: self._module(jax.random.key(0)))
+    def _split(self) -> tuple[Callable[..., jax.Array], PyTree]:
+        abstract = nnx.eval_shape(lambda: self.module(jax.random.key(0)))
         forward, shapes, _ = as_function(abstract)
         if (size := sum(x.size for x in jax.tree.leaves(shapes))) > MAX_PARAMETERS:
             raise OptionError(
@@ -110,14 +170,22 @@ class Classifier:
 
     @functools.cached_property
     def _forward(self) -> Callable[..., jax.Array]:
-        forward, _ = self._network
-        return jax.jit(lambda params, x: vote(forward(params, x, key=jax.random.key(0))))
+        return jax.jit(lambda params, x: vote(self.network(params, x, key=jax.random.key(0))))
 
     @functools.cached_property
     def _encoder(self) -> Vocabulary | Speller:
         return self.vocabulary if self.model.is_plain else Speller(self.vocabulary, self.pieces)
 
-    def _encode(self, source: object, texts: Sequence[str]) -> Corpus:
+    def encode(self, source: object, texts: Sequence[str]) -> Corpus:
+        """Turn texts into token ids.
+
+        Args:
+            source: What to call the texts in a warning, if any of them is cut.
+            texts: The texts, as a list or another iterable of strings.
+
+        Returns:
+            The rows of ids.
+        """
         corpus = self._encoder.encode(texts, self.max_tokens)
         if corpus.cut:
             log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, self.max_tokens)
@@ -136,7 +204,7 @@ class Classifier:
         earlier, count = jnp.zeros((0, len(self.labels))), 0
         for start in range(0, len(texts), BATCH):
             part = texts[start : start + BATCH]
-            corpus = self._encode("input", part)
+            corpus = self.encode("input", part)
             packed = pack_flat(corpus.tokens, np.diff(corpus.starts), self.model.width)
             packed = pad(packed, self._capacity(size_of(packed)))
             scores = self._forward(self.params, corpus.inputs(packed))

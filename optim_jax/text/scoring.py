@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from optim_jax.data.examples import Example
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.examples import Example
 
 
 def score(classifier: Classifier, examples: Sequence[Example], ids: np.ndarray) -> dict[str, Any]:

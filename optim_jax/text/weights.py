@@ -13,7 +13,7 @@ from optim_jax.text.classifier import Classifier
 
 def random_weights(classifier: Classifier, seed: int) -> PyTree:
     """Weights as the network draws them, but from NumPy, which needs seconds less to start."""
-    rng, shapes = np.random.default_rng(seed), dict(classifier._network[1])
+    rng, shapes = np.random.default_rng(seed), dict(classifier.shapes)
     table = rng.standard_normal(shapes.pop("embed")["embedding"].shape, np.float32)
     table *= classifier.model.embedding_scale
     table[: END + 1] = 0
@@ -26,22 +26,22 @@ def random_weights(classifier: Classifier, seed: int) -> PyTree:
     return {"embed": {"embedding": table}, **layers}
 
 
-def lay_vectors(params: PyTree, vectors: Mapping[int, np.ndarray]) -> None:
-    """Every member of an ensemble starts from the same vectors."""
+def copy_vectors(params: PyTree, vectors: Mapping[int, np.ndarray]) -> None:
+    """Copy word vectors into the table. Every member of an ensemble gets the same ones."""
     table = params["embed"]["embedding"]
     for row, vector in vectors.items():
         table[row] = np.resize(vector, table.shape[1])
 
 
-def lay_donor(params: PyTree, classifier: Classifier, donor: Classifier) -> None:
-    """The classifier's words and pieces each begin with the donor's; its labels may be any."""
-    old = jax.device_get(donor.params)
+def copy_weights(params: PyTree, classifier: Classifier, earlier: Classifier) -> None:
+    """Copy in the weights of a model whose words and pieces are the first of the classifier's."""
+    old = jax.device_get(earlier.params)
     params |= {name: old[name] for name in ("project", "conv", "hidden")}
     table, old_table = params["embed"]["embedding"], old["embed"]["embedding"]
-    words, first_piece = len(donor.vocabulary), len(classifier.vocabulary)
+    words, first_piece = len(earlier.vocabulary), len(classifier.vocabulary)
     table[:words] = old_table[:words]
-    table[first_piece : first_piece + len(donor.pieces)] = old_table[words:]
-    columns = {label: i for i, label in enumerate(donor.labels)}
+    table[first_piece : first_piece + len(earlier.pieces)] = old_table[words:]
+    columns = {label: i for i, label in enumerate(earlier.labels)}
     shared = [i for i, label in enumerate(classifier.labels) if label in columns]
     theirs = [columns[classifier.labels[i]] for i in shared]
     for new, source in zip(*(jax.tree.leaves(p["output"]) for p in (params, old)), strict=True):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax._trees import widen
-from optim_jax.optimizers._common import zeros
+from optim_jax.optimizers.arithmetic import zeros
 
 
 @jax.tree_util.register_dataclass

@@ -6,18 +6,16 @@ from typing import Any, Literal
 import jax
 import optax
 
-from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
-from optim_jax.distributed.workers import Workers
 from optim_jax.errors import OptionError
 from optim_jax.optimizers import evaluation
 from optim_jax.training.events import TracedHook
 from optim_jax.training.lazy import Select
 from optim_jax.training.metrics import Metric
 from optim_jax.training.objective import Objective
-from optim_jax.training.pipeline import Pipeline
+from optim_jax.training.options import StepOptions
+from optim_jax.training.placement import OneDevice, WorkerAxis
 from optim_jax.training.step import TrainStep
-from optim_jax.training.workers_step import WorkersStep
 
 
 def make_train_step(
@@ -60,7 +58,7 @@ def make_train_step(
         l2: The same for L2.
         noise: Gradient noise has the standard deviation ``noise / sqrt(state.epoch)``.
         clip_norm: The bound on the joint norm of the gradients.
-        frozen: Paths such as ``["embed", "conv/bias"]``, or a pytree prefix of flags. These
+        frozen: Patterns such as ``["embed", "*/bias"]``, or a pytree prefix of flags. These
             weights get no gradient, penalty, noise or optimizer state.
         lazy: Embedding tables of which a step updates only the rows that its batch uses, as
             ``torch.optim.SparseAdam`` does. It maps a table's path to ``select(batch)``, which
@@ -85,20 +83,20 @@ def make_train_step(
         eval_params: A function of the optimizer's state and the trainable weights that gives the
             weights to validate and save. The default is :func:`optim_jax.eval_params`.
 
+    Returns:
+        A :class:`TrainStep`. Call its ``init`` once, and then the step itself on each batch.
+
     >>> import optim_jax as oj
     >>> step = make_train_step(lambda w, x: (w - x) ** 2, oj.sgd(0.25), clip_norm=4.0)
     >>> state, metrics = step(step.init(0.0), 3.0)
     >>> float(metrics["loss"]), float(metrics["grad_norm"]), float(state.params)
     (9.0, 6.0, 1.0)
     """
-    _checks.counting(accumulate=accumulate)
     if nonfinite not in ("raise", "skip"):
         raise OptionError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
-    if lazy and (accumulate > 1 or workers is not None):
-        raise OptionError("lazy updates go with neither accumulate nor workers, whose rows differ")
     objective = Objective(
         fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision
     )
-    pipeline = Pipeline(optimizer, l1, l2, noise, clip_norm, frozen, lazy or {}, eval_params)
-    arguments = objective, pipeline, accumulate, nonfinite == "raise", donate
-    return TrainStep(*arguments) if workers is None else WorkersStep(*arguments, Workers(workers))
+    placement = OneDevice() if workers is None else WorkerAxis(workers)
+    stages = l1, l2, noise, clip_norm, frozen, lazy or {}, accumulate, nonfinite == "raise"
+    return TrainStep(StepOptions(objective, optimizer, placement, *stages, eval_params), donate)

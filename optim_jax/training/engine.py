@@ -1,14 +1,12 @@
 """The training and evaluation loop, with torchnet's ten hooks."""
 
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optim_jax import _checks
@@ -16,6 +14,7 @@ from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
 from optim_jax.training.events import TracedHook, check_event
 from optim_jax.training.feed import ONE_PASS, Batches, Feed, grouped
+from optim_jax.training.policy import new_record, prefixed, warn_if_untrained
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
@@ -96,6 +95,9 @@ class Engine:
             every: Call it only for each n-th epoch or batch.
             training: True or False to call it only in training or only in evaluation.
             order: Hooks run from low to high, and otherwise as they were registered.
+
+        Returns:
+            ``hook`` itself or, without one, a decorator that registers a function.
         """
         check_event(event, traced=False)
         _checks.counting(every=every)
@@ -114,6 +116,13 @@ class Engine:
         a dict of metrics, or ``Replace(value)`` to swap the event's value: the model's output at
         ``forward``, the loss at ``forward_criterion``, the loss's gradient for the output at
         ``backward_criterion``, and its gradient for the weights at ``backward``.
+
+        Args:
+            event: ``forward``, ``forward_criterion``, ``backward_criterion`` or ``backward``.
+            hook: A pure function of the :class:`Trace`.
+
+        Returns:
+            ``hook`` itself or, without one, a decorator that registers a function.
         """
         check_event(event, traced=True)
         if hook is None:
@@ -134,7 +143,7 @@ class Engine:
         seed: int | jax.Array = 0,
         steps_per_call: int = 1,
     ) -> Run:
-        """Train up to the end of epoch number ``epochs``, and return the finished :class:`Run`.
+        """Train up to the end of epoch number ``epochs``.
 
         Args:
             start: Initial weights, or a state to carry on from. It is copied.
@@ -148,28 +157,30 @@ class Engine:
             seed: The source of dropout and noise.
             steps_per_call: Take this many steps in one compiled loop, which speeds up small
                 models. Their ``sample`` hooks all run before, and ``update`` hooks once after.
+
+        Returns:
+            The finished :class:`Run`, with the final ``state`` and the ``history``.
         """
         _checks.counting(epochs=epochs, steps_per_call=steps_per_call)
         if isinstance(start, TrainState):
             state = _copy(start)
-            if (done := self.step._position(state)[0] - 1) >= epochs:
+            if (done := self.step.position(state)[0] - 1) >= epochs:
                 raise ValueError(f"epochs={epochs}, but the state has finished {done} already")
         else:
             state = self.step.init(start, model_state=model_state, seed=seed)
-        run = Run(True, state, Totals(self.step._fetch), epochs)
-        run.epoch, run.step, run.batches = self.step._position(state)
+        run = Run(True, state, self.step.new_totals(), epochs)
+        run.epoch, run.step, run.batches = self.step.position(state)
         with run.cleanup:
             self._fire("start", run)
             feed = Feed(batches, batches_per_epoch, run.step if run.restored else 0)
-            first = self.step._position(run.state)[0]
+            first = self.step.position(run.state)[0]
             for epoch in range(first, epochs + 1):
                 if run.stopped:
                     break
                 run.epoch = epoch
                 self._train_epoch(run, feed, valid, steps_per_call)
             self.step.check(run.state)
-            if not run.stopped and (reason := self.step._shortfall(run.state)):
-                warnings.warn(f"the run ended with its weights untrained: {reason}", stacklevel=2)
+            warn_if_untrained(None if run.stopped else self.step.why_untrained(run.state))
             self._fire("end", run)
         return run
 
@@ -180,21 +191,31 @@ class Engine:
         *,
         model_state: PyTree = None,
     ) -> dict[str, Any]:
-        """The mean loss and metrics over ``batches``. Of a state, the ``eval_params`` are used."""
+        """Score a model on batches, in evaluation mode.
+
+        Args:
+            weights: The weights, or a state whose ``eval_params`` are to be used.
+            batches: The batches to score.
+            model_state: The model state that goes with bare weights.
+
+        Returns:
+            The mean loss and metrics, by name.
+        """
         state: Any = weights if isinstance(weights, TrainState) else None
         run = Run(False, state, Totals())
         if state is not None:
-            run.epoch, run.step, _ = self.step._position(state)
-            weights, model_state = self.step._eval_variables(state)
+            run.epoch, run.step, _ = self.step.position(state)
+            weights, model_state = self.step.eval_model(state)
         run.total_batches = len(batches) if isinstance(batches, Sized) else None
-        position = np.int32(run.epoch), np.int32(run.step)
         with run.cleanup:
             self._fire("start", run)
             for run.batch in batches:
                 self._fire("sample", run, run.batches + 1)
                 if run.stopped:
                     break
-                run.metrics = self.step._evaluate(weights, model_state, position, run.batch)
+                run.metrics = self.step.evaluate(
+                    weights, run.batch, model_state=model_state, epoch=run.epoch, step=run.step
+                )
                 run.totals.add(run.metrics)
                 run.batches += 1
             if not run.batches and not run.stopped:
@@ -221,7 +242,7 @@ class Engine:
                 run.state, run.metrics = self.step(run.state, batch)
                 run.totals.add(run.metrics)
             else:
-                run.state, run.metrics, sums = self.step._several(run.state, batch)
+                run.state, run.metrics, sums = self.step.scan(run.state, batch)
                 run.totals.add_sums(sums, steps)
             run.step += steps
             run.batches += steps
@@ -235,19 +256,14 @@ class Engine:
             raise ValueError(f"epoch {run.epoch} has no batches{ONE_PASS}")
 
         self.step.check(run.state)
-        record = {"epoch": run.epoch, "step": run.step, **run.totals.result()}
-        seconds = time.perf_counter() - began
+        means, seconds = run.totals.result(), time.perf_counter() - began
+        record = new_record(run.epoch, run.step, means, seconds, seconds)
+        record["seconds_per_batch"] = seconds / run.batches
         if valid is not None:
-            record |= {f"valid_{name}": x for name, x in self.evaluate(run.state, valid).items()}
-        record["seconds"], record["seconds_per_batch"] = seconds, seconds / run.batches
-        record["examples_per_second"] = record.get("examples", 0) / seconds
-        run.history.append(record | self.step._traffic(run.state))
-        run.state, run.totals, run.batches, run.seconds = (
-            run.state.next_epoch(),
-            Totals(self.step._fetch),
-            0,
-            0.0,
-        )
+            record |= prefixed("valid", self.evaluate(run.state, valid))
+        run.history.append(record | self.step.traffic(run.state))
+        run.state, run.totals = run.state.next_epoch(), self.step.new_totals()
+        run.batches, run.seconds = 0, 0.0
         self._fire("end_epoch", run, run.epoch)
 
     def _sampled(self, run: Run, batches: Iterable[PyTree]) -> Iterator[PyTree]:

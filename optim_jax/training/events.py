@@ -50,7 +50,11 @@ class Trace:
 
 @dataclasses.dataclass(frozen=True)
 class Replace:
-    """Returned by a traced hook to swap the value of its event, and to report metrics too.
+    """A traced hook returns this to swap the value of its event.
+
+    Attributes:
+        value: The new value, which has the old one's shapes unless the event is ``forward``.
+        metrics: Metrics to report as well.
 
     >>> def halve_gradients(trace):
     ...     return Replace(jax.tree.map(lambda g: g / 2, trace.grads))

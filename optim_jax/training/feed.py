@@ -23,8 +23,7 @@ class Feed:
     """
 
     def __init__(self, source: Batches, per_epoch: int | None, consumed: int) -> None:
-        if per_epoch is not None:
-            _checks.counting(batches_per_epoch=per_epoch)
+        _checks.counting(batches_per_epoch=_checks.optional(per_epoch))
         if not isinstance(source, Iterable) and not callable(source):
             raise TypeError(f"batches must be an iterable or a function of the epoch: {source!r}")
         self._source, self._per_epoch = source, per_epoch

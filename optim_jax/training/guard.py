@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optim_jax._transformation import HIGHEST_RATE
 from optim_jax._trees import PyTree, find, leaf_names, squared, widen
 from optim_jax.distributed.exchange import ExchangeState
+from optim_jax.distributed.workers import gather
 from optim_jax.errors import DivergenceError
 from optim_jax.lbfgs.state import LBFGSState
 from optim_jax.lbfgs.status import LBFGSStatus
@@ -93,6 +95,22 @@ def commit(state: TrainState, new: TrainState, halts: bool) -> TrainState:
     for part in find(new.opt_state, lambda node: isinstance(node, LBFGSState)):
         failed |= part.status == LBFGSStatus.NON_FINITE
     return record(new._replace(**kept), failed, culprit, halts)
+
+
+def raise_if_halted(state: TrainState) -> None:
+    """Raise the ``NonFiniteError`` of the earliest fault that has halted a worker, if any has."""
+    steps, culprits = (np.ravel(x) for x in gather(state.fault))
+    if not (steps := np.where(has_halted(culprits), steps, 0)).any():
+        return
+    worker = int(np.where(steps > 0, steps, np.inf).argmin())
+    step = int(steps[worker])
+    message = describe(state.params, step, culprits[worker])
+    if not (steps == step).all():
+        message += f" on worker {worker}"
+    if np.ndim(late := state.step - step) == 0:  # the calls that found the run halted
+        batch = jnp.maximum(state.batch - late, 0)
+        state = state._replace(step=state.step - late, batch=batch, skipped=state.skipped - late)
+    raise NonFiniteError(message, step, state._replace(fault=optax.tree.scale(0, state.fault)))
 
 
 def describe(params: optax.Params, step: int, culprit: int) -> str:

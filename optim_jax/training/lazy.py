@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from optim_jax._patterns import matches
 from optim_jax._trees import PyTree, leaf_names, path_name
 from optim_jax.training.state import TrainState
 
@@ -22,9 +23,14 @@ class UsedRows:
     def __init__(self, tables: Mapping[str, Select], params: PyTree, batch: PyTree) -> None:
         shapes = dict(zip(leaf_names(params), map(jnp.shape, jax.tree.leaves(params)), strict=True))
         self._rows: dict[str, jax.Array] = {}
-        for name, select in tables.items():
-            if not shapes.get(name):
-                raise ValueError(f"lazy names {name!r}; the parameters have {', '.join(shapes)}")
+        for pattern, select in tables.items():
+            found = [name for name, shape in shapes.items() if shape and matches(name, pattern)]
+            if len(found) != 1:
+                known = ", ".join(shapes)
+                raise ValueError(
+                    f"lazy names {pattern!r}; the parameters have {known}: pick one table"
+                )
+            [name] = found
             rows, batch = select(batch)
             self._rows[name] = jnp.where(rows < 0, shapes[name][0], rows)
         self._shapes, self.batch = shapes, batch

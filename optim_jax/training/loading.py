@@ -3,11 +3,10 @@
 import os
 import warnings
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_jax._trees import PyTree
+from optim_jax._trees import PyTree, mean_of
 from optim_jax.errors import CheckpointError
 from optim_jax.training.store import Snapshot, Store
 
@@ -36,10 +35,17 @@ def load_model(
 
 
 def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.Params:
-    """The ``eval_params`` of the last checkpoint in ``directory``, to use or start a new run from.
+    """Load the ``eval_params`` of the last checkpoint, to use or to start a new run from.
 
-    ``like`` gives their structure, shapes and dtypes. Any difference is an error that names it.
+    Any difference from ``like`` is an error that names it.
     For a model with batch statistics, or for the best weights, use :func:`load_model`.
+
+    Args:
+        directory: The folder of a ``Checkpoint`` hook.
+        like: Weights with the structure, shapes and dtypes of the stored ones.
+
+    Returns:
+        The weights.
     """
     model = model_of(Store(directory).load())
     if model.part("model_state", "model_state"):
@@ -68,8 +74,5 @@ def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
     weights = first("params", "weights", "state/params", "params")
     state = first("model_state", "state/model_state", "model_state")
     if np.ndim(saved.arrays.get("state/step", 0)):  # each worker has its own
-        state = {
-            path: x.mean(0).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x[0]
-            for path, x in state.items()
-        }
+        state = {path: mean_of(list(x)) for path, x in state.items()}
     return Snapshot(weights | state, saved.data)

@@ -18,9 +18,13 @@ __all__ = ["Tally", "accuracy", "accuracy_any", "confusion_matrix", "top_k_accur
 
 
 class Tally(NamedTuple):
-    """Counts in a table of ``shape``: example ``i`` adds to cell ``tuple(c[i] for c in cell)``.
+    """A metric returns this to count examples in a table, in place of averaging them.
 
     Examples whose cell lies outside the table are not counted.
+
+    Attributes:
+        cell: For each axis of the table, every example's index along it.
+        shape: The table's shape.
     """
 
     cell: tuple[jax.Array, ...]
@@ -31,7 +35,14 @@ Metric: TypeAlias = Callable[[Any, Any], jax.Array | Tally]
 
 
 def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Whether each example's highest score is its label's.
+    """Tell whether each example's highest score is that of its label.
+
+    Args:
+        logits: The scores, with the labels along the last axis.
+        labels: The right label's id for each example.
+
+    Returns:
+        A flag for each example.
 
     >>> accuracy(jnp.array([[0.0, 1.0], [0.0, 1.0]]), jnp.array([1, 0])).tolist()
     [True, False]
@@ -41,7 +52,14 @@ def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def accuracy_any(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Whether each example's highest score is one of its labels: a row of ids, padded with -1.
+    """Tell whether each example's highest score is that of one of its labels.
+
+    Args:
+        logits: The scores, with the labels along the last axis.
+        labels: A row of ids for each example, padded with -1.
+
+    Returns:
+        A flag for each example.
 
     >>> logits = jnp.array([[0.0, 1.0, 2.0], [0.0, 1.0, 2.0]])
     >>> accuracy_any(logits, jnp.array([[0, 2], [1, -1]])).tolist()
@@ -52,7 +70,13 @@ def accuracy_any(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def top_k_accuracy(k: int) -> Metric:
-    """A metric: whether each example's label is among its ``k`` highest scores.
+    """Make a metric that tells whether an example's label is among its highest scores.
+
+    Args:
+        k: How many of the highest scores count.
+
+    Returns:
+        A metric that gives a flag for each example.
 
     >>> top_k_accuracy(2)(jnp.array([[0.0, 1.0, 2.0]] * 2), jnp.array([1, 0])).tolist()
     [True, False]
@@ -68,7 +92,14 @@ def top_k_accuracy(k: int) -> Metric:
 
 
 def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Tally:
-    """Counts with a row for each true label and a column for each predicted one.
+    """Count examples in a table with a row for each true label and a column for each predicted one.
+
+    Args:
+        logits: The scores, with the labels along the last axis.
+        labels: The right label's id for each example.
+
+    Returns:
+        A :class:`Tally`.
 
     >>> confusion_matrix(jnp.zeros((8, 3)), jnp.zeros(8, int)).shape
     (3, 3)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax._trees import PyTree, as_prefix, spread, widen
+from optim_jax._patterns import spread
+from optim_jax._trees import PyTree, widen
 from optim_jax.training.events import TRACED_EVENTS, Replace, Trace, TracedHook, check_event
 from optim_jax.training.metrics import Metric, Tally
 from optim_jax.training.totals import over_batch
@@ -151,7 +152,7 @@ class Objective:
     def _narrow(self, tree: PyTree, spared: PyTree = ()) -> PyTree:
         if (dtype := self.compute_dtype) is None:
             return tree
-        flags = spread("full_precision", as_prefix(spared), tree, False, "the batch has")
+        flags = spread("full_precision", spared, tree, False)
 
         def cast(spare: bool, x: Any) -> jax.Array:
             # A Python number keeps its precision only if it is given its dtype outright.

@@ -45,5 +45,9 @@ class TrainState(NamedTuple):
     fault: Fault
 
     def next_epoch(self) -> "TrainState":
-        """The state at the start of the next epoch. ``Engine`` calls this for you."""
+        """Count an epoch as finished. ``Engine`` calls this for you.
+
+        Returns:
+            The same state at the start of the next epoch.
+        """
         return self._replace(epoch=self.epoch + 1, batch=self.batch * 0)

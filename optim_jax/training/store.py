@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_jax._paths import local_path
+from optim_jax._files import local_path
 from optim_jax._trees import PyTree, leaf_names
 from optim_jax.errors import CheckpointError
 from optim_jax.training import orbax_io

@@ -38,6 +38,15 @@ def add_gradient_noise(
     noise before the optimizer, so that the learning rate scales it. ``seed`` may be a JAX key.
     Under the axis ``axis_name``, each worker draws its own noise.
 
+    Args:
+        scale: The standard deviation in the first epoch.
+        steps_per_epoch: The length of an epoch, if the transformation is to count epochs itself.
+        seed: A number or a JAX key.
+        axis_name: The name of the worker axis.
+
+    Returns:
+        An Optax gradient transformation.
+
     >>> tx, g = add_gradient_noise(3.0), jnp.zeros(100_000)
     >>> noisy, _ = tx.update(g, tx.init(g), epoch=9)
     >>> round(float(noisy.std()), 1)

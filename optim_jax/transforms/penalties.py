@@ -7,14 +7,21 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._patterns import spread
 from optim_jax._transformation import as_transformation
-from optim_jax._trees import PyTree, spread, squared, widen
+from optim_jax._trees import PyTree, squared, widen
 
 
 def add_l1(c: PyTree) -> optax.GradientTransformation:
     """Add ``c * sign(w)``, the gradient of ``c * sum(abs(w))``, with ``sign(0) = 0``.
 
     ``c`` is a number or a pytree prefix of the parameters, as in :func:`add_l2`.
+
+    Args:
+        c: The coefficient: a number, or one for each module or pattern.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> tx, w = add_l1(0.5), jnp.array([3.0, 0.0, -3.0])
     >>> tx.update(jnp.zeros(3), tx.init(w), w)[0].tolist()
@@ -28,6 +35,12 @@ def add_l2(c: PyTree) -> optax.GradientTransformation:
 
     ``c`` is a number, or a pytree prefix of the parameters with a number for each module. Modules
     that a dict leaves out get no penalty.
+
+    Args:
+        c: The coefficient: a number, or one for each module or pattern.
+
+    Returns:
+        An Optax gradient transformation.
 
     >>> w = {"conv": {"kernel": 4.0}, "out": {"kernel": 4.0}}
     >>> tx = add_l2({"conv": 0.5})

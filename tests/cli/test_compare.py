@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from optim_jax import text
-from optim_jax.text import optimizer
-from optim_jax.text.settings import Settings
+from optim_jax.runs.presets import optimizer_of
+from optim_jax.runs.settings import Settings
 from tests.commands import at_batch
 
 
@@ -65,7 +65,7 @@ def test_a_folder_that_cannot_be_written_is_refused_first(cli, command, monkeypa
 
 def test_an_option_goes_to_the_optimizers_that_have_it():
     settings = Settings().changed(momentum=0.5, set=["b1=0.8"])
-    adam, sgd = (x.optimizer for x in optimizer.side_by_side(settings, ["adam", "sgd"]).values())
+    adam, sgd = (x.options for x in optimizer_of(settings).each_of(["adam", "sgd"]).values())
     assert (adam.momentum, adam.set, sgd.momentum, sgd.set) == (None, ("b1=0.8",), 0.5, ())
 
 

@@ -52,6 +52,7 @@ def test_a_mistake_in_the_options_has_status_2(cli, tiny, tmp_path, monkeypatch,
     assert (status, out, list(tmp_path.iterdir())) == (2, "", []), err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
     [
@@ -67,6 +68,7 @@ def test_a_bug_or_a_devices_error_is_raised_as_it_is(cli, tiny, tmp_path, error)
         cli(*tiny, "--out", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_device_that_is_out_of_memory_keeps_its_own_text(cli, tiny, tmp_path):
     text = "RESOURCE_EXHAUSTED: Out of memory allocating 123 bytes"
     with at_batch(0, fail_with(jax.errors.JaxRuntimeError(text))):
@@ -93,6 +95,7 @@ def test_running_out_of_memory_while_reading_names_the_file(refused, tiny, data,
     assert "--batch-size" not in err
 
 
+@pytest.mark.slow
 def test_a_ctrl_c_that_the_garbage_collector_swallows_still_stops_the_run(cli, tiny, tmp_path):
     def interrupt(*_):
         gc.callbacks.remove(interrupt)

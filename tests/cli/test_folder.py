@@ -31,6 +31,7 @@ def test_a_run_under_any_name_loads(cli, tiny, tmp_path, name):
     assert cli("predict", tmp_path / name, stdin=b"a spy").status == 0
 
 
+@pytest.mark.slow
 def test_paths_may_start_with_a_tilde(cli, tiny, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -87,6 +88,7 @@ def test_the_reported_accuracy_is_the_saved_models(cli, tiny, data, tmp_path, fi
     assert (status, scored["accuracy"]) == (0, pytest.approx(expected))
 
 
+@pytest.mark.slow
 def test_an_interrupted_extension_is_used_with_a_warning(cli, folder):
     described = (folder / "summary.json").read_bytes()
     with at_batch(5, lambda batch: signal.raise_signal(signal.SIGTERM)):
@@ -98,6 +100,7 @@ def test_an_interrupted_extension_is_used_with_a_warning(cli, folder):
     assert_close(Classifier.load(folder).params["output"]["bias"], latest)
 
 
+@pytest.mark.slow
 def test_sizes_that_another_model_sets_are_refused_or_else_recorded(cli, data, folder, tmp_path):
     arguments = "train", "--train", data, "--init-from", folder, "--out", tmp_path / "new"
     for size in (64, 1000):
@@ -123,6 +126,7 @@ def test_someone_elses_record_is_never_overwritten(cli, tiny, tmp_path):
     assert "not written by optim-jax" in cli(*tiny, "--out", tmp_path, "--overwrite").err
 
 
+@pytest.mark.slow
 def test_a_damaged_model_names_the_way_out_and_that_works(cli, folder):
     before = cli("predict", folder, stdin=b"a spy").out
     shutil.rmtree(folder / "model/1/arrays")

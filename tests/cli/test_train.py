@@ -7,11 +7,11 @@ import pytest
 from scipy import stats
 
 from optim_jax.models import as_function
+from optim_jax.runs.fit import read_task
+from optim_jax.runs.optimizer import RULES
+from optim_jax.runs.presets import PRESETS, optimizer_of, preset
+from optim_jax.runs.recipe import build_engine
 from optim_jax.text import Classifier
-from optim_jax.text.optimizer import RULES, build_optimizer
-from optim_jax.text.recipe import build_engine
-from optim_jax.text.settings import PRESETS, preset
-from optim_jax.text.task import Task
 from optim_jax.training.hooks.checkpoint import locked
 from tests.commands import contents
 from tests.helpers import assert_close
@@ -84,7 +84,7 @@ def test_overwriting_with_frozen_vectors_and_early_stopping(cli, tiny, trained, 
 def test_another_runs_weights_start_a_run_with_new_words_and_labels(trained, data, tmp_path):
     path = tmp_path / "more.csv"
     path.write_text(data.read_text() + "a brand new topic,00\n")
-    task = Task(preset("default").changed(train=path, init_from=trained[0]))
+    task = read_task(preset("default").changed(train=path, init_from=trained[0]))
     old, params = Classifier.load(trained[0]), task.initial_params(0)
     assert task.classifier.labels == ["00", *old.labels]
     assert task.classifier.vocabulary.words == [*old.vocabulary.words, "brand", "topic"]
@@ -95,8 +95,10 @@ def test_another_runs_weights_start_a_run_with_new_words_and_labels(trained, dat
 
 @pytest.mark.parametrize("members", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_command_draws_its_weights_as_the_model_does(data, members):
-    task = Task(preset("default").changed(train=data, filters=300, hidden=200, members=members))
-    _, drawn, _ = as_function(task.classifier._module(jax.random.key(0)))
+    task = read_task(
+        preset("default").changed(train=data, filters=300, hidden=200, members=members)
+    )
+    _, drawn, _ = as_function(task.classifier.module(jax.random.key(0)))
     ours = task.initial_params(0)
     assert not ours["embed"]["embedding"][:2].any()
     if members > 1:  # a layer's weights, over all members, are one sample
@@ -116,8 +118,10 @@ def test_lazy_embeddings_give_plain_sgds_weights(data, tmp_path, model):
 
     def weights(lazy):
         sizes = {"filters": 8, "hidden": 8, "optimizer": "optim.sgd", "lazy_embeddings": lazy}
-        task = Task(settings := preset("default").changed(train=path, **sizes, **model))
-        engine = build_engine(task.classifier, settings, len(task.batches))
+        task = read_task(settings := preset("default").changed(train=path, **sizes, **model))
+        engine = build_engine(
+            task.classifier, optimizer_of(settings), settings.training, len(task.batches)
+        )
         return engine.train(task.initial_params(0), task.batches.epoch, epochs=2).state.params
 
     assert_close(weights(True), weights(False), 1e-6)
@@ -126,9 +130,11 @@ def test_lazy_embeddings_give_plain_sgds_weights(data, tmp_path, model):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_step_lowers_for_accelerators(data, platform):
     options = {"noise": 0.01, "l2": 1e-4, "clip_norm": 5.0, "bfloat16": platform == "tpu"}
-    task = Task(settings := preset("default").changed(train=data, batch_size=1, **options))
-    step = build_engine(task.classifier, settings, len(task.batches)).step
-    state = jax.eval_shape(step.init, task.classifier._network[1])
+    task = read_task(settings := preset("default").changed(train=data, batch_size=1, **options))
+    step = build_engine(
+        task.classifier, optimizer_of(settings), settings.training, len(task.batches)
+    ).step
+    state = jax.eval_shape(step.init, task.classifier.shapes)
     exported = jax.export.export(step.jitted, platforms=[platform])(state, task.batches.epoch(1)[0])
     assert exported.platforms == (platform,)
     assert "stablehlo.dot_general" in exported.mlir_module()
@@ -136,7 +142,7 @@ def test_the_step_lowers_for_accelerators(data, platform):
 
 
 def test_the_split_follows_the_seed_and_covers_every_label(data):
-    a, b, c = (Task(preset("default").changed(train=data, seed=seed)) for seed in (1, 1, 2))
+    a, b, c = (read_task(preset("default").changed(train=data, seed=seed)) for seed in (1, 1, 2))
     assert a.valid.examples == b.valid.examples != c.valid.examples
     assert np.bincount(a.valid.ids[:, 0]).tolist() == [4, 4, 4]
     assert not set(a.valid.examples) & set(a.train.examples)
@@ -145,14 +151,14 @@ def test_the_split_follows_the_seed_and_covers_every_label(data):
 @pytest.mark.parametrize("recipe", PRESETS)
 def test_every_optimizer_name_has_working_defaults(recipe):
     for name in RULES:
-        tx = build_optimizer(preset(recipe).changed(optimizer=name), 100)
+        tx = optimizer_of(preset(recipe).changed(optimizer=name)).build(100)
         init = jax.vmap(tx.init, axis_name="workers")
         assert jax.tree.leaves(jax.eval_shape(init, np.ones((1, 3), "f4")))
 
 
 def test_optimizer_options_reach_the_rule():
     options = {"learning_rate": 0.5, "momentum": 0.5, "lr_decay": 1.0, "set": ["nesterov=true"]}
-    tx, g = build_optimizer(preset("original").changed(optimizer="optim.sgd", **options), 9), 1.0
+    tx, g = optimizer_of(preset("original").changed(optimizer="optim.sgd", **options)).build(9), 1.0
     first, state = tx.update(g, tx.init(g))
     assert (first, tx.update(g, state)[0]) == (-0.75, -0.4375)
 

@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
+from optim_jax.runs.optimizer import RULES
+from optim_jax.runs.presets import preset, with_defaults
 from optim_jax.text import Classifier
-from optim_jax.text.optimizer import RULES
 from optim_jax.training.store import Store
 from tests.cli.test_kills import launch, wait_until
 from tests.helpers import assert_close
@@ -45,6 +46,28 @@ def test_options_of_another_method_are_refused_and_an_unstable_rate_is_flagged(c
     options = "--optimizer eamsgd --workers 3 --synchronous --moving-rate 0.6 --out".split()
     (tmp_path / ".lock").mkdir()  # ends the run before it compiles a step
     assert "warning: moving_rate=0.6 is unstable" in cli(*tiny, *options, tmp_path).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adam", "downpour"])
+def test_the_defaults_train_with_stale_pushes(cli, tmp_path, name):
+    """On the built-in texts, where one label in four is the commonest."""
+    options = "--workers 4 --period 4 --filters 200 --hidden 200 --epochs 12 --max-tokens 30"
+    assert cli("train", *options.split(), "--optimizer", name, "--out", tmp_path).status == 0
+    assert json.loads((tmp_path / "summary.json").read_text())["valid_accuracy"] > 0.6
+
+
+def test_defaults_follow_the_workers_and_the_period_and_yield_to_options():
+    def chosen(**given):
+        return with_defaults(preset(given.get("preset", "default")).changed(**given), given).flat()
+
+    few, many = chosen(workers=4, period=8), chosen(workers=8, period=16)
+    assert (few["learning_rate"], few["b1"], few["batch_size"]) == (2e-3, 0, 64)
+    assert (many["learning_rate"], many["batch_size"]) == (1e-3, 16)
+    own = chosen(workers=8, period=16, b1=0.9, batch_size=64, clip_norm=5.0)
+    assert (own["b1"], own["batch_size"], own["clip_norm"]) == (0.9, 64, 5)
+    assert chosen(workers=4, period=8, preset="original")["clip_norm"] is None
+    assert (chosen()["learning_rate"], chosen()["clip_norm"]) == (2e-3, None)
 
 
 @pytest.fixture

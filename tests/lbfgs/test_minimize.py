@@ -202,6 +202,7 @@ def test_it_solves_what_scipy_solves_in_as_few_evaluations(history_size, x64):
     assert ours <= 1.15 * theirs
 
 
+@pytest.mark.slow
 def test_calls_in_a_loop_keep_no_compiled_program():
     def programs_after(calls):
         for target in jnp.arange(float(calls)):

@@ -6,7 +6,7 @@ from flax import nnx
 from optim_jax.models import TextCNN, as_function
 from optim_jax.models.ensemble import Spelled, TextEnsemble, vote
 from optim_jax.models.packing import pack
-from optim_jax.text.recipe import _cross_entropy
+from optim_jax.text.objective import cross_entropy
 from tests.helpers import assert_close
 
 SIZES = {"embedding": 4, "projection": 5, "filters": 6, "width": 2, "hidden": 7}
@@ -31,9 +31,11 @@ def test_each_member_is_a_text_cnn_and_learns_as_if_it_were_alone(x64):
         table = table.at[3].add((table[6] + table[7]) / 2**0.5)
         table = table.at[5].add((table[7] + table[8] + table[9]) / 3**0.5)
         own = {name: layers[member] for name, layers in params.items() if name != "embed"}
-        return _cross_entropy(single(own | {"embed": {"embedding": table}}, PACKED), labels, 0.1)
+        return cross_entropy(
+            single(own | {"embed": {"embedding": table}}, PACKED), labels, 0.1
+        ).mean()
 
-    together = jax.value_and_grad(lambda p: _cross_entropy(forward(p, BATCH), labels, 0.1))
+    together = jax.value_and_grad(lambda p: cross_entropy(forward(p, BATCH), labels, 0.1).mean())
     apart = jax.value_and_grad(lambda p: (alone(p, 0) + alone(p, 1)) / 2)
     assert_close(jax.jit(together)(params), jax.jit(apart)(params), 1e-12)
 

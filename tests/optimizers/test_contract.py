@@ -11,37 +11,22 @@ import optax
 import pytest
 
 import optim_jax as oj
+from optim_jax.registry import SPECS
 from tests.helpers import assert_close, descend
 
 # Each entry takes the learning rate as its first argument.
 RULES = {
-    "sgd": oj.sgd,
-    "sgd-momentum": partial(oj.sgd, momentum=0.9, dampening=0.1, lr_decay=0.1, weight_decay=0.1),
-    "sgd-nesterov": partial(oj.sgd, momentum=0.9, nesterov=True),
-    "msgd": oj.msgd,
-    "msgd-momentum": partial(oj.msgd, momentum=0.9),
-    "rmsprop": oj.rmsprop,
-    "adam": oj.adam,
-    "adam-divisor": partial(oj.adam, step_divisor=2),
-    "adamax": oj.adamax,
-    "adagrad": oj.adagrad,
-    "adadelta": partial(oj.adadelta, eps=1e-3),
+    "-".join([name, *options]): partial(spec.build, **options)
+    for name, spec in SPECS.items()
+    for options in spec.examples
+    if not spec.needs_closure
 }
-# With their options on; tests/pytorch checks the other combinations against PyTorch.
-PYTORCH_RULES = {
-    "SGD": partial(oj.pytorch.SGD, momentum=0.9, dampening=0.1, weight_decay=0.1),
-    "Adam": partial(oj.pytorch.Adam, amsgrad=True, weight_decay=0.1),
-    "AdamW": oj.pytorch.AdamW,
-    "Adamax": partial(oj.pytorch.Adamax, weight_decay=0.1),
-    "Adagrad": partial(oj.pytorch.Adagrad, lr_decay=0.1, initial_accumulator_value=0.5),
-    "Adadelta": partial(oj.pytorch.Adadelta, eps=1e-3, weight_decay=0.1),
-    "RMSprop": partial(oj.pytorch.RMSprop, momentum=0.5, centered=True, weight_decay=0.1),
-}
+PYTORCH_RULES = [name for name in RULES if name.startswith("pytorch.")]
 
 
-@pytest.fixture(params=RULES | PYTORCH_RULES)
+@pytest.fixture(params=RULES)
 def rule(request):
-    return (RULES | PYTORCH_RULES)[request.param]
+    return RULES[request.param]
 
 
 def tree(dtype=jnp.float32):
@@ -142,7 +127,7 @@ def test_a_cleared_state_acts_like_a_new_one_with_the_old_count(rule):
     assert_close(tx.update(params, cleared, params), tx.update(params, fresh, params))
 
 
-@pytest.mark.parametrize("rule", RULES, indirect=True)
+@pytest.mark.parametrize("rule", [x for x in RULES if x not in PYTORCH_RULES], indirect=True)
 def test_complex_parameters_turn_with_their_phase(rule):
     tx, w, phase = rule(0.05), jnp.array([1.0, -2.0]), np.complex64(0.6 + 0.8j)
     real, _ = tx.update(w, tx.init(w), w)

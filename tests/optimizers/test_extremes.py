@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import optim_jax as oj
-from optim_jax.registry import OPTIMIZERS
+from optim_jax.registry import SPECS
 
 # Each of our rules, with the optimizer of PyTorch's that has its equation or is nearest to it.
 OURS = {
@@ -24,7 +24,7 @@ OURS = {
     "rmsprop": (oj.rmsprop(), "RMSprop", {"momentum": 0.9}),
 }
 VARIANTS = [
-    *((name, {}) for name in ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop")),
+    *((x.build.__name__, {}) for x in SPECS.values() if "." in x.name and not x.needs_closure),
     ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     ("Adam", {"amsgrad": True, "lr": 10.0}),
     ("Adam", {"betas": (0.0, 0.0)}),
@@ -40,6 +40,8 @@ RULES = OURS | {
     )
     for name, options in VARIANTS
 }
+NORMALIZING = {name: spec.build(1e-3) for name, spec in SPECS.items() if spec.adaptive}
+NORMALIZING |= {x: RULES[x][0] for x in RULES if "-" in x and "SGD" not in x and "rho" not in x}
 SIZES = [0, 1e-45, 1e-38, 1e-25, 1e-19, 1e-3, 1, 1e10, 1.8e19, 1e20, 1e21, 1e30, 3.4e38]
 GRADIENTS = st.lists(
     st.sampled_from([*SIZES, *(-x for x in SIZES)]), min_size=5 * 32, max_size=5 * 32
@@ -49,7 +51,7 @@ SPIKE = np.tile(np.array([[1], [1e21], [1], [1], [1]], "f4"), 32)
 
 @functools.cache
 def weights_after(name):
-    tx = RULES[name][0]
+    tx = RULES[name][0] if name in RULES else NORMALIZING[name]
 
     def step(carry, g):
         updates, state = tx.update(g, carry[1], carry[0])
@@ -72,11 +74,13 @@ def pytorchs_weights_after(name, gradients):
     return np.array(found)
 
 
-def test_every_rule_is_here():
-    assert {name for name in OPTIMIZERS if "lbfgs" not in name.lower()} <= RULES.keys()
+@pytest.mark.parametrize("name", ["adam", "rmsprop", "adadelta"])
+def test_a_spike_leaves_finite_weights(name):
+    assert np.isfinite(weights_after(name)(SPIKE)).all()
 
 
-@pytest.mark.parametrize("name", [x for x in RULES if "sgd" not in x.lower() and "rho" not in x])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NORMALIZING)
 @given(GRADIENTS)
 @example(SPIKE)
 def test_a_rule_that_normalizes_its_steps_always_leaves_finite_weights(name, gradients):

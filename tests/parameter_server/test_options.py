@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import optim_jax as oj
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.dealer import Dealer, Position
+from optim_jax.parameter_server.batch_queue import BatchQueue, Position
 from tests.helpers import assert_close
 
 
@@ -103,11 +103,11 @@ def test_a_dealer_goes_on_from_any_position(size, taken, looked_ahead):
     def batches(epoch):
         return iter([(epoch, i) for i in range(size)])
 
-    first = Dealer(batches, 3, Position())
+    first = BatchQueue(batches, 3, Position())
     tickets = [ticket for _ in range(taken) if (ticket := first.take(True))]
     if looked_ahead:
         first.prepare()
-    second = Dealer(batches, 3, first.position)
+    second = BatchQueue(batches, 3, first.position)
     tickets += iter(lambda: second.take(True), None)
     assert [x.batch for x in tickets] == [x for epoch in (1, 2, 3) for x in batches(epoch)]
     assert [(x.number, x.epoch) for x in tickets] == [(i, i // size + 1) for i in range(3 * size)]

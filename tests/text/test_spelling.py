@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optim_jax.models.packing import UNKNOWN
+from optim_jax.runs.fit import read_task
+from optim_jax.runs.presets import preset
 from optim_jax.text import Classifier
-from optim_jax.text.settings import preset
 from optim_jax.text.spelling import Speller, shared_pieces
-from optim_jax.text.task import Task
 from optim_jax.text.vocabulary import Vocabulary
 from tests.helpers import assert_close
 
@@ -93,7 +93,7 @@ def test_an_ensemble_starts_another_run_and_takes_word_vectors(cli, tmp_path):
     assert old.params["embed"]["embedding"][old.vocabulary.ids["my"]].tolist() == [1, 2, 3] * 2
 
     write(path, ENGLISH | {"zz": ["zebra", "zebras"]}, ["my"], " ")
-    task = Task(preset("best").changed(train=path, init_from=tmp_path))
+    task = read_task(preset("best").changed(train=path, init_from=tmp_path))
     new, params = task.classifier, task.initial_params(0)
     assert len(new.pieces) > len(old.pieces) > 0
     texts = ["my deposited", "withdraw"]

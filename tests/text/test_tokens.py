@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from optim_jax.data.demo import standard_library
+from optim_jax.data.examples import InputError
+from optim_jax.data.vectors import read_vectors
 from optim_jax.text.batches import Batcher
-from optim_jax.text.demo import standard_library
-from optim_jax.text.examples import InputError
-from optim_jax.text.vectors import read_vectors
-from optim_jax.text.vocabulary import Corpus, Vocabulary, tokenize
+from optim_jax.text.vocabulary import Corpus, Vocabulary, normalize, tokenize
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,9 @@ VECTORS = '1990 1 2\n" 3 4\nThe 0 0\nunused 9 9\nthe end 8 8\nthe 5 6e0\nParis -
 )
 def test_vector_files(tmp_path, content):
     (tmp_path / "v").write_bytes(content.encode())
-    vectors = read_vectors(tmp_path / "v", Vocabulary(["1990", '"', "the", "paris", "x"]), "utf-8")
+    vectors = read_vectors(
+        tmp_path / "v", Vocabulary(["1990", '"', "the", "paris", "x"]).ids, normalize, "utf-8"
+    )
     expected = {3: [1, 2], 4: [3, 4], 5: [5, 6], 6: [-7, 8]}
     assert {i: vector.tolist() for i, vector in vectors.items()} == expected
 
@@ -69,13 +71,13 @@ def test_vector_files(tmp_path, content):
 def test_bad_vector_files(tmp_path, content, message):
     (tmp_path / "v").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_vectors(tmp_path / "v", Vocabulary(["a", "b"]), "utf-8")
+        read_vectors(tmp_path / "v", Vocabulary(["a", "b"]).ids, normalize, "utf-8")
 
 
 def test_vectors_are_streamed(tmp_path):
     (tmp_path / "v").write_text("".join(f"w{i}{' 0.12345' * 50}\n" for i in range(10_000)))
     tracemalloc.start()
-    vectors = read_vectors(tmp_path / "v", Vocabulary(["w9999"]), "utf-8")
+    vectors = read_vectors(tmp_path / "v", Vocabulary(["w9999"]).ids, normalize, "utf-8")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(vectors) == 1

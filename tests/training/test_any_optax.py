@@ -101,7 +101,7 @@ def test_the_search_finds_them():
     assert len(MAKERS) > 110
 
 
-QUICK = "adam sam sophia lookahead schedule_free_sgd flatten polyak_sgd".split()
+QUICK = "adam sam polyak_sgd".split()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

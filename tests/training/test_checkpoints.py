@@ -147,6 +147,7 @@ def test_a_save_that_cannot_be_read_back_fails_and_removes_no_older_one(tmp_path
     assert (Store(tmp_path).numbers(), Store(tmp_path).load().data["step"]) == ([1], 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["Checkpoint", "JsonLines", "TensorBoard"])
 def test_the_home_folder_is_understood_and_a_bucket_refused(hook, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -17,11 +17,12 @@ from optim_jax import _checks
 from optim_jax._signals import on_signals
 from optim_jax._trees import leaf_names
 from optim_jax.distributed.processes import highest, is_first
-from optim_jax.distributed.workers import gather
-from optim_jax.errors import CheckpointError, log
+from optim_jax.errors import CheckpointError
 from optim_jax.training.engine import Engine
+from optim_jax.training.loading import load_params as load_params  # its first home
+from optim_jax.training.policy import checkpoint_to_resume, report_signal
 from optim_jax.training.run import Run
-from optim_jax.training.store import Snapshot, Store
+from optim_jax.training.store import Store
 
 _AGREE_EVERY = 16  # steps between the votes of several processes
 
@@ -55,13 +56,18 @@ class Checkpoint:
         keep: int = 3,
         metadata: dict[str, Any] | None = None,
     ) -> None:
-        _checks.counting(keep=keep, every_steps=1 if every_steps is None else every_steps)
+        _checks.counting(keep=keep, every_steps=_checks.optional(every_steps))
         _checks.positive(every_seconds=every_seconds)
         self._store, self._resume = Store(directory, keep), resume
         self._every_seconds, self._every_steps = every_seconds, every_steps
         self._metadata = json.loads(json.dumps(metadata or {}))
 
     def attach(self, engine: Engine) -> None:
+        """Register this hook. ``Engine(hooks=...)`` does that for you.
+
+        Args:
+            engine: The engine to register with.
+        """
         self._engine = engine
         # Restore before any other hook looks, and save after all have had their say.
         engine.on("start", self._start, training=True, order=-100)
@@ -75,31 +81,16 @@ class Checkpoint:
         run.cleanup.enter_context(on_signals(partial(self._note_signal, run)))
         if is_first():
             run.cleanup.enter_context(locked(self._store.directory))
-        if self._resume is False:
-            if self._store.numbers():
-                raise CheckpointError(
-                    f"{self._store.directory} has checkpoints: pass resume=True, or another folder"
-                )
-        elif self._resume is not True:
-            self._restore(run, self._store.load(self._resume))
-        elif self._store.numbers():
-            self._restore(run, self._store.load())
-        else:
+        if (saved := checkpoint_to_resume(self._store, self._resume)) is not None:
+            step = self._engine.step
+            run.restore(step.place(saved.fill("state", run.state)), saved.data)
+            if saved.data["has_best"]:
+                best = saved.fill("best", step.eval_model(run.state))
+                run.best_params, run.best_model_state = best
+        elif self._resume:
             run.restored = run.step == 0  # the logs of a run that died before its first save go
         if highest(run.step, -run.step) != [run.step, -run.step]:
             raise CheckpointError(f"all processes must see the same folder {self._store.directory}")
-
-    def _restore(self, run: Run, snapshot: Snapshot) -> None:
-        data, step = snapshot.data, self._engine.step
-        state = step._restore(snapshot.fill("state", run.state))
-        if data["has_best"]:
-            run.best_params, run.best_model_state = snapshot.fill(
-                "best", step._eval_variables(state)
-            )
-        run.state, run.restored, run.best_epoch = state, True, data.get("best_epoch")
-        run.epoch, run.step, run.batches = data["epoch"], data["step"], data["batches"]
-        run.history, run.seconds = data["history"], data["seconds"]
-        run.totals.load(data["totals"])
 
     def _note_signal(self, run: Run, number: int) -> None:
         self._signal = number
@@ -121,13 +112,17 @@ class Checkpoint:
 
     def _end(self, run: Run) -> None:
         self.save(run)
-        if run.stopped in signal.Signals.__members__ and is_first():
+        if is_first():
             report_signal(run.stopped, run.step, self._store.directory)
 
     def save(self, run: Run) -> None:
-        """Save ``run`` now. Another hook may call this between steps."""
+        """Save a checkpoint now. Another hook may call this between steps.
+
+        Args:
+            run: The run that the hook was given.
+        """
         self._engine.step.check(run.state)
-        state = gather(run.state)
+        state = self._engine.step.gather(run.state)
         for name, w in zip(leaf_names(state.params), jax.tree.leaves(state.params), strict=True):
             if not np.isfinite(np.asarray(w)).all():
                 raise CheckpointError(
@@ -140,27 +135,10 @@ class Checkpoint:
         weights = self._engine.step.eval_params(run.state)
         if not jax.tree.all(jax.tree.map(np.array_equal, weights, state.params)):
             trees["weights"] = weights
-        data = {
-            "epoch": run.epoch,
-            "step": run.step,
-            "batches": run.batches,
-            "seconds": run.seconds,
-            "history": json.loads(json.dumps(run.history, default=lambda array: array.tolist())),
-            "totals": run.totals.dump(),
-            "has_best": run.best_params is not None,
-            "best_epoch": run.best_epoch,
-            "metadata": self._metadata,
-        }
+        data = run.progress() | {"has_best": "best" in trees, "metadata": self._metadata}
         if is_first():
             self._store.save(trees, data)
         self._saved_at = time.monotonic()
-
-
-def report_signal(name: str | None, step: int, directory: Path) -> None:
-    """Say that a signal has stopped a run, because the program itself goes on."""
-    log.warning(
-        "%s stopped the training after step %d, which is saved in %s", name, step, directory
-    )
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from optim_jax._paths import local_path, replace_text
+from optim_jax._files import local_path, replace_text
 from optim_jax.distributed.processes import is_first
 from optim_jax.errors import MissingExtraError
 from optim_jax.training.engine import Engine
@@ -18,12 +18,21 @@ class JsonLines:
 
     A run that carries on from a checkpoint or a state replaces the lines of the epochs that it
     repeats. A new run refuses a file that has lines, unless ``overwrite`` is set.
+
+    Args:
+        path: The file to write.
+        overwrite: Whether a new run may replace another's lines.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         self._path, self._overwrite = local_path(path), overwrite
 
     def attach(self, engine: Engine) -> None:
+        """Register this hook. ``Engine(hooks=...)`` does that for you.
+
+        Args:
+            engine: The engine to register with.
+        """
         if not is_first():
             return
         engine.on("start", self._start, training=True)
@@ -47,7 +56,11 @@ class JsonLines:
 
 
 class TensorBoard:
-    """Log each epoch's numbers for TensorBoard, against the step. Needs the extra of that name."""
+    """Log each epoch's numbers for TensorBoard, against the step. Needs the extra of that name.
+
+    Args:
+        directory: The folder for the event files.
+    """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         try:
@@ -58,6 +71,11 @@ class TensorBoard:
         self._open = lambda step: tensorboardX.SummaryWriter(path, purge_step=step + 1)
 
     def attach(self, engine: Engine) -> None:
+        """Register this hook. ``Engine(hooks=...)`` does that for you.
+
+        Args:
+            engine: The engine to register with.
+        """
         if not is_first():
             return
         engine.on("start", self._start, training=True)

@@ -2,21 +2,23 @@
 
 import contextlib
 import sys
-from typing import Any
 
 from optim_jax._signals import print_or_stop
 from optim_jax.distributed.processes import is_first
 from optim_jax.training.engine import Engine
+from optim_jax.training.policy import progress_line
 from optim_jax.training.run import Run
-
-_UNSHOWN = {"epoch", "step", "examples", "valid_examples", "seconds", "seconds_per_batch"}
-_UNSHOWN |= {"grad_norm", "learning_rate", "examples_per_second", "bytes_exchanged"}
 
 
 class Progress:
     """Print each epoch's results to standard output, with a bar on standard error meanwhile."""
 
     def attach(self, engine: Engine) -> None:
+        """Register this hook. ``Engine(hooks=...)`` does that for you.
+
+        Args:
+            engine: The engine to register with.
+        """
         if not is_first():
             return
         engine.on("start", self._start, training=True)
@@ -57,25 +59,4 @@ class Progress:
 
     def _report(self, run: Run) -> None:
         self._hide()
-        record = run.history[-1]
-        parts = [f"epoch {run.epoch:>{len(str(run.epochs))}}/{run.epochs}"]
-        parts += [_format(name, value) for name, value in _shown(record)]
-        print_or_stop("  ".join([*parts, f"{record['examples_per_second']:,.0f} examples/s"]))
-
-
-def _shown(record: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The plain numbers: training before validation, and each one's loss first."""
-    shown = [
-        (name, value)
-        for name, value in record.items()
-        if name not in _UNSHOWN
-        and isinstance(value, int | float)
-        and (value or name not in ("penalty", "skipped"))
-    ]
-    return sorted(shown, key=lambda x: (x[0].startswith("valid_"), not x[0].endswith("loss")))
-
-
-def _format(name: str, value: float) -> str:
-    if "accuracy" in name:
-        return f"{name} {value:.2%}"
-    return f"{name} {value}" if isinstance(value, int) else f"{name} {value:#.4g}"
+        print_or_stop(progress_line(run.history[-1], run.epochs))

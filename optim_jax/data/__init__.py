@@ -1,0 +1,1 @@
+"""From files to labelled texts and word vectors. Nothing here imports JAX."""

@@ -1,0 +1,71 @@
+"""The set of labels, and matching other files' labels against it."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from optim_jax.data.examples import MAX_LABELS, Example, some
+from optim_jax.errors import InputError, log
+
+
+def collect_labels(source: object, examples: Sequence[Example]) -> list[str]:
+    """The training labels, sorted."""
+    labels = sorted({label for example in examples for label in example.labels})
+    if len(labels) > MAX_LABELS:
+        raise InputError(
+            f"{source} has {len(labels):,} different labels, and the limit is {MAX_LABELS:,}. "
+            "Is --label-column right?"
+        )
+    if len(labels) < 2:
+        raise InputError(f"{source} has only the label {labels[0]!r}; training needs two or more")
+    spellings = Counter(label.casefold() for label in labels)
+    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
+        log.warning("%s: these labels differ only in case, and stay apart: %s", source, some(alike))
+    known = set(labels)
+    if lists := [x for x in labels if "," in x and known >= {p.strip() for p in x.split(",")}]:
+        log.warning("%s: in a training table each of these is one label: %s", source, some(lists))
+    return labels
+
+
+def resolve(cell: str, known: Collection[str]) -> list[str]:
+    """The labels in ``cell``, which is a known label or a list that has one; otherwise none."""
+    if cell in known:
+        return [cell]
+    for separators in (r"[,;|]", r"[,;|\s]"):
+        parts = [part.strip() for part in re.split(separators, cell) if part.strip()]
+        hits = [part in known for part in parts]
+        # "credit card" is a new label, not a list that has "card".
+        if hits and (any(hits) if separators == r"[,;|]" else all(hits)):
+            return parts
+    return []
+
+
+def label_ids(source: object, examples: Sequence[Example], labels: Sequence[str]) -> np.ndarray:
+    """A row of label ids for each example, padded with -1. A label that is not known has none."""
+    index = {label: i for i, label in enumerate(labels)}
+    spellings = Counter(label.casefold() for label in labels)
+    folded = {x.casefold(): i for x, i in index.items() if spellings[x.casefold()] == 1}
+    rows = []
+    unknown: dict[str, None] = {}
+    for example in examples:
+        row = []
+        for cell in example.labels:
+            for label in resolve(cell, index) or resolve(cell.casefold(), folded) or [cell]:
+                if (i := index.get(label, folded.get(label.casefold()))) is None:
+                    unknown[label] = None
+                elif i not in row:
+                    row.append(i)
+        rows.append(row)
+    if unknown:
+        log.warning(
+            "%s has labels that training did not: %s. Its %d row(s) with no other count as wrong",
+            source,
+            some(list(unknown)),
+            rows.count([]),
+        )
+    ids = np.full((len(rows), max([1, *map(len, rows)])), -1, np.int32)
+    for out, row in zip(ids, rows, strict=True):
+        out[: len(row)] = row
+    return ids

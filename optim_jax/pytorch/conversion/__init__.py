@@ -1,0 +1,1 @@
+"""The parts of ``from_torch`` and ``to_torch``."""

@@ -1,0 +1,1 @@
+"""Training runs of the text classifier: their settings, their folders, and fitting."""

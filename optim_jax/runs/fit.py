@@ -1,0 +1,166 @@
+"""A whole training run, from settings to a finished run folder."""
+
+import contextlib
+import dataclasses
+import statistics
+import time
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from optim_jax._files import require_writable
+from optim_jax.distributed.processes import highest, is_first
+from optim_jax.errors import InputError, Interrupted, OptionError, log
+from optim_jax.parameter_server.cluster import import_ray, joined
+from optim_jax.parameter_server.train import check_size
+from optim_jax.runs import folder as folders
+from optim_jax.runs.curves import draw_curves
+from optim_jax.runs.manifest import Manifest, as_data, fixed
+from optim_jax.runs.on_ray import RayTrainer
+from optim_jax.runs.presets import optimizer_of
+from optim_jax.runs.settings import Cluster, Ray, Settings
+from optim_jax.runs.task import Task
+from optim_jax.runs.trainer import EngineTrainer, Trained
+from optim_jax.text.classifier import Classifier
+from optim_jax.text.scoring import score
+from optim_jax.training.policy import checkpoint_to_resume, stop_signal
+from optim_jax.training.store import Store
+
+
+class Stopped(Interrupted):
+    """A signal stopped the run, and a checkpoint was saved."""
+
+    def __init__(self, folder: Path, number: int) -> None:
+        super().__init__(number)
+        self.folder = folder
+
+
+class Fitted(NamedTuple):
+    folder: Path
+    task: Task
+    classifier: Classifier
+    summary: dict[str, Any]
+
+
+def fit(settings: Settings, began: float | None = None, given: Collection[str] = ()) -> Fitted:
+    """Train as ``settings`` say, of which the user chose those named in ``given``.
+
+    ``began`` is when the clock started, by ``time.monotonic``.
+    """
+    began = time.monotonic() if began is None else began
+    choice, training, output = optimizer_of(settings), settings.training, settings.output
+    choice.build(1)  # mistakes in the options show before any file is read
+    _check_ray_options(settings)
+    stored = _stored_classifier(settings, given)
+    if is_first():
+        require_writable(output.out or folders.RUNS)
+    task = read_task(settings, given, stored)
+    if stored is None:  # word vectors or an earlier model may have set some sizes
+        settings = dataclasses.replace(settings, model=task.classifier.model)
+    # Everything that can be refused is, before the folder is touched.
+    parts = task, choice, training, output
+    trainer = RayTrainer(*parts, settings.ray) if settings.on_ray else EngineTrainer(*parts)
+    manifest = Manifest(settings, task.fingerprint)
+    _require_one_run(settings, task.fingerprint)
+
+    cluster = joined(settings.ray.ray_address) if settings.on_ray else contextlib.nullcontext()
+    with cluster, folders.claim(manifest) as folder:
+        highest(0)  # the other processes wait until the folder is ready
+        log.info(
+            "%s training and %s validation rows, %d labels, %s words, on %s. Run folder: %s",
+            f"{len(task.train.examples):,}",
+            f"{len(task.valid.examples):,}",
+            len(task.classifier.labels),
+            f"{len(task.classifier.vocabulary.words):,}",
+            trainer.place,
+            folder,
+        )
+        run = trainer.train(folder, task.classifier.describe() | as_data(manifest))
+        if number := stop_signal(run.stopped):
+            raise Stopped(folder, number)
+        classifier = dataclasses.replace(task.classifier, params=run.params)
+        summary = _summarize(task, run, classifier, trainer.place, settings.parallel.workers)
+        if not is_first():
+            return Fitted(folder, task, classifier, summary)
+        if not settings.on_ray:  # there, the tester's last snapshot is the model
+            Store(folder / "model").save({"params": run.params}, classifier.describe())
+        draw_curves(run.history, "seconds" if settings.on_ray else "epoch", folder / "curves.png")
+        summary["wall_seconds"] = time.monotonic() - began
+        folders.finish(folder, summary)
+    return Fitted(folder, task, classifier, summary)
+
+
+def read_task(
+    settings: Settings, given: Collection[str] = (), stored: Classifier | None = None
+) -> Task:
+    """Read the files that ``settings`` names. The other arguments are those of ``Task``."""
+    workers = 1 if settings.on_ray else settings.parallel.workers  # Ray deals whole batches
+    groups = settings.data, settings.files, settings.model, settings.training
+    return Task(*groups, workers, given, stored)
+
+
+def _check_ray_options(settings: Settings) -> None:
+    if settings.ray.ray_address is None:
+        if settings.ray != Ray():
+            raise OptionError("--shards, --test-seconds and a run on Ray need --ray-address")
+        return
+    import_ray()
+    obstacles = {
+        "--coordinator or --detect-cluster": settings.cluster != Cluster(),
+        "--lazy-embeddings": settings.training.lazy_embeddings,
+        "--tensorboard": settings.output.tensorboard,
+    }
+    if found := [option for option, given in obstacles.items() if given]:
+        raise OptionError(f"--ray-address does not go with {found[0]}")
+    check_size(settings.parallel.workers, settings.ray.shards or 1)
+
+
+def _require_one_run(settings: Settings, fingerprint: str) -> None:
+    """Several processes must agree on all but their numbers and where their data lies."""
+    shared = fixed(settings), settings.training.epochs, settings.training.patience
+    code = zlib.crc32(repr((shared, settings.output.checkpoint_every, fingerprint)).encode()) >> 1
+    if highest(code, -code) != [code, -code]:
+        raise InputError("the processes were given different options or data")
+
+
+def _stored_classifier(settings: Settings, given: Collection[str]) -> Classifier | None:
+    output = settings.output
+    folder = output.out if folders.check_claim(settings) else None
+    if folder and (saved := checkpoint_to_resume(Store(folder / "checkpoints"), output.checkpoint)):
+        data = saved.data
+        if data["epoch"] > settings.training.epochs:
+            raise InputError(f"the run has reached epoch {data['epoch']}; --epochs is less")
+        for name in {"init_from", "vectors"}.intersection(given):
+            log.info("--%s has no effect on a run that has begun", name.replace("_", "-"))
+        log.info("resuming after step %d, in epoch %d", data["step"], data["epoch"])
+        return Classifier.from_description(data["metadata"])
+    if output.resume:
+        log.warning("%s has no checkpoint yet, so the run starts from its beginning", output.out)
+    return None
+
+
+def _summarize(
+    task: Task, run: Trained, classifier: Classifier, place: str, workers: int
+) -> dict[str, Any]:
+    speeds = [record["examples_per_second"] for record in run.history]
+    return {
+        "train_examples": task.rows_read,
+        "valid_examples": len(task.valid.examples),
+        "test_examples": len(task.test.examples) if task.test else 0,
+        "labels": classifier.labels,
+        "words": len(classifier.vocabulary.words),
+        "parameters": sum(w.size for w in jax.tree.leaves(classifier.params)),
+        "device": place,
+        "epochs": run.history[-1]["epoch"],
+        "steps": run.steps,
+        "skipped_steps": sum(record["skipped"] for record in run.history),
+        "workers": workers,
+        "stopped": run.stopped,
+        **run.figures,
+        "test_accuracy": task.test and score(classifier, *task.test[1:])["accuracy"],
+        # The first epoch includes compilation.
+        "examples_per_second": statistics.median(speeds[1:] or speeds),
+    }

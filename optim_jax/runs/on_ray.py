@@ -1,0 +1,90 @@
+"""Training a text classifier on Ray's parameter server."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+from optim_jax._signals import print_or_stop
+from optim_jax.errors import DivergenceError, InputError
+from optim_jax.parameter_server.driver import RayRun
+from optim_jax.parameter_server.train import train_on_ray
+from optim_jax.runs.folder import drop_summary
+from optim_jax.runs.optimizer import OptimizerChoice
+from optim_jax.runs.recipe import CHECKPOINT_SECONDS, METRIC, count_updates, step_options
+from optim_jax.runs.settings import Output, Ray, Training
+from optim_jax.runs.task import Task
+from optim_jax.runs.trainer import Trained, require_finite
+from optim_jax.training.engine import Engine
+from optim_jax.training.policy import progress_line
+
+
+class RayTrainer:
+    """As ``EngineTrainer``, on the cluster that has been joined. The model is the best centre."""
+
+    place = "Ray"
+
+    def __init__(
+        self, task: Task, choice: OptimizerChoice, training: Training, output: Output, ray: Ray
+    ) -> None:
+        if training.patience is not None and task.valid_batches is None:
+            raise InputError("--patience needs validation rows")
+        self._task, self._training, self._output, self._ray = task, training, output, ray
+        self._workers = choice.parallel.workers
+        updates = -(-count_updates(training, len(task.batches)) // self._workers)
+        self._optimizer, self._params = choice.build(updates), task.initial_params(training.seed)
+        self._evaluator = Engine(
+            task.classifier.network, optax.identity(), **step_options(training)
+        )
+        self._bytes = sum(
+            w.nbytes for w in jax.tree.leaves(self._evaluator.step.trainable(self._params))
+        )
+
+    def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
+        """Train to the end or to a signal, with ``metadata`` in each checkpoint."""
+        task, training = self._task, self._training
+        run = train_on_ray(
+            task.classifier.network,
+            self._optimizer,
+            self._params,
+            task.batches.epoch,
+            workers=self._workers,
+            shards=self._ray.shards or 1,
+            epochs=training.epochs,
+            valid=task.valid_batches,
+            test=task.scored(task.test),
+            test_seconds=self._ray.test_seconds,
+            metric=METRIC,
+            patience=training.patience,
+            on_record=partial(self._report, folder),
+            directory=folder,
+            resume=self._output.checkpoint,
+            checkpoint_seconds=CHECKPOINT_SECONDS,
+            checkpoint_steps=self._output.checkpoint_every,
+            metadata=metadata,
+            seed=training.seed,
+            **step_options(training),
+        )
+        if task.valid_batches is None and not run.stopped:  # no tester has looked at this model
+            require_finite(self._evaluator.evaluate(run.best_params, task.sample), run.step)
+        figures = {
+            METRIC: (run.best_record or {}).get(METRIC),
+            "bytes_exchanged": 2 * self._bytes * sum(worker["syncs"] for worker in run.workers),
+            "ray_workers": run.workers,
+        }
+        return Trained(run.best_params, run.history, run.step, run.stopped, figures)
+
+    def _report(self, folder: Path, run: RayRun) -> None:
+        record = run.history[-1]
+        drop_summary(folder)
+        line = progress_line(record, self._training.epochs, ("loss", METRIC, "test_accuracy"))
+        print_or_stop(
+            f"{record['seconds']:5.0f} s  {line}" + "  saved" * (record is run.best_record)
+        )
+        steps = record["step"] - (run.history[-2]["step"] if len(run.history) > 1 else 0)
+        telling = steps >= min(10, len(self._task.batches) // 2)
+        if (telling and 2 * record["skipped"] > steps) or math.isnan(record.get("valid_loss", 0)):
+            raise DivergenceError(f"the run has diverged by step {record['step']}")

@@ -1,0 +1,81 @@
+"""The defaults of a new run: its preset's, and those that depend on the other settings.
+
+A run stores them all, and so resumes with the values that it began with.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from optim_jax.runs.optimizer import OptimizerChoice
+from optim_jax.runs.settings import Settings
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "best": {
+        "members": 5,
+        "subwords": 20_000,
+        "filters": 500,
+        "hidden": 500,
+        "word_dropout": 0.2,
+        "epochs": 16,
+        "batch_size": None,
+        "valid_fraction": 0.0,
+        "max_vocabulary": 30_000,
+    },
+    "original": {
+        "embedding_scale": 1.0,
+        "dropout": 0.0,
+        "word_dropout": 0.0,
+        "label_smoothing": 0.0,
+        "schedule": "constant",
+        "l2": 1e-4,
+    },
+}
+
+
+def preset(name: str) -> Settings:
+    """Return the settings that a preset stands for."""
+    return Settings().changed(preset=name, **PRESETS[name])
+
+
+def optimizer_of(settings: Settings) -> OptimizerChoice:
+    """Pick out the settings that decide the optimizer."""
+    name = settings.training.preset
+    return OptimizerChoice(settings.optimizer, settings.parallel, name, settings.on_ray)
+
+
+def with_defaults(settings: Settings, given: Collection[str]) -> Settings:
+    """Choose a value for each setting of a new run that is not ``given``."""
+    choice = optimizer_of(settings)
+    arguments = choice.arguments()
+    values = arguments | {"learning_rate": arguments[choice.spec.rate]}
+    values = {name: values[name] for name in vars(choice.options) if name in values}
+    if choice.method == "eamsgd":
+        values["moving_rate"] = choice.moving_rate
+    if choice.preset != "original":
+        values |= _for_workers(choice, settings.training.batch_size)
+    return settings.changed(**{k: v for k, v in values.items() if k not in given})
+
+
+def _for_workers(choice: OptimizerChoice, batch_size: int | None) -> dict[str, Any]:
+    """Return the defaults that keep a method stable. They were chosen on validation data."""
+    workers, period = choice.parallel.workers, choice.parallel.period
+    values: dict[str, Any] = {}
+    if choice.method in ("downpour", "eamsgd"):  # plain gradients move small word vectors slowly
+        rate = 1.0 if choice.method == "downpour" else 0.6
+        values = {"learning_rate": rate, "clip_norm": 1.0, "embedding_scale": 0.3}
+    if not choice.in_turn or workers == 1:
+        return values
+    # A push is stale by the other workers' pushes, which acts as momentum. Clipping keeps the
+    # oscillations from growing, and with over 4 workers the rate must fall as well.
+    crowding, rows_per_sync = max(workers / 4, 1), 2048
+    if choice.method != "downpour":
+        values = {"learning_rate": choice.spec.defaults.get("learning_rate", 1.0) / 4}
+        values |= {"clip_norm": 0.3, **choice.spec.when_stale}
+        values["learning_rate"] /= crowding * (2 if choice.method == "local" else 1)
+    elif crowding > 1:  # the sum of so many workers' steps overshoots
+        values |= {"learning_rate": 0.8 / crowding**2, "embedding_scale": 1.0}
+        rows_per_sync = min(rows_per_sync, 256 * period)
+    if batch_size is not None:  # the centre learns only at syncs, so a run must have enough of them
+        values["batch_size"] = min(batch_size, max(rows_per_sync // (workers * period), 8))
+    return values

@@ -1,0 +1,48 @@
+"""From a run's settings to its engine."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+
+from optim_jax.errors import InputError
+from optim_jax.runs.optimizer import OptimizerChoice
+from optim_jax.runs.settings import Training
+from optim_jax.text import objective
+from optim_jax.text.classifier import Classifier
+from optim_jax.training.engine import Engine
+
+METRIC = "valid_accuracy"  # by which the best epoch is chosen
+CHECKPOINT_SECONDS = 30
+
+
+def build_engine(
+    classifier: Classifier, choice: OptimizerChoice, training: Training, batches: int
+) -> Engine:
+    """Build an engine that trains the classifier's network on epochs of that many ``batches``."""
+    optimizer = choice.build(count_updates(training, batches))
+    return Engine(classifier.network, optimizer, workers=choice.workers, **step_options(training))
+
+
+def count_updates(training: Training, batches: int) -> int:
+    """Count the updates of a worker that takes that many ``batches`` in each epoch."""
+    if not (updates := training.epochs * batches // training.accumulate):
+        raise InputError(f"--accumulate {training.accumulate} is more batches than the run has")
+    return updates
+
+
+def step_options(training: Training) -> dict[str, Any]:
+    """Return the arguments of ``make_train_step`` that the recipe decides."""
+    return {
+        "criterion": partial(objective.cross_entropy, smoothing=training.label_smoothing),
+        "metrics": {"accuracy": objective.accuracy},
+        "l1": training.l1,
+        "l2": training.l2,
+        "noise": training.noise,
+        "clip_norm": training.clip_norm,
+        "frozen": training.freeze,
+        "lazy": {"embed/embedding": objective.used_rows} if training.lazy_embeddings else None,
+        "accumulate": training.accumulate,
+        "compute_dtype": jnp.bfloat16 if training.bfloat16 else None,
+        "nonfinite": training.nonfinite,
+    }

@@ -1,0 +1,111 @@
+"""Training a text classifier with the engine, in this process."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from optim_jax._trees import PyTree
+from optim_jax.distributed.processes import is_first
+from optim_jax.errors import DivergenceError, InputError
+from optim_jax.runs.folder import drop_summary
+from optim_jax.runs.optimizer import OptimizerChoice
+from optim_jax.runs.recipe import CHECKPOINT_SECONDS, METRIC, build_engine
+from optim_jax.runs.settings import Output, Training
+from optim_jax.runs.task import Task
+from optim_jax.training import hooks
+from optim_jax.training.engine import Engine
+from optim_jax.training.policy import Record, stop_signal
+from optim_jax.training.run import Run
+
+
+class Trained(NamedTuple):
+    """The model's weights, how the run went, and the summary's figures that depend on where."""
+
+    params: PyTree
+    history: list[Record]
+    steps: int
+    stopped: str | None
+    figures: dict[str, Any]
+
+
+class EngineTrainer:
+    """Trains in this process. Its constructor validates the settings, and writes nothing."""
+
+    def __init__(
+        self, task: Task, choice: OptimizerChoice, training: Training, output: Output
+    ) -> None:
+        self._task, self._training, self._output = task, training, output
+        self._engine = engine = build_engine(task.classifier, choice, training, len(task.batches))
+        if training.keeps_best and task.valid_batches is None:
+            raise InputError(
+                "--patience and --keep-best need validation rows: set --valid-fraction"
+            )
+        if training.keeps_best:
+            hooks.KeepBest(METRIC).attach(engine)
+        if training.patience is not None:
+            hooks.EarlyStopping(METRIC, patience=training.patience).attach(engine)
+        self._state = engine.step.init(task.initial_params(training.seed), seed=training.seed)
+        if jax.process_count() == 1:
+            jax.eval_shape(engine.step, self._state, task.batches.epoch(1)[0])
+        if output.tensorboard:
+            hooks.TensorBoard(".")  # fails without the extra
+        device = jax.devices()[0]
+        kind = "" if device.platform == "cpu" else f" ({device.device_kind})"
+        self.place = device.platform.upper() + kind
+
+    def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
+        """Train to the end or to a signal, with ``metadata`` in each checkpoint."""
+        task, engine, epochs = self._task, self._engine, self._training.epochs
+        _RunCheckpoint(folder, self._output, metadata, engine, task.sample).attach(engine)
+        hooks.JsonLines(folder / "metrics.jsonl").attach(engine)
+        hooks.Progress().attach(engine)
+        if self._output.tensorboard:
+            hooks.TensorBoard(folder / "tensorboard").attach(engine)
+        engine.on("end_epoch", partial(_require_progress, rows=len(task.train.examples)), order=2)
+        run = engine.train(self._state, task.batches.epoch, epochs=epochs, valid=task.valid_batches)
+        params = run.best_params if self._training.keeps_best else None
+        params = engine.step.eval_params(run.state) if params is None else params
+        figures = {METRIC: None, "bytes_exchanged": 0} | engine.step.traffic(run.state)
+        if task.valid_batches is not None and not stop_signal(run.stopped):
+            scores = require_finite(engine.evaluate(params, task.valid_batches), run.step)
+            figures[METRIC] = scores["accuracy"]
+        return Trained(params, run.history, run.step, run.stopped, figures)
+
+
+class _RunCheckpoint(hooks.Checkpoint):
+    """Saves only weights that still predict, and then withdraws the summary of older ones."""
+
+    def __init__(
+        self, folder: Path, output: Output, metadata: dict[str, Any], engine: Engine, sample: Any
+    ) -> None:
+        super().__init__(
+            folder / "checkpoints",
+            resume=output.checkpoint,
+            every_seconds=CHECKPOINT_SECONDS,
+            every_steps=output.checkpoint_every,
+            metadata=metadata,
+        )
+        self._folder, self._evaluator, self._sample = folder, engine, sample
+
+    def save(self, run: Run) -> None:
+        self._evaluator.step.check(run.state)
+        require_finite(self._evaluator.evaluate(run.state, self._sample), run.step)
+        super().save(run)
+        if is_first():
+            drop_summary(self._folder)
+
+
+def require_finite(scores: Record, step: int) -> Record:
+    """Return the ``scores`` of the weights after ``step``, unless they show that it diverged."""
+    if not math.isfinite(scores["loss"]):
+        raise DivergenceError(f"the run has diverged: after step {step} its loss is not finite")
+    return scores
+
+
+def _require_progress(run: Run, rows: int) -> None:
+    """Fail a run that has diverged under ``--nonfinite skip``, and would skip on to its end."""
+    if 2 * run.history[-1]["examples"] < rows:
+        raise DivergenceError(f"the run has diverged: it skipped most of epoch {run.epoch}")

@@ -1,0 +1,50 @@
+"""The classifier's sizes. The docstrings of the fields are the command's help."""
+
+from dataclasses import dataclass
+
+from optim_jax import _checks
+from optim_jax.data.examples import MAX_VOCABULARY
+from optim_jax.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Model:
+    """The network."""
+
+    embedding: int = 100
+    """Size of a word's vector."""
+    projection: int = 200
+    """Size of the layer before the convolution."""
+    filters: int = 1000
+    """Number of convolution filters."""
+    width: int = 2
+    """Tokens in a convolution window."""
+    hidden: int = 1000
+    """Size of the layer after the pooling."""
+    embedding_scale: float = 0.1
+    """Standard deviation of the initial word vectors."""
+    dropout: float = 0.3
+    """Dropout on word vectors and pooled features."""
+    word_dropout: float = 0.1
+    """Share of words hidden in training."""
+    members: int = 1
+    """Train this many networks side by side, and let them vote."""
+    subwords: int = 0
+    """Give vectors to this many character n-grams, for rare and misspelt words."""
+
+    def __post_init__(self) -> None:
+        _checks.counting(**{k: v for k, v in vars(self).items() if k in set(SIZES) - {"subwords"}})
+        _checks.non_negative(embedding_scale=self.embedding_scale)
+        _checks.below_one(dropout=self.dropout, word_dropout=self.word_dropout)
+        if self.members > MAX_MEMBERS:
+            raise OptionError(f"members must be at most {MAX_MEMBERS}, got {self.members}")
+        if not 0 <= self.subwords <= MAX_VOCABULARY:
+            raise OptionError(f"subwords must be from 0 to {MAX_VOCABULARY:,}, got {self.subwords}")
+
+    @property
+    def is_plain(self) -> bool:
+        return self.members == 1 and not self.subwords
+
+
+SIZES = ("embedding", "projection", "filters", "width", "hidden", "members", "subwords")
+MAX_MEMBERS = 32

@@ -1,0 +1,56 @@
+"""The checked arguments of ``make_train_step``."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import optax
+
+from optim_jax import _checks, _patterns
+from optim_jax._trees import PyTree, Scalar
+from optim_jax.errors import OptionError
+from optim_jax.training.lazy import Select
+from optim_jax.training.objective import Objective
+from optim_jax.training.placement import Placement
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOptions:
+    """``make_train_step`` documents the fields. ``halts`` is true for ``nonfinite="raise"``."""
+
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    placement: Placement
+    l1: PyTree
+    l2: PyTree
+    noise: Scalar
+    clip_norm: Scalar | None
+    frozen: PyTree
+    lazy: Mapping[str, Select]
+    accumulate: int
+    halts: bool
+    eval_params: Callable[[optax.OptState, optax.Params], optax.Params]
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise TypeError(f"optimizer must have init and update, got {self.optimizer!r}")
+        for name in ("l1", "l2"):
+            for c in jax.tree.leaves(getattr(self, name)):
+                _checks.non_negative(**{name: c})
+        _checks.non_negative(noise=self.noise)
+        _checks.positive(clip_norm=_checks.optional(self.clip_norm))
+        _checks.counting(accumulate=self.accumulate)
+        if self.lazy and (self.accumulate > 1 or self.placement.workers is not None):
+            raise OptionError("lazy updates go with neither accumulate nor workers")
+
+    def trainable(self, params: optax.Params) -> optax.Params:
+        """Return ``params`` with None in the place of each frozen weight."""
+        if not jax.tree.leaves(trainable := _patterns.trainable(params, self.frozen)):
+            raise OptionError("nothing is left to train: every parameter is frozen or an integer")
+        return trainable
+
+    def coefficients(self, params: optax.Params) -> list[PyTree]:
+        """Return the L1 and the L2 coefficient of each trainable weight."""
+        trainable = self.trainable(params)
+        each = (_patterns.spread(name, getattr(self, name), params, 0) for name in ("l1", "l2"))
+        return [jax.tree.map(lambda c, w: None if w is None else c, x, trainable) for x in each]

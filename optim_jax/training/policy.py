@@ -1,0 +1,104 @@
+"""The decisions that every training loop shares: the engine, ``compare`` and the run on Ray."""
+
+import math
+import signal
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from optim_jax.errors import CheckpointError, log
+from optim_jax.training.store import Snapshot, Store
+
+# What a stretch of training, usually an epoch, has measured.
+Record: TypeAlias = dict[str, Any]
+
+_UNSHOWN = {"epoch", "step", "examples", "valid_examples", "seconds", "seconds_per_batch"}
+_UNSHOWN |= {"grad_norm", "learning_rate", "examples_per_second", "bytes_exchanged"}
+
+
+class Monitor:
+    """Judges records by one metric. A loss or an accuracy needs no ``mode``."""
+
+    def __init__(self, metric: str, mode: Literal["min", "max"] | None) -> None:
+        if mode is None and ("loss" in metric) != ("accuracy" in metric):
+            mode = "min" if "loss" in metric else "max"
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max' for {metric!r}, got {mode!r}")
+        self.metric, self.sign = metric, 1 if mode == "max" else -1
+
+    def require(self, record: Record) -> None:
+        """Refuse a record that lacks the metric."""
+        if self.metric not in record:
+            raise ValueError(f"no metric {self.metric!r}; the run has {', '.join(record)}")
+
+    def improves(self, record: Record, best: Record | None, min_delta: float = 0.0) -> bool:
+        """Whether ``record`` beats ``best`` by over ``min_delta``. A NaN beats nothing."""
+        return self._score(record) > self._score(best or {}) + min_delta
+
+    def best(self, history: Iterable[Record], min_delta: float = 0.0) -> Record | None:
+        """Return the last record that was an improvement."""
+        best = None
+        for record in history:
+            best = record if self.improves(record, best, min_delta) else best
+        return best
+
+    def reason_to_stop(self, epochs_since_best: int, patience: int | None) -> str | None:
+        """Say why the run should stop early, if its patience is used up."""
+        reason = f"{self.metric} has not improved for {epochs_since_best} epochs"
+        return reason if patience and epochs_since_best >= patience else None
+
+    def _score(self, record: Record) -> float:
+        value = record.get(self.metric, math.nan)
+        return -math.inf if math.isnan(value) else self.sign * value
+
+
+def new_record(epoch: int, step: int, means: Record, seconds: float, took: float) -> Record:
+    """Start the record of a stretch that ``took`` so long, and whose clock reads ``seconds``."""
+    timing = {"seconds": seconds, "examples_per_second": means.get("examples", 0) / took}
+    return {"epoch": epoch, "step": step, **means, **timing}
+
+
+def prefixed(prefix: str, scores: Mapping[str, Any]) -> Record:
+    """Name an evaluation's scores for a record, as in ``valid_loss``."""
+    return {f"{prefix}_{name}": value for name, value in scores.items()}
+
+
+def progress_line(record: Record, epochs: int, names: Iterable[str] | None = None) -> str:
+    """Format the metrics ``names`` of a record. Without names, all its plain numbers are shown."""
+    if names is None:
+        plain = (x for x, value in record.items() if isinstance(value, int | float))
+        shown = (x for x in plain if record[x] or x not in ("penalty", "skipped"))
+        names = sorted(shown, key=lambda x: (x.startswith("valid_"), not x.endswith("loss")))
+    parts = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}"]
+    for name in (x for x in names if x in record and x not in _UNSHOWN):
+        form = ".2%" if "accuracy" in name else "" if isinstance(record[name], int) else "#.4g"
+        parts.append(f"{name} {record[name]:{form}}")
+    return "  ".join([*parts, f"{record['examples_per_second']:,.0f} examples/s"])
+
+
+def checkpoint_to_resume(store: Store, resume: bool | int) -> Snapshot | None:
+    """Load the checkpoint that ``resume`` asks for: none, the last if there is one, or a number."""
+    if resume is False and store.numbers():
+        folder = store.directory
+        raise CheckpointError(f"{folder} has checkpoints: pass resume=True, or another folder")
+    if isinstance(resume, bool):
+        return store.load() if store.numbers() else None
+    return store.load(resume)
+
+
+def stop_signal(stopped: str | None) -> signal.Signals | None:
+    """Return the signal that stopped a run, given its ``stopped``, if one did."""
+    return signal.Signals.__members__.get(stopped or "")
+
+
+def report_signal(stopped: str | None, step: int, folder: Path) -> None:
+    """Say so if a signal has stopped a run, because the program itself goes on."""
+    if stop_signal(stopped):
+        log.warning("%s stopped the training after step %d, saved in %s", stopped, step, folder)
+
+
+def warn_if_untrained(reason: str | None) -> None:
+    """Warn that a run has ended without changing its weights, if there is a ``reason`` why."""
+    if reason:
+        warnings.warn(f"the run ended with its weights untrained: {reason}", stacklevel=3)
