@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import tyro
 
 from optim_jax._files import local_path, replace_text, require_writable
-from optim_jax.cli.parsing import chosen_preset, named, parse
+from optim_jax.cli.parsing import named, parse, read_early
 from optim_jax.comparison.results import Comparison
 from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, OptionError, log
@@ -84,7 +84,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _parse(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any]]:
     """The grid, and by name those settings of ``train`` that a comparison has too."""
-    base = comparing.defaults(chosen_preset(arguments))
+    base = comparing.defaults(read_early(arguments).preset)
     default = Compare(Grid(), base.data, base.training, base.optimizer, base.model, base.files)
     hidden = comparing.LEFT_OUT - vars(Grid()).keys()
     grid, *groups = vars(parse(Compare, "compare", arguments, default, hidden)).values()

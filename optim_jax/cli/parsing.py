@@ -36,14 +36,17 @@ def named(arguments: Sequence[str]) -> set[str]:
     return {option.replace("-", "_").removeprefix("no_") for option in options}
 
 
-def chosen_preset(arguments: Sequence[str]) -> str:
-    """It decides the other options' defaults, so it is read first."""
+def read_early(arguments: Sequence[str]) -> argparse.Namespace:
+    """Read the options that decide the other options' defaults. The full parser words any error."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--preset", choices=PRESETS, default="default")
+    parser.add_argument("--out")
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--from-checkpoint", "--from_checkpoint")
     try:
-        return parser.parse_known_args(arguments)[0].preset
+        return parser.parse_known_args(arguments)[0]
     except argparse.ArgumentError:
-        return "default"  # the full parser words the error
+        return parser.parse_args([])
 
 
 def _for_help(kind: Any, default: Any, hidden: Collection[str]) -> Any:

@@ -1,15 +1,13 @@
 """``optim-jax train``."""
 
-import argparse
 import shlex
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from optim_jax._files import local_path
 from optim_jax.cli.cluster import joined
-from optim_jax.cli.parsing import chosen_preset, named, parse
+from optim_jax.cli.parsing import named, parse, read_early
 from optim_jax.cli.tables import print_table
 from optim_jax.distributed.processes import is_first
 from optim_jax.errors import log
@@ -21,8 +19,11 @@ from optim_jax.runs.settings import Settings
 
 def run(arguments: Sequence[str]) -> int:
     began = time.monotonic()
-    stored, given = _stored_settings(arguments), named(arguments)
-    settings = parse(Settings, "train", arguments, stored or preset(chosen_preset(arguments)))
+    early, given = read_early(arguments), named(arguments)
+    resumes = (early.resume or early.from_checkpoint) and early.out
+    stored = find_manifest(local_path(early.out)) if resumes else None
+    defaults = stored.settings if stored else preset(early.preset)
+    settings = parse(Settings, "train", arguments, defaults)
     settings = settings if stored else with_defaults(settings, given)
     try:
         with joined(settings):
@@ -52,21 +53,6 @@ def run(arguments: Sequence[str]) -> int:
     _show_predictions(fitted)
     print(f"Saved in {fitted.folder}. To use it: optim-jax predict {folder}")
     return 0
-
-
-def _stored_settings(arguments: Sequence[str]) -> Settings | None:
-    """The settings of the run that ``arguments`` resume, over which its options are laid."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--out", type=Path)
-    parser.add_argument("--resume", action="store_true")
-    parser.add_argument("--from-checkpoint", "--from_checkpoint")
-    try:
-        early, _ = parser.parse_known_args(arguments)
-    except argparse.ArgumentError:
-        return None  # the full parser words the error
-    resumes = (early.resume or early.from_checkpoint) and early.out
-    manifest = find_manifest(local_path(early.out)) if resumes else None
-    return manifest.settings if manifest else None
 
 
 def _show_workers(workers: list[dict[str, Any]]) -> None:

@@ -8,13 +8,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
-from optim_jax.optimizers.arithmetic import (
-    as_rule,
-    average_square,
-    never_zero,
-    per_leaf,
-    zeros,
-)
+from optim_jax.optimizers.arithmetic import as_rule, average, never_zero, per_leaf, zeros
 from optim_jax.specs import optimizer
 
 
@@ -68,7 +62,7 @@ def adadelta(
     def rule(
         g: jax.Array, s: jax.Array, a: jax.Array, *, lr: jax.Array, gain: jax.Array, eps: jax.Array
     ) -> tuple[jax.Array, ...]:
-        s = average_square(s, g, gain)
+        s = average(s, g, gain, times=jnp.conj(g))
         a = a + ((a + eps) * (gain * g / (s + eps) * jnp.conj(g)) - gain * a)
         # The same d, solved for from the new a. Otherwise XLA would keep a copy of the old one,
         # which makes the update four times slower.

@@ -8,12 +8,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar, squared
-from optim_jax.optimizers.arithmetic import (
-    as_rule,
-    never_zero,
-    per_leaf,
-    zeros,
-)
+from optim_jax.optimizers.arithmetic import as_rule, never_zero, per_leaf, zeros
 from optim_jax.specs import optimizer
 
 

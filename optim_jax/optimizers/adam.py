@@ -11,7 +11,6 @@ from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.arithmetic import (
     as_rule,
     average,
-    average_square,
     bias_correction,
     never_zero,
     per_leaf,
@@ -110,5 +109,5 @@ def adam_rule(
 ) -> tuple[jax.Array, ...]:
     """One leaf's update and new averages. ``size`` includes the bias corrections."""
     m = average(m, g, gain1)
-    v = average_square(v, g, gain2)
+    v = average(v, g, gain2, times=jnp.conj(g))
     return jnp.where(jnp.isinf(v), 0, -size * m / (jnp.sqrt(v) + eps)), m, v

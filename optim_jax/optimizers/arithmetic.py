@@ -88,11 +88,6 @@ def average(old: jax.Array, x: jax.Array, gain: jax.Array, times: Any = 1) -> ja
     return jnp.where(jnp.isfinite(usual), usual, kept + (gain * x) * times)
 
 
-def average_square(old: jax.Array, x: jax.Array, gain: jax.Array) -> jax.Array:
-    """:func:`average` of the squared magnitude."""
-    return average(old, x, gain, jnp.conj(x))
-
-
 def variance(mean_square: jax.Array, mean: jax.Array) -> jax.Array:
     """``mean_square - mean**2``, which neither rounding makes negative nor overflow makes NaN."""
     difference = jnp.where(jnp.isinf(mean_square), mean_square, mean_square - squared(mean))

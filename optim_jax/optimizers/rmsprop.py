@@ -8,15 +8,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
-from optim_jax.optimizers.arithmetic import (
-    as_rule,
-    average,
-    average_square,
-    never_zero,
-    per_leaf,
-    variance,
-    zeros,
-)
+from optim_jax.optimizers.arithmetic import as_rule, average, never_zero, per_leaf, variance, zeros
 from optim_jax.specs import optimizer
 
 
@@ -79,7 +71,7 @@ def rmsprop(
         eps: jax.Array,
     ) -> tuple[jax.Array, ...]:
         m = average(m, g, gain)
-        s = average_square(s, g, gain)
+        s = average(s, g, gain, times=jnp.conj(g))
         u = mu * u - lr * (g / jnp.sqrt(variance(s, m) + eps))
         return u, m, s, u
 

@@ -9,12 +9,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.arithmetic import (
-    as_rule,
-    per_leaf,
-    zero_count,
-    zeros,
-)
+from optim_jax.optimizers.arithmetic import as_rule, per_leaf, zero_count, zeros
 from optim_jax.specs import optimizer
 
 

@@ -15,7 +15,6 @@ from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
 from optim_jax.training.hooks.checkpoint import locked
-from optim_jax.training.hooks.logs import append_record, write_records
 from optim_jax.training.policy import checkpoint_to_resume
 from optim_jax.training.store import Snapshot, Store
 
@@ -32,7 +31,7 @@ class Archive:
         self.directory = local_path(directory).resolve()
         self._checkpoints = Store(self.directory / "checkpoints", keep=3)
         self._snapshots = Store(self.directory / "model", keep=3)
-        self._log = self.directory / "metrics.jsonl"
+        self.log_path = self.directory / "metrics.jsonl"
         self._metadata = json.loads(json.dumps(metadata or {}))
         cleanup.enter_context(locked(self._checkpoints.directory))
         # One thread saves, so that the workers need not wait for the disk.
@@ -42,7 +41,7 @@ class Archive:
     def open(self, resume: bool | int) -> Snapshot | None:
         """The checkpoint to go on from, if any."""
         folder = self.directory
-        if resume is False and (self._snapshots.numbers() or self._log.exists()):
+        if resume is False and (self._snapshots.numbers() or self.log_path.exists()):
             raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
         saved = checkpoint_to_resume(self._checkpoints, resume)
         if saved is not None and "shards" not in saved.data:
@@ -67,12 +66,6 @@ class Archive:
 
     def checkpoint(self, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
         self._save(self._checkpoints, trees, data)
-
-    def begin_log(self, history: list[dict[str, Any]]) -> None:
-        write_records(self._log, history)
-
-    def log(self, record: dict[str, Any]) -> None:
-        append_record(self._log, record)
 
     def wait(self) -> None:
         """Wait for the saves in hand, and raise the error of one that failed."""

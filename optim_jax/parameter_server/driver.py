@@ -16,6 +16,7 @@ from optim_jax.parameter_server.cluster import import_ray, results
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.pool import WorkerPool
 from optim_jax.parameter_server.tester import Best, TestResult
+from optim_jax.training.hooks.logs import append_record
 from optim_jax.training.policy import new_record, stop_signal
 from optim_jax.training.totals import Totals
 
@@ -171,7 +172,7 @@ class Driver:
     def _record(self, tested: TestResult) -> None:
         self.run.history.append(tested.record)
         if self.archive is not None:
-            self.archive.log(tested.record)
+            append_record(self.archive.log_path, tested.record)
         if tested.best is not None:
             self._keep(tested.best)
         if tested.stop and not self.pool.queue.empty:

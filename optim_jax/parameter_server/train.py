@@ -27,6 +27,7 @@ from optim_jax.parameter_server.tester import Evaluation, Tester
 from optim_jax.parameter_server.worker import Worker
 from optim_jax.training.build import make_train_step
 from optim_jax.training.feed import Batches
+from optim_jax.training.hooks.logs import write_records
 from optim_jax.training.policy import Monitor, report_signal, warn_if_untrained
 from optim_jax.training.store import Snapshot
 from optim_jax.training.totals import Totals
@@ -149,7 +150,7 @@ def train_on_ray(
         seconds = data.get("seconds", 0.0)
         driver = Driver(run, job, pool, tester, archive, intervals, on_record, seconds, totals)
         if archive is not None:
-            archive.begin_log(run.history)
+            write_records(archive.log_path, run.history)
             cleanup.enter_context(on_signals(driver.note_signal))
         try:
             driver.drive()

@@ -15,7 +15,6 @@ from optim_jax.optimizers.adam import adam_rule
 from optim_jax.optimizers.arithmetic import (
     as_rule,
     average,
-    average_square,
     bias_correction,
     never_zero,
     per_leaf,
@@ -167,7 +166,7 @@ def rmsprop(
         mu: jax.Array,
         eps: jax.Array,
     ) -> tuple[jax.Array | None, ...]:
-        s = average_square(s, g, gain)
+        s = average(s, g, gain, times=jnp.conj(g))
         if m is not None:
             m = average(m, g, gain)
         step = g / (jnp.sqrt(s if m is None else variance(s, m)) + eps)

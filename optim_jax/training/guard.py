@@ -37,10 +37,6 @@ class NonFiniteError(DivergenceError):
         self.state = state
 
 
-def no_fault() -> Fault:
-    return Fault(jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32))
-
-
 def has_halted(culprit: Any) -> Any:
     """Whether the fault with this culprit stops the run."""
     return culprit >= _HALTED

@@ -17,7 +17,7 @@ from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.events import Trace
 from optim_jax.training.options import StepOptions
 from optim_jax.training.pipeline import Pipeline
-from optim_jax.training.state import TrainState
+from optim_jax.training.state import Fault, TrainState
 from optim_jax.training.totals import Totals, shares
 from optim_jax.transforms.noise import as_key, key_data
 
@@ -266,7 +266,7 @@ class TrainStep:
             batch=zero,
             skipped=zero,
             accumulated=Accumulated.empty(trainable) if self.accumulate > 1 else None,
-            fault=guard.no_fault(),
+            fault=Fault(zero, zero),
         )
         return self._placement.start(_strong(state))
 
