@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import grimp
+import numpy as np
 import pytest
 from scipy.sparse import csgraph
 
@@ -55,7 +56,7 @@ def test_no_module_imports_itself_through_others():
     graph = grimp.build_graph("optim_jax", cache_dir=None)
     names = sorted(graph.modules)
     links = [[b in graph.find_modules_directly_imported_by(a) for b in names] for a in names]
-    assert csgraph.connected_components(links, connection="strong")[0] == len(names)
+    assert csgraph.connected_components(np.array(links), connection="strong")[0] == len(names)
 
 
 def test_reading_files_loads_no_jax():
