@@ -21,12 +21,14 @@ METHODS = [
         for method in (
             "adam --mode local --synchronous --learning-rate 0.008",
             "diloco --learning-rate 0.004",
-            "eamsgd --learning-rate 0.3",
-            "downpour",
-            "adam",
         )
         for period in (1, 8, 64)
     ),
+]
+DEFAULTS = [
+    f"{method} --workers {workers} --period {period} --epochs 20"
+    for method in ("diloco", "eamsgd", "adam", "downpour")
+    for workers, period in ((2, 2), (4, 8), (8, 4))
 ]
 
 
@@ -36,11 +38,12 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="such as 'adam --learning-rate 0.01'")
     parser.add_argument("--test")
     parser.add_argument("--epochs", default="10")
+    parser.add_argument("--defaults", action="store_true", help="each method with no other option")
     arguments = parser.parse_intermixed_args()
     common = ["train", "--train", arguments.train, "--epochs", arguments.epochs]
     common += ["--test", arguments.test] if arguments.test else []
     print("| `--optimizer` | Validation | Test | MB exchanged |\n|---|--:|--:|--:|")
-    for settings in arguments.settings or METHODS:
+    for settings in arguments.settings or (DEFAULTS if arguments.defaults else METHODS):
         log = io.StringIO()
         with tempfile.TemporaryDirectory() as out:
             with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):

@@ -18,7 +18,8 @@ def test_importing_the_library_loads_nothing_heavy_and_touches_no_device():
 
 @pytest.mark.slow
 def test_a_wheel_has_every_module_and_trains_beside_a_users_own_models(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
+    # The run folders in runs/ are named by their dates.
+    ignored = shutil.ignore_patterns(".*", "20*", "build", "dist", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     subprocess.run([sys.executable, "-m", "build", source, "--outdir", tmp_path], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -15,8 +15,8 @@ def report(error: Exception) -> int | None:
     if isinstance(error, _FORESEEN):
         log.error("%s", error)
     elif isinstance(error, errors.DivergenceError):
-        skip = " or --nonfinite skip" if isinstance(error, NonFiniteError) else ""
-        log.error("%s. Try a lower --learning-rate, or --clip-norm%s", error, skip)
+        skip = ", or go on with --nonfinite skip" if isinstance(error, NonFiniteError) else ""
+        log.error("%s. Try a lower --learning-rate or --clip-norm 1%s", error, skip)
     elif isinstance(error, OSError) and error.errno is not None:  # the system's own refusal
         log.error("%s", f"{error.filename}: {error.strerror}" if error.filename else error)
     elif isinstance(error, MemoryError):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import jax
@@ -197,4 +198,5 @@ def test_a_diverging_run_names_the_step(cli, tiny, tmp_path):
     options = "--preset original --optimizer sgd --learning-rate 1e30"
     status, _, err = cli(*tiny, *options.split(), "--out", tmp_path)
     assert status == 1
-    assert "error: step 2: the value of conv/bias is not finite after the update" in err
+    # Which overflows first depends on the processor's way of adding.
+    assert re.search("error: step 2: the (value|gradient) of conv/bias is not finite", err)
