@@ -91,8 +91,11 @@ def _by_products(
     """Scatter ``grad`` into the gradient of each word's terms, then multiply."""
     filters = grad.shape[1]
     cells = words * filters + jnp.arange(filters, dtype=words.dtype)
-    empty = jnp.zeros(len(features) * filters, grad.dtype)
-    terms = [_add_at(empty, at.ravel(), grad.ravel()).reshape(-1, filters) for at in cells]
+    # Each array has a length of its own, or XLA would fill one with zeros and copy it for each.
+    size = len(features) * filters
+    empty = [jnp.zeros(size + i, grad.dtype) for i in range(len(cells))]
+    pairs = zip(empty, cells, strict=True)
+    terms = [_add_at(x, at.ravel(), grad.ravel())[:size].reshape(-1, filters) for x, at in pairs]
     for_features = functools.reduce(
         jnp.add, (t @ tap.T for t, tap in zip(terms, kernel, strict=True))
     )

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import PyTree, Scalar
-from optim_jax.optimizers.arithmetic import as_rule, average, never_zero, per_leaf, zeros
+from optim_jax._trees import PyTree, Scalar, squared
+from optim_jax.optimizers.arithmetic import as_rule, never_zero, per_leaf, zeros
 from optim_jax.specs import optimizer
 
 
@@ -62,7 +62,8 @@ def adadelta(
     def rule(
         g: jax.Array, s: jax.Array, a: jax.Array, *, lr: jax.Array, gain: jax.Array, eps: jax.Array
     ) -> tuple[jax.Array, ...]:
-        s = average(s, g, gain, times=jnp.conj(g))
+        # This overflows no sooner than PyTorch's s. With `average`, XLA would store s twice.
+        s = (1 - gain) * s + squared(jnp.sqrt(gain) * g)
         a = a + ((a + eps) * (gain * g / (s + eps) * jnp.conj(g)) - gain * a)
         # The same d, solved for from the new a. Otherwise XLA would keep a copy of the old one,
         # which makes the update four times slower.

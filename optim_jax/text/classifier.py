@@ -219,7 +219,7 @@ class Classifier:
     def _capacity(self, size: Capacity) -> Capacity:
         """A shape that is compiled already, unless all are too small or far too large."""
         for capacity in sorted(self._capacities):
-            if all(n <= room <= 4 * max(n, 64) for n, room in zip(size, capacity, strict=True)):
+            if all(n <= room <= 4 * max(n, BATCH) for n, room in zip(size, capacity, strict=True)):
                 return capacity
         rows = 64 if size.rows <= 64 else BATCH
         self._capacities.append(Capacity(rows, *(64 * -(-5 * n // 256) for n in size[1:])))
