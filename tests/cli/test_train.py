@@ -37,6 +37,7 @@ def test_a_run_learns_reports_and_fills_its_folder(trained):
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_protected_and_can_be_extended(cli, tiny, trained, data, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "run")
     other = tmp_path / "other.csv"

@@ -20,6 +20,7 @@ def ensemble(**rates):
     return as_function(TextEnsemble(10, 3, members=2, **SIZES, **RATES | rates, rngs=nnx.Rngs(0)))
 
 
+@pytest.mark.slow
 def test_each_member_is_a_text_cnn_and_learns_as_if_it_were_alone(x64):
     forward, params, _ = ensemble()
     params = jax.tree.map(lambda w: np.asarray(w, float), params)

@@ -134,6 +134,7 @@ def test_an_id_outside_the_vocabulary_is_an_error_or_under_jit_the_unknown_word(
 
 
 @pytest.mark.parametrize("option", ["dropout", "word_dropout"])
+@pytest.mark.slow
 def test_dropout_follows_the_key_and_is_off_in_evaluation(option):
     forward, params = small(**{option: 0.5})
     batch = pack([[0, *range(3, 12), 1]])

@@ -41,7 +41,10 @@ def whole_gradient(x, y, weights):
     return x.T @ (weights * (x @ START - y)) / (weights.sum() or 1)
 
 
-@pytest.mark.parametrize(("parts", "workers"), [(3, None), (1, 4), (2, 2), (2, 6)])
+@pytest.mark.parametrize(
+    ("parts", "workers"),
+    [(3, None), (2, 2), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(1, 4), (2, 6)])],
+)
 @given(
     seed=st.integers(0, 1000),
     weights=st.lists(st.sampled_from([0, 0, 1, 1, 0.25, 7, 1e-6]), min_size=ROWS, max_size=ROWS),
@@ -55,6 +58,7 @@ def test_any_split_of_a_weighted_batch_has_its_gradient(parts, workers, seed, we
 
 
 @given(seed=st.integers(0, 1000), cuts=st.sampled_from([(1, 2), (1, 11), (10, 11), (4, 8)]))
+@pytest.mark.slow
 def test_parts_of_unequal_sizes_count_by_their_rows(seed, cuts):
     x, y = problem(seed)
     batches = zip(np.split(x, cuts), np.split(y, cuts), strict=True)

@@ -101,18 +101,9 @@ def test_the_search_finds_them():
     assert len(MAKERS) > 110
 
 
-QUICK = "adam sam polyak_sgd".split()
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK))
-        for x in MAKERS
-        if x not in REFUSED
-    ],
-)
+@pytest.mark.parametrize("name", [name for name in MAKERS if name not in REFUSED])
+@pytest.mark.slow
 def test_it_trains_and_evaluates(name):
     tx = make(name)
     if name.endswith("linesearch"):
@@ -174,6 +165,7 @@ def test_lookahead_is_validated_at_its_slow_weights():
     assert_close(oj.eval_params(state, params), params.slow)
 
 
+@pytest.mark.slow
 def test_sam_is_validated_before_its_ascent_and_takes_its_own_gradients_in_opaque_mode():
     parts = optax.sgd(0.01), REQUIRED["adv_optimizer"]
     _, expected = by_hand(optax.contrib.sam(*parts), 4)
@@ -193,6 +185,7 @@ def test_a_user_can_name_the_weights_to_evaluate():
     assert_close(found, w + state[1].ema, 1e-6)
 
 
+@pytest.mark.slow
 def test_the_look_ahead_is_undone_through_flatten_also_beside_frozen_weights():
     tx = oj.msgd(0.05, momentum=0.5)
     plain, flat = (engine(x, frozen="bias") for x in (tx, optax.flatten(tx)))

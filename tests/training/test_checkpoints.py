@@ -159,6 +159,7 @@ def test_the_home_folder_is_understood_and_a_bucket_refused(hook, tmp_path, monk
 
 
 @pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.slow
 def test_one_call_loads_weights_and_model_state_last_or_best(tmp_path, workers):
     def loss(w, x, model_state, training):
         return w if training else abs(w + 2), {"seen": model_state["seen"] + x.mean()}
@@ -174,6 +175,7 @@ def test_one_call_loads_weights_and_model_state_last_or_best(tmp_path, workers):
         oj.hooks.load_model(tmp_path, 0.0)
 
 
+@pytest.mark.slow
 def test_keep_best_chooses_among_the_weights_that_still_exist(tmp_path, caplog):
     losses = {-1: 5.0, -2: 1.0, -3: 3.0, -4: 4.0, -5: 2.0}
 

@@ -44,6 +44,7 @@ def test_a_fixed_step_into_nan_stops_the_run():
         engine.train(0.9, [None] * 3)
 
 
+@pytest.mark.slow
 def test_the_history_carries_over_through_a_checkpoint(tmp_path):
     def train(epochs, *hooks):
         engine = oj.Engine(lambda w, _: jnp.sum(jnp.cosh(w * jnp.arange(4))), tx, hooks=hooks)

@@ -201,6 +201,7 @@ def test_json_lines_follow_the_run_and_are_not_overwritten(tmp_path):
         engine.train(0.0, [1.0])
 
 
+@pytest.mark.slow
 def test_tensorboard_logs(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 

@@ -39,6 +39,7 @@ OVERFLOWS = {
 
 
 @pytest.mark.parametrize("case", OVERFLOWS)
+@pytest.mark.slow
 def test_an_update_that_overflows_is_undone(case):
     tx, dtype, huge = OVERFLOWS[case]
     params, good = {"a": jnp.ones((), dtype), "w": jnp.zeros((), dtype)}, np.array(1, dtype)
@@ -77,6 +78,7 @@ def test_a_weight_that_starts_at_minus_infinity_may_stay_there():
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.slow
 def test_a_workers_overflow_reaches_neither_the_centre_nor_its_own_weights(dtype):
     huge = float(np.finfo(dtype).max)
     batches = list(np.array([[1, 1], [1, huge], [1, 1]], dtype))
