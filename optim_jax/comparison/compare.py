@@ -147,9 +147,9 @@ def compare(
         if signals:
             raise Interrupted(signals[0])
     except BaseException as error:
-        error.comparison = ranking()  # type: ignore[attr-defined]
+        error.comparison = finished = ranking()  # type: ignore[attr-defined]
         if trials:
-            error.add_note(f"These runs had finished, and are in .comparison:\n{ranking()}")
+            error.add_note(f"These runs had finished, and are in .comparison:\n{finished}")
         raise
     return ranking()
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax._trees import find
-from optim_jax.optimizers.evaluation import eval_params as eval_params  # its first home
+from optim_jax.optimizers.evaluation import eval_params as eval_params  # also importable here
 
 
 def clear_history(state: optax.OptState) -> optax.OptState:

@@ -41,10 +41,10 @@ def init(optimizer: optax.GradientTransformation, params: optax.Params) -> optax
     if isinstance(params, optax.LookaheadParams):
         raise OptionError("give the plain weights: the step keeps optax.lookahead's slow ones")
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return "lookahead init" not in record.getMessage()  # it doubts plain weights
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "lookahead init" not in record.getMessage()  # its warning about plain weights
 
-    logging.getLogger("absl").addFilter(is_news)
+    logging.getLogger("absl").addFilter(is_shown)
     try:
         state = optimizer.init(params)
     except AttributeError as error:
@@ -55,7 +55,7 @@ def init(optimizer: optax.GradientTransformation, params: optax.Params) -> optax
             "of frozen=, give them optax.set_to_zero() through optax.partition"
         ) from error
     finally:
-        logging.getLogger("absl").removeFilter(is_news)
+        logging.getLogger("absl").removeFilter(is_shown)
     if _has(state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise OptionError(
             "dpsgd and differentially_private_aggregate need each example's own gradient, and the "

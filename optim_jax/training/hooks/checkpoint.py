@@ -19,7 +19,7 @@ from optim_jax._trees import leaf_names
 from optim_jax.distributed.processes import highest, is_first
 from optim_jax.errors import CheckpointError
 from optim_jax.training.engine import Engine
-from optim_jax.training.loading import load_params as load_params  # its first home
+from optim_jax.training.loading import load_params as load_params  # also importable here
 from optim_jax.training.policy import checkpoint_to_resume, report_signal
 from optim_jax.training.run import Run
 from optim_jax.training.store import Store
