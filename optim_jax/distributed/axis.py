@@ -1,12 +1,14 @@
 """The worker axis from inside, where ``vmap`` and ``shard_map`` each have their own traps."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optim_jax._sharding import automatically, undivided
 from optim_jax._trees import PyTree
 from optim_jax.transforms.clipping import global_norm
 
@@ -31,9 +33,10 @@ def agreed(x: jax.Array, axis_name: str) -> jax.Array:
     Under ``vmap`` a value for each worker would turn the ``cond`` into a select that computes both
     sides. On a mesh nothing is needed, and nothing is sent.
     """
-    return (
-        x if _on_mesh(axis_name) else jax.lax.pmax(x.astype(jnp.int32), axis_name).astype(x.dtype)
-    )
+    if _on_mesh(axis_name):
+        return x
+    highest = partial(jax.lax.pmax, axis_name=axis_name)
+    return automatically(highest, x.astype(jnp.int32)).astype(x.dtype)
 
 
 def own(tree: PyTree, axis_name: str) -> PyTree:
@@ -68,4 +71,5 @@ def split(x: jax.Array, parts: int) -> jax.Array:
 
 def join(ranges: jax.Array, like: jax.Array) -> jax.Array:
     """The inverse of :func:`split`."""
-    return ranges.ravel()[: math.prod(jnp.shape(like))].reshape(jnp.shape(like))
+    shape = jnp.shape(like)
+    return undivided(lambda x: x.ravel()[: math.prod(shape)].reshape(shape), ranges, like)

@@ -14,7 +14,7 @@ _PER_ELEMENT = frozenset(
     "integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow real rem round "
     "rsqrt select_n sign sin sqrt square sub tanh xor".split()
 )
-_TRANSPARENT = frozenset("convert_element_type copy pvary stop_gradient".split())
+_TRANSPARENT = frozenset("convert_element_type copy pvary reshard stop_gradient".split())
 _CALLS = frozenset("jit pjit closed_call custom_jvp_call".split())
 
 

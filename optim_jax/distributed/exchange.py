@@ -8,19 +8,24 @@ worth of numbers each way, however many workers there are.
 import dataclasses
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optim_jax._branches import when
+from optim_jax._sharding import automatically, divided, like, like_weights, specs_of
 from optim_jax._trees import PyTree, find, is_hole, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.elementwise import is_elementwise
 from optim_jax.distributed.equations import Method, ServerState, WorkerState
-from optim_jax.distributed.workers import local
+from optim_jax.distributed.workers import common
 from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.transforms.noise import share_noise
+
+# A worker's update, and its own state and the server's after that.
+Outcome: TypeAlias = tuple[optax.Updates, WorkerState, ServerState]
 
 
 @jax.tree_util.register_dataclass
@@ -39,13 +44,14 @@ class ExchangeState:
     def eval_params(self, params: optax.Params) -> optax.Params:
         """The centre. Parameters that the optimizer was not given keep their values."""
         center = eval_params(self.server.inner, self.server.center)
-        axis.size(self.axis_name)
+        axis.size(name := self.axis_name)
 
         def leaf(c: Any, w: jax.Array) -> jax.Array:
             if is_hole(c):
                 return w
-            whole = axis.join(jax.lax.all_gather(c, self.axis_name), w) if self.split else c
-            return whole.astype(jnp.result_type(w))
+            if self.split:
+                c = axis.join(automatically(partial(jax.lax.all_gather, axis_name=name), c), w)
+            return c.astype(jnp.result_type(w))
 
         return jax.tree.map(leaf, center, params, is_leaf=is_hole)
 
@@ -67,7 +73,7 @@ def bytes_sent(state: ExchangeState, workers: int) -> int:
     size = sum(c.nbytes for c in jax.tree.leaves(state.server.center))
     if not state.split and state.synchronous:
         size //= workers  # whole on every worker, but averaged once and not once for each
-    return 2 * (workers - 1) * size * int(local(state.syncs))
+    return 2 * (workers - 1) * size * common(state.syncs)
 
 
 def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
@@ -77,7 +83,7 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
         workers, me = axis.size(axis_name), jax.lax.axis_index(axis_name)
         method.check(workers, synchronous)
         center = jax.tree.map(widen, params)
-        ranges = jax.tree.map(lambda w: axis.split(w, workers)[me], center)
+        ranges = divided(partial(_ranges, workers), center, me)
         split = is_elementwise(method.outer, center, ranges)
         if not split and not synchronous and workers > 1:
             warnings.warn(
@@ -85,7 +91,8 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
                 "round-robin sync sends each one every push. synchronous=True avoids that",
                 stacklevel=2,
             )
-        server = share_noise(method.new_server(ranges if split else center), axis_name)
+        server = method.new_server(served := ranges if split else center)
+        server = share_noise(like_weights(server, served), axis_name)
         counts = jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32)
         state = ExchangeState(
             *counts, method.new_worker(params), server, axis_name, split, synchronous
@@ -100,19 +107,20 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
         axis.size(axis_name)
         step, worker = method.work(axis.finite_or_zero(grads), state.worker, params, **extra)
 
-        def sync() -> tuple[optax.Updates, WorkerState, ServerState]:
+        def sync(usual: Outcome) -> Outcome:
+            step, worker, old = usual
             push = method.push(state.worker, worker, params, step)
-            server, answer = (_together if synchronous else _in_turn)(method, state, push)
+            serve = partial(_together if synchronous else _in_turn, method)
+            served = dataclasses.replace(state, worker=None, server=old)
+            server, answer = automatically(serve, served, push, specs=specs_of((old, push)))
             # The answer tells the worker of an overflow. The centre keeps its last finite value.
-            center = jax.tree.map(_if_finite, server.center, state.server.center, params)
-            server = server._replace(center=center)
-            return axis.own((*method.pull(worker, params, step, answer), server), axis_name)
-
-        def carry_on() -> tuple[optax.Updates, WorkerState, ServerState]:
-            return axis.own((step, worker, state.server), axis_name)
+            center = jax.tree.map(_if_finite, server.center, old.center, params)
+            new = *method.pull(worker, params, step, answer), server._replace(center=center)
+            return axis.own(like(new, usual), axis_name)
 
         due = method.is_sync(axis.agreed(state.count, axis_name))
-        updates, new_worker, server = jax.lax.cond(due, sync, carry_on)
+        usual = axis.own((step, worker, state.server), axis_name)
+        updates, new_worker, server = when(due, sync, usual)
         return optax.tree.cast_like(updates, grads), dataclasses.replace(
             state, count=state.count + 1, syncs=state.syncs + due, worker=new_worker, server=server
         )
@@ -120,6 +128,10 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
     tx = Exchange(init, update)
     tx.method, tx.synchronous = method, synchronous
     return tx
+
+
+def _ranges(workers: int, center: optax.Params, me: jax.Array) -> optax.Params:
+    return jax.tree.map(lambda w: axis.split(w, workers)[me], center)
 
 
 def _if_finite(new: jax.Array, old: jax.Array, weights: jax.Array) -> jax.Array:
@@ -135,7 +147,7 @@ def _in_turn(method: Method, state: ExchangeState, push: PyTree) -> tuple[Server
         server, answers = jax.lax.scan(
             lambda server, push: axis.own(method.serve(server, push), name), state.server, pushes
         )
-        return server, jax.tree.map(lambda x, like: axis.join(swap(x), like), answers, push)
+        return server, jax.tree.map(lambda x, own: axis.join(swap(x), own), answers, push)
 
     def turn(worker: jax.Array, carry: tuple[ServerState, PyTree]) -> tuple[ServerState, PyTree]:
         server, kept = carry
@@ -158,6 +170,6 @@ def _together(method: Method, state: ExchangeState, push: PyTree) -> tuple[Serve
     server, answer = method.serve_mean(state.server, jax.tree.map(mean, push), workers)
     if state.split:
         answer = jax.tree.map(
-            lambda x, like: axis.join(jax.lax.all_gather(x, name), like), answer, push
+            lambda x, own: axis.join(jax.lax.all_gather(x, name), own), answer, push
         )
     return server, method.own_answer(answer, push)

@@ -1,15 +1,26 @@
 """The worker axis from outside: laying workers over devices, and moving their arrays."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from optim_jax import _checks
+from optim_jax._sharding import (
+    automatically,
+    axes_of,
+    is_on_mesh,
+    mesh_of,
+    put,
+    specs_of,
+    under_mesh,
+)
 from optim_jax._trees import PyTree
 from optim_jax.errors import OptionError
 
@@ -17,9 +28,11 @@ MAX_WORKERS = 4096
 
 
 class Workers:
-    """Workers on a device each if there are enough, or else all on one.
+    """Lays workers over the devices. Their arrays have a leading axis with an entry for each.
 
-    Their arrays have a leading axis with an entry for each worker.
+    If the user's arrays lie on a mesh that has the worker axis, each worker is a group of its
+    devices. On any other mesh, all workers share all of it. Without a mesh they get a device each
+    if there are enough, and otherwise share one.
     """
 
     def __init__(
@@ -28,21 +41,15 @@ class Workers:
         _checks.counting(workers=count)
         if count > MAX_WORKERS:
             raise OptionError(f"workers must be at most {MAX_WORKERS:,}, got {count:,}")
-        devices = jax.devices() if devices is None else devices
-        if jax.process_count() > 1 and count != len(devices):
-            raise OptionError(
-                f"the processes have {len(devices)} devices in all, so workers must be "
-                f"{len(devices)}, not {count}"
-            )
         self.count, self.axis_name = count, axis_name
-        self._sharding = None
-        if 1 < count <= len(devices):
-            mesh = Mesh(np.array(devices[:count]), (axis_name,))
-            self._sharding = NamedSharding(mesh, PartitionSpec(axis_name))
+        self._devices = jax.devices() if devices is None else devices
+        fits = 1 < count <= len(self._devices)
+        self._own_mesh = Mesh(np.array(self._devices[:count]), (axis_name,)) if fits else None
 
     def map(self, fn: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
         """``fn`` for each worker. ``in_axes`` is as in :func:`over_workers`."""
 
+        @under_mesh
         def mapped(*args: Any) -> Any:
             axes = tuple(in_axes) if isinstance(in_axes, Sequence) else (in_axes,) * len(args)
             if len(axes) != len(args) or not set(axes) <= {0, None}:
@@ -53,7 +60,9 @@ class Workers:
                         f"argument {i} needs a leading axis of {self.count}, an entry for each "
                         "worker, or None in in_axes"
                     )
-            if self._sharding is None:
+            mesh = self._mesh(args)
+            args = tuple(map(self._typed, args, axes))
+            if mesh is None:
                 return jax.vmap(fn, axes, axis_name=self.axis_name, axis_size=self.count)(*args)
 
             def one(*args: Any) -> Any:
@@ -63,29 +72,31 @@ class Workers:
                 )
                 return jax.tree.map(lambda x: jnp.asarray(x)[None], fn(*own))
 
-            each = self._sharding.spec
+            each = PartitionSpec(self.axis_name)
             # With check_vma, the gradient for a shared argument would be summed over the workers.
             return jax.shard_map(
                 one,
-                mesh=self._sharding.mesh,
+                mesh=mesh,
                 in_specs=tuple(PartitionSpec() if at is None else each for at in axes),
                 out_specs=each,
+                axis_names={self.axis_name},
                 check_vma=False,
             )(*args)
 
         return mapped
 
-    def put(self, tree: PyTree) -> PyTree:
-        """Give each worker its entry of arrays that every process has whole."""
-        if (sharding := self._sharding) is None:
+    def put(self, tree: PyTree, beside: PyTree = None) -> PyTree:
+        """Give each worker its entry of whole arrays, on the mesh of those in ``beside``."""
+        mesh = self._mesh((beside, tree))
+        if isinstance(mesh, AbstractMesh):
+            arrays = (x for x in jax.tree.leaves(beside) if not isinstance(x, jax.core.Tracer))
+            mesh = next((getattr(x.sharding, "mesh", None) for x in arrays), None)
+        if mesh is None:
             return tree
-        if jax.process_count() == 1:
-            return jax.device_put(tree, sharding)
-        return jax.tree.map(
-            lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
-        )
+        sharding = NamedSharding(mesh, PartitionSpec(self.axis_name))
+        return jax.tree.map(lambda x: x if is_on_mesh(x) else put(x, sharding), tree)
 
-    def deal(self, batch: PyTree) -> PyTree:
+    def deal(self, batch: PyTree, beside: PyTree = None) -> PyTree:
         """Cut each array of ``batch`` along its first axis into a part for each worker."""
 
         def leaf(x: Any) -> Any:
@@ -95,9 +106,72 @@ class Workers:
                     f"an array of shape {x.shape} in the batch does not divide among {self.count} "
                     "workers: drop the batch, or fill it up with rows of weight 0"
                 )
-            return x.reshape(self.count, -1 if x.size else len(x) // self.count, *x.shape[1:])
+            shape = self.count, len(x) // self.count, *x.shape[1:]
+            return self._reshape(x, shape) if is_on_mesh(x) else x.reshape(shape)
 
-        return self.put(jax.tree.map(leaf, batch))
+        return self.put(jax.tree.map(leaf, batch), beside)
+
+    def first(self, tree: PyTree) -> PyTree:
+        """One copy of values that all workers have alike, sharded as it is within a worker."""
+        if jax.sharding.get_abstract_mesh().empty and self._is_own(mesh_of(tree)):
+            return jax.tree.map(lambda x: x.addressable_data(0)[0], tree)
+        return self._first_entry(tree)
+
+    @partial(jax.jit, static_argnums=0)
+    @under_mesh
+    def _first_entry(self, tree: PyTree) -> PyTree:
+        first = partial(jax.tree.map, lambda x: x[0])
+        if (mesh := self._mesh(tree)) is None:
+            return first(tree)
+        specs = {"in_specs": PartitionSpec(self.axis_name), "out_specs": PartitionSpec()}
+        names = {self.axis_name}
+        return jax.shard_map(first, mesh=mesh, axis_names=names, check_vma=False, **specs)(tree)
+
+    @partial(jax.jit, static_argnums=(0, 2))
+    def _reshape(self, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Each worker's rows stay divided along the mesh's other axes, as far as they can."""
+        mesh, (rows, *rest) = jax.typeof(x).sharding.mesh, self._spec_within(x)
+        rows = rows if shape[1] % math.prod(mesh.shape[name] for name in rows or ()) == 0 else None
+        spec = PartitionSpec(self._leading(mesh), rows, *rest)
+        return automatically(lambda x: x.reshape(shape), x, specs=spec)
+
+    def _mesh(self, tree: PyTree) -> Mesh | AbstractMesh | None:
+        """The mesh whose worker axis to map over, or None to use ``vmap``."""
+        mesh = mesh_of(tree)
+        if mesh is None or self._is_own(mesh):
+            if jax.process_count() > 1 and self.count != (devices := len(self._devices)):
+                raise OptionError(
+                    f"the processes have {devices} devices in all, so workers must be {devices}, "
+                    f"not {self.count}"
+                )
+            return self._own_mesh
+        if (size := mesh.shape.get(self.axis_name)) not in (None, self.count):
+            raise OptionError(
+                f"workers is {self.count}, but the mesh's axis {self.axis_name!r} has size {size}"
+            )
+        return mesh if size else None
+
+    def _is_own(self, mesh: AbstractMesh | None) -> bool:
+        return mesh is None or (self._own_mesh is not None and mesh == self._own_mesh.abstract_mesh)
+
+    def _typed(self, tree: PyTree, at: int | None) -> PyTree:
+        """On Explicit axes, ``shard_map`` and ``vmap`` need arrays to lie as they map them."""
+        if (mesh := mesh_of(tree)) is None or not mesh.explicit_axes:
+            return tree
+
+        def leaf(x: jax.Array) -> jax.Array:
+            spec = self._spec_within(x)
+            spec = spec if at is None else [self._leading(mesh), *spec[1:]]
+            return jax.sharding.reshard(x, PartitionSpec(*spec))
+
+        return jax.tree.map(leaf, tree)
+
+    def _leading(self, mesh: AbstractMesh) -> str | None:
+        return self.axis_name if self.axis_name in mesh.explicit_axes else None
+
+    def _spec_within(self, x: jax.Array) -> list[tuple[str, ...] | None]:
+        """How ``x`` lies on the Explicit axes other than the workers'."""
+        return axes_of(specs_of(x), without=(self.axis_name,))
 
 
 def gather(tree: PyTree) -> PyTree:
@@ -115,9 +189,10 @@ def gather(tree: PyTree) -> PyTree:
     return jax.tree.map(leaf, tree)
 
 
-def local(tree: PyTree) -> PyTree:
-    """The entries of this process's first worker, for what all workers have alike."""
-    return jax.tree.map(lambda x: x.addressable_data(0)[0], tree)
+def common(count: jax.Array) -> int:
+    """Read a count that all workers have alike, or the one worker's."""
+    own = count.addressable_data(0) if isinstance(count, jax.Array) else count
+    return int(np.asarray(own).flat[0])
 
 
 def over_workers(
@@ -131,7 +206,8 @@ def over_workers(
     """Compile ``fn``, which is written for one worker, to run on ``workers`` of them.
 
     With enough ``devices`` each worker has its own, through ``shard_map``; otherwise all share
-    one, through ``vmap``. Either way, a gradient taken in ``fn`` is that worker's alone.
+    one, through ``vmap``. If the arguments lie on a mesh that has the worker axis, each worker is a
+    group of that mesh's devices. In each case, a gradient taken in ``fn`` is that worker's alone.
 
     Results have a leading axis with an entry for each worker. So do the arguments, except those for
     which ``in_axes`` is None, which all workers share.

@@ -21,6 +21,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optim_jax._branches import by_platform, rarely
+from optim_jax._sharding import automatically, divided, mesh_of, specs_of
 from optim_jax._trees import Scalar
 from optim_jax.lbfgs.vectors import dot, largest
 
@@ -69,6 +71,15 @@ def empty(capacity: int, size: int, dtype: jnp.dtype) -> History:
         pairs=jnp.zeros([], jnp.int32),
         next_row=jnp.zeros([], jnp.int32),
     )
+
+
+def empty_for(capacity: int, vector: jax.Array) -> History:
+    """As :func:`empty`, for vectors like this one. On a mesh its rows are divided up as well."""
+
+    def rows(vector: jax.Array) -> tuple[jax.Array, ...]:
+        return empty(capacity, vector.size, vector.dtype)[:2]
+
+    return History(*divided(rows, vector), *empty(capacity, 0, vector.dtype)[2:])
 
 
 def from_pairs(
@@ -120,6 +131,18 @@ def advance(
 
     ``change`` holds ``y``: ``grad`` less the gradient of the previous call, unless ``s`` is zero.
     """
+    arguments = history, length, along, change, grad, min_curvature
+    return automatically(_advance, *arguments, specs=specs_of((history, grad)))
+
+
+def _advance(
+    history: History,
+    length: Scalar,
+    along: jax.Array,
+    change: Change,
+    grad: jax.Array,
+    min_curvature: Scalar,
+) -> tuple[History, jax.Array]:
     capacity = len(history.steps)
     y, y_squared = change
     curvature = length * dot(along, y)
@@ -137,10 +160,10 @@ def advance(
 
     projections = _project(steps, pairs, grad)
     in_range = jnp.isfinite(y_squared) & (y_squared > jnp.finfo(y.dtype).tiny ** 0.5)
-    overlaps, scale = jax.lax.cond(
+    overlaps, scale = rarely(
         store & ~(in_range & (_CANCELLATION**2 * y_squared >= dot(grad, grad))),
         carefully,
-        lambda: (projections - history.projections, curvature / y_squared),
+        (projections - history.projections, curvature / y_squared),
     )
     scale = jnp.where(store, scale, history.scale)
 
@@ -195,11 +218,13 @@ def _whole_or_by_row(
     include: Callable[[jax.Array, jax.Array], jax.Array],
     start: Callable[[], jax.Array],
 ) -> jax.Array:
-    """A product over all rows, or a loop over those in use while that is the cheaper way."""
-    if rows.shape[1] < _LONG_ROW:
+    """A product over all rows or, on one CPU, a loop over those in use while that is cheaper."""
+    if rows.shape[1] < _LONG_ROW or mesh_of(rows) is not None:
         return whole()
     few = used <= len(rows) // _ROW_LOOP_COST
     turns = jnp.where(few, used, 0)  # under `vmap` both branches run
-    return jax.lax.cond(
-        few, lambda: jax.lax.fori_loop(jnp.int32(0), turns, include, start()), whole
-    )
+
+    def by_row() -> jax.Array:
+        return jax.lax.fori_loop(jnp.int32(0), turns, include, start())
+
+    return by_platform(lambda: jax.lax.cond(few, by_row, whole), whole)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax import _checks
+from optim_jax._sharding import under_mesh
 from optim_jax._trees import PyTree, Scalar
-from optim_jax.lbfgs.history import Change, History, advance, change_between, empty, forget
+from optim_jax.lbfgs.history import Change, History, advance, change_between, empty_for, forget
 from optim_jax.lbfgs.iterations import as_count
 from optim_jax.lbfgs.line_search import Point, strong_wolfe
 from optim_jax.lbfgs.status import LBFGSStatus, first_reason
@@ -48,6 +49,10 @@ def minimize(
     gradient at ``x0`` is below 1, the search goes on towards 1e-5 of that for as long as it makes
     progress. ``nit`` counts iterations and ``nfev`` evaluations, each with its gradient.
 
+    The matrix products in ``fun`` run at the highest precision, because a line search stalls on the
+    rounding of TF32 or bfloat16. A product's own ``precision``, or ``jax.default_matmul_precision``
+    around the call, overrules that.
+
     The call works under ``jit`` and ``vmap``. Outside ``jit`` it compiles each time.
 
     Args:
@@ -83,8 +88,9 @@ def minimize(
     # The data that `fun` closes over become arguments of the program, not constants in it. JAX
     # frees the program along with the function that is made for it here.
     start = flattener.flatten(x0)
-    program = jax.make_jaxpr(solve)(start)
-    run = jax.jit(lambda data, x: jax.core.eval_jaxpr(program.jaxpr, data, x))
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        program = jax.make_jaxpr(under_mesh(solve))(start)
+    run = jax.jit(under_mesh(lambda data, x: jax.core.eval_jaxpr(program.jaxpr, data, x)))
     x, *rest = run(program.consts, start)
     return MinimizeResult(flattener.unflatten(x), *rest)
 
@@ -188,7 +194,7 @@ def _solve(
         change=change_between(grad, grad),
         min_curvature=jnp.zeros([], x.dtype),
         # The first trial step has length 1, whatever the scale of the loss.
-        history=empty(history_size, x.size, x.dtype)._replace(scale=1 / global_norm(grad).value),
+        history=empty_for(history_size, x)._replace(scale=1 / global_norm(grad).value),
         lowest_loss=first.loss,
         lowest_grad=largest(grad),
         idle=jnp.int32(0),

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optim_jax.lbfgs.history import History, empty, from_pairs, to_pairs
+from optim_jax import _sharding
+from optim_jax._sharding import zeros_like
+from optim_jax.lbfgs.history import History, empty_for, from_pairs, to_pairs
 from optim_jax.optimizers.arithmetic import zero_count
 
 
@@ -30,24 +32,25 @@ class LBFGSState(NamedTuple):
 
     def clear_history(self) -> "LBFGSState":
         """A new state with this one's ``count`` and ``last_rate``."""
-        cleared = jax.tree.map(jnp.zeros_like, self)
+        cleared = jax.tree.map(zeros_like, self)
         history = cleared.history._replace(scale=jnp.ones_like(self.history.scale))
         return cleared._replace(count=self.count, last_rate=self.last_rate, history=history)
 
 
-def initial_state(capacity: int, size: int, dtype: jnp.dtype) -> LBFGSState:
-    """The state before the first update, for ``size`` parameters and ``capacity`` pairs."""
+def initial_state(capacity: int, vector: jax.Array) -> LBFGSState:
+    """The state before the first update, for parameters like ``vector`` and ``capacity`` pairs."""
+    dtype = vector.dtype
     return LBFGSState(
         count=zero_count(),
         last_rate=jnp.zeros([], jnp.float32),
         n_iter=zero_count(),
         func_evals=zero_count(),
         status=zero_count(),
-        direction=jnp.zeros(size, dtype),
+        direction=zeros_like(vector),
         step_length=jnp.zeros([], dtype),
-        previous_grad=jnp.zeros(size, dtype),
+        previous_grad=zeros_like(vector),
         previous_loss=jnp.zeros([], dtype),
-        history=empty(capacity, size, dtype),
+        history=empty_for(capacity, vector),
     )
 
 
@@ -73,7 +76,7 @@ class FlatState(NamedTuple):
 def to_flat(state: LBFGSState) -> FlatState:
     """Read a state into plain vectors, with only the pairs in use. Not for use under ``jit``.
 
-    >>> flat = to_flat(initial_state(5, 3, jnp.dtype("f4")))
+    >>> flat = to_flat(initial_state(5, jnp.zeros(3)))
     >>> flat.steps.shape, flat.direction.shape, flat.n_iter
     ((0, 3), (3,), 0)
     """
@@ -93,9 +96,9 @@ def to_flat(state: LBFGSState) -> FlatState:
 def from_flat(flat: FlatState, like: LBFGSState) -> LBFGSState:
     """Build the state that continues from ``flat``. Not for use under ``jit``.
 
-    ``like``, such as ``tx.init(params)``, gives the sizes, the dtype and ``last_rate``.
+    ``like``, such as ``tx.init(params)``, gives the sizes, dtype, sharding and ``last_rate``.
 
-    >>> like = initial_state(5, 2, jnp.dtype("f4"))
+    >>> like = initial_state(5, jnp.zeros(2))
     >>> flat = to_flat(like)._replace(steps=[[1.0, 0.0]], grad_changes=[[2.0, 1.0]], n_iter=2)
     >>> to_flat(from_flat(flat, like)).grad_changes.tolist()
     [[2.0, 1.0]]
@@ -115,7 +118,7 @@ def from_flat(flat: FlatState, like: LBFGSState) -> LBFGSState:
     if not jnp.all(jnp.sum(steps * grad_changes, axis=1) > 0):
         raise ValueError("each L-BFGS step must have a positive product with its gradient change")
     grad = read("previous_grad", size)
-    return LBFGSState(
+    state = LBFGSState(
         count=jnp.int32(flat.count),
         last_rate=jnp.array(like.last_rate),
         n_iter=jnp.int32(flat.n_iter),
@@ -127,3 +130,4 @@ def from_flat(flat: FlatState, like: LBFGSState) -> LBFGSState:
         previous_loss=read("previous_loss"),
         history=from_pairs(capacity, steps, grad_changes, read("scale"), grad),
     )
+    return _sharding.like(state, like)

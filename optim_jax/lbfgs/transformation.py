@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._sharding import like
 from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
 from optim_jax.lbfgs.guard import require_same
@@ -96,8 +97,7 @@ def transformation(
                 "history_size sets the shape of the state, so it cannot be traced. "
                 "With optax.inject_hyperparams, pass static_args='history_size'"
             )
-        flattener = Flattener(params)
-        state = initial_state(int(capacity), flattener.size, flattener.dtype)
+        state = initial_state(int(capacity), Flattener(params).flatten(params))
         return state._replace(last_rate=first_rate(learning_rate))
 
     def update(
@@ -124,9 +124,9 @@ def transformation(
         loss = require_same(updates, grad, real_scalar(value, "value").astype(flattener.dtype))
 
         rate = rate_at(learning_rate, state.count)
-        end, state = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
+        end, new = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
         count = optax.safe_increment(state.count)
-        state = state._replace(count=count, last_rate=rate.astype(jnp.float32))
+        state = like(new._replace(count=count, last_rate=rate.astype(jnp.float32)), state)
         return flattener.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
 
     return optax.GradientTransformationExtraArgs(init, update)

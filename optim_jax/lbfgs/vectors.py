@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from optim_jax._sharding import automatically, divided, undivided
 from optim_jax._trees import PyTree, path_name
 
 ValueAndGrad: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
@@ -17,9 +19,11 @@ class Flattener:
 
     Leaves follow ``jax.tree.leaves``, each in row-major order, and a complex number takes two
     neighbouring places. The vector has the widest dtype among the leaves, and at least float32.
+    On a mesh the vector is divided among the devices, and each leaf gets its own sharding back.
     """
 
     def __init__(self, tree: PyTree) -> None:
+        self._tree = tree
         self._structure: Any = jax.tree.structure(tree)
         self._shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
         self._dtypes = []
@@ -48,6 +52,13 @@ class Flattener:
                 "L-BFGS moves all of its parameters together: to freeze some, leave them out and "
                 "let value_fn close over them"
             )
+        return divided(self._joined, tree)
+
+    def unflatten(self, vector: jax.Array) -> PyTree:
+        """The pytree for ``vector``, each leaf in its own dtype."""
+        return undivided(self._parted, vector, self._tree)
+
+    def _joined(self, tree: PyTree) -> jax.Array:
         parts = []
         for leaf, dtype in zip(jax.tree.leaves(tree), self._dtypes, strict=True):
             if _is_complex(dtype):
@@ -55,8 +66,7 @@ class Flattener:
             parts.append(jnp.asarray(leaf, self.dtype).ravel())
         return jnp.concatenate(parts)
 
-    def unflatten(self, vector: jax.Array) -> PyTree:
-        """The pytree for ``vector``, each leaf in its own dtype."""
+    def _parted(self, vector: jax.Array) -> PyTree:
         leaves = []
         parts = jax.lax.split(vector, self._sizes)
         for part, shape, dtype in zip(parts, self._shapes, self._dtypes, strict=True):
@@ -90,7 +100,7 @@ def real_scalar(value: Any, name: str) -> jax.Array:
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """``a @ b`` in the full precision of the dtype, which accelerators do not use by default."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    return automatically(partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST), a, b)
 
 
 def largest(vector: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._sharding import zeros_like
 from optim_jax._transformation import as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
 
@@ -18,7 +19,7 @@ def zero_count() -> jax.Array:
 
 def zeros(params: optax.Params) -> optax.Updates:
     """Zeros like ``params``, in at least float32: in bfloat16 a slow average would stall."""
-    return jax.tree.map(lambda w: jnp.zeros_like(w, dtype=wide_dtype(w)), params)
+    return jax.tree.map(lambda w: zeros_like(w, wide_dtype(w)), params)
 
 
 def first_rate(learning_rate: optax.ScalarOrSchedule) -> jax.Array:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_jax._sharding import zeros_like
 from optim_jax._trees import find
 from optim_jax.optimizers.evaluation import eval_params as eval_params  # also importable here
 
@@ -44,7 +45,7 @@ def clear_history(state: optax.OptState) -> optax.OptState:
         if hasattr(node, "clear_history"):
             return node.clear_history()
         if _is_rule(node):
-            cleared = jax.tree.map(jnp.zeros_like, node)
+            cleared = jax.tree.map(zeros_like, node)
             return cleared._replace(count=node.count, last_rate=node.last_rate)
         return node
 

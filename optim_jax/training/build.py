@@ -14,7 +14,7 @@ from optim_jax.training.lazy import Select
 from optim_jax.training.metrics import Metric
 from optim_jax.training.objective import Objective
 from optim_jax.training.options import StepOptions
-from optim_jax.training.placement import OneDevice, WorkerAxis
+from optim_jax.training.placement import OneWorker, WorkerAxis
 from optim_jax.training.step import TrainStep
 
 
@@ -97,6 +97,6 @@ def make_train_step(
     objective = Objective(
         fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision
     )
-    placement = OneDevice() if workers is None else WorkerAxis(workers)
+    placement = OneWorker() if workers is None else WorkerAxis(workers)
     stages = l1, l2, noise, clip_norm, frozen, lazy or {}, accumulate, nonfinite == "raise"
     return TrainStep(StepOptions(objective, optimizer, placement, *stages, eval_params), donate)

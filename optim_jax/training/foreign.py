@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optim_jax._trees import find
+from optim_jax._sharding import automatically, like, specs_of
+from optim_jax._trees import PyTree, find
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.evaluation import map_weights
 from optim_jax.transforms.noise import GradientNoiseState
@@ -96,6 +97,19 @@ def update(
         return tx.update(grads, state, params, **extra)
     both, inner = tx.update(grads, state.inner, optax.LookaheadParams(params, state.slow), **extra)
     return both.fast, SlowWeights(inner, optax.apply_updates(state.slow, both.slow))
+
+
+def with_any_axes(fn: Callable[..., PyTree], *args: Any, model: PyTree) -> PyTree:
+    """Call an optimizer. If it lacks what Explicit axes need, as Muon does, make them Auto for it.
+
+    The result is sharded as ``model`` is.
+    """
+    try:
+        return like(fn(*args), model)
+    except Exception as error:
+        if type(error).__name__ != "ShardingTypeError":  # JAX does not export the class
+            raise
+    return automatically(fn, *args, specs=specs_of(model))
 
 
 def _has(state: optax.OptState, kind: type) -> bool:

@@ -1,6 +1,5 @@
 """Finding out, on the device, what made a step non-finite, and saying so on the host."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,8 +8,7 @@ import numpy as np
 import optax
 
 from optim_jax._transformation import HIGHEST_RATE
-from optim_jax._trees import PyTree, find, leaf_names, squared, widen
-from optim_jax.distributed.exchange import ExchangeState
+from optim_jax._trees import find, leaf_names
 from optim_jax.distributed.workers import gather
 from optim_jax.errors import DivergenceError
 from optim_jax.lbfgs.state import LBFGSState
@@ -63,7 +61,7 @@ def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax
     weights, shape = jax.tree.flatten(params)
     suspects = [*weights, *shape.flatten_up_to(grads), loss]  # type: ignore[attr-defined]
     finite = [x is None or jnp.isfinite(x).all() for x in suspects]
-    return jnp.argmin(jnp.array([*finite, False]))
+    return jnp.argmin(jnp.array([*finite, False])).astype(jnp.int32)
 
 
 def next_rate(optimizer: optax.GradientTransformation, state: TrainState) -> jax.Array | None:
@@ -78,19 +76,16 @@ def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:
     return jnp.isfinite(loss) & norm.is_finite & (rate is None or abs(rate) <= HIGHEST_RATE)
 
 
-def commit(state: TrainState, new: TrainState, halts: bool) -> TrainState:
-    """Return ``new``, or skip the step if its update has made a weight non-finite.
+def record_update(state: TrainState, updated: Any, spoilt: jax.Array, halts: bool) -> TrainState:
+    """Count the step as skipped if its update was undone, given a flag for each of the weights.
 
     An L-BFGS update that met a non-finite loss on its way, which it does not step to, stands but
     counts as skipped too.
     """
-    spoilt = _spoilt(jax.tree.leaves(state.params), jax.tree.leaves(new.params))
     failed, culprit = spoilt.any(), 2 * len(spoilt) + 2 + jnp.argmax(jnp.append(spoilt, True))
-    names = "params", "opt_state", "model_state"
-    kept = {x: _roll_back(failed, getattr(state, x), getattr(new, x)) for x in names}
-    for part in find(new.opt_state, lambda node: isinstance(node, LBFGSState)):
-        failed |= part.status == LBFGSStatus.NON_FINITE
-    return record(new._replace(**kept), failed, culprit, halts)
+    for part in find(state.opt_state, lambda node: isinstance(node, LBFGSState)):
+        failed |= updated & (part.status == LBFGSStatus.NON_FINITE)
+    return record(state, failed, culprit, halts)
 
 
 def raise_if_halted(state: TrainState) -> None:
@@ -121,28 +116,3 @@ def describe(params: optax.Params, step: int, culprit: int) -> str:
         "the loss where L-BFGS tried to go is not finite",
     ]
     return f"step {step}: {causes[culprit % _HALTED]}"
-
-
-def _spoilt(old: list[jax.Array], new: list[jax.Array]) -> jax.Array:
-    """For each array of weights, whether one is NaN or has become infinite."""
-
-    def look_closely() -> jax.Array:
-        pairs = zip(old, new, strict=True)
-        return jnp.array([a is not b and ~(jnp.isfinite(b) | (a == b)).all() for a, b in pairs])
-
-    # On a CPU this sum is by far the quickest way to see that all is well.
-    total = sum(
-        jnp.sum(squared(widen(b)).real) for a, b in zip(old, new, strict=True) if a is not b
-    )
-    return jax.lax.cond(jnp.isfinite(total), lambda: jnp.zeros(len(new), bool), look_closely)
-
-
-def _roll_back(failed: jax.Array, old: PyTree, new: PyTree) -> PyTree:
-    def node(old: Any, new: Any) -> Any:
-        if isinstance(old, ExchangeState):  # a worker must stay in step with the others
-            return dataclasses.replace(new, worker=_roll_back(failed, old.worker, new.worker))
-        if isinstance(old, LBFGSState) or old is new:  # it is too large to copy, and stays finite
-            return new
-        return jnp.where(failed, old, new)
-
-    return jax.tree.map(node, old, new, is_leaf=lambda x: isinstance(x, ExchangeState | LBFGSState))

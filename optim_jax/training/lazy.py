@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax._patterns import matches
+from optim_jax._sharding import automatically, specs_of
 from optim_jax._trees import PyTree, leaf_names, path_name
 from optim_jax.training.state import TrainState
 
@@ -38,14 +39,16 @@ class UsedRows:
     def cut(self, state: TrainState) -> TrainState:
         def leaf(path: Any, whole: jax.Array) -> jax.Array:
             rows = self._rows_for(path, whole)
-            return whole if rows is None else whole.at[rows].get(mode="fill", fill_value=0)
+            return whole if rows is None else automatically(_read, whole, rows)
 
         return jax.tree.map_with_path(leaf, state)
 
     def paste(self, state: TrainState, new: TrainState) -> TrainState:
         def leaf(path: Any, whole: jax.Array, part: jax.Array) -> jax.Array:
             rows = self._rows_for(path, whole)
-            return part if rows is None else whole.at[rows].set(part, mode="drop")
+            if rows is None:
+                return part
+            return automatically(_write, whole, rows, part, specs=specs_of(whole))
 
         return jax.tree.map_with_path(leaf, state, new)
 
@@ -68,3 +71,11 @@ class UsedRows:
             if (where == f"params/{name}" or mirrors) and x.shape == self._shapes[name]:
                 return rows
         return None
+
+
+def _read(table: jax.Array, rows: jax.Array) -> jax.Array:
+    return table.at[rows].get(mode="fill", fill_value=0)
+
+
+def _write(table: jax.Array, rows: jax.Array, part: jax.Array) -> jax.Array:
+    return table.at[rows].set(part, mode="drop")

@@ -1,7 +1,6 @@
 """One batch's way through the traced step, from its gradient to the new weights."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._branches import rarely
 from optim_jax._patterns import with_frozen
+from optim_jax._sharding import like
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.states import last_rate
 from optim_jax.training import foreign, guard
+from optim_jax.training.accumulation import Accumulated
+from optim_jax.training.commit import Weights, commit
 from optim_jax.training.events import Trace
 from optim_jax.training.lazy import UsedRows
 from optim_jax.training.objective import Outcome
@@ -30,7 +33,9 @@ class Pipeline:
     """One step from ``state`` on ``batch``. Frozen weights are None in its gradients.
 
     Under an optimizer that exchanges, such as ``downpour``, each worker has its own weights and
-    runs the whole pipeline. Under any other, the workers average their gradients first.
+    runs the whole pipeline. It would miss its sync if it skipped a step, so it goes on with zeros
+    in place of a gradient that is not finite. Under any other optimizer, the workers average their
+    gradients first.
     """
 
     def __init__(self, options: StepOptions, state: TrainState, batch: PyTree) -> None:
@@ -55,31 +60,24 @@ class Pipeline:
         grads = self._add_penalties(grads, params)
         grads = self._add_noise(grads)
         norm = global_norm(grads)
+        usable, culprit = self._guard(outcome.loss, grads, norm)
+        # Neither is ever negative. But both read the weights, and only an update that waits for
+        # them may overwrite those; otherwise XLA works on a copy.
+        usable &= ~((culprit < 0) | (penalties < 0))
+        accumulated, due = self._count_batch((batch_grads, outcome.loss, examples), usable)
+        new, spoilt = self._update(grads, norm, loss + penalties, usable, due)
 
-        def proceed(keep: Callable[[PyTree, PyTree], PyTree]) -> TrainState:
-            def update() -> TrainState:
-                scaled = keep(norm.scaled, jnp.zeros_like(norm.scaled))
-                clipped = self._clip(keep(grads, zeros), norm._replace(scaled=scaled))
-                return self._update(clipped, loss + penalties, model_state)
-
-            zeros = optax.tree.zeros_like(grads)
-            model_state = keep(outcome.model_state, state.model_state)
-            if state.accumulated is None:
-                return update()
-            batch = batch_grads, outcome.loss, examples
-            pending = state.accumulated.add(*keep(batch, optax.tree.zeros_like(batch)))
-            waiting = state._replace(model_state=model_state, accumulated=pending)
-            is_due = self._placement.agreed(pending.batches >= self._options.accumulate)
-            return jax.lax.cond(is_due, update, lambda: waiting)
-
-        new = self._guard(outcome.loss, grads, norm, proceed)
+        model_state = optax.tree.where(usable & ~spoilt.any(), outcome.model_state, new.model_state)
+        new = new._replace(model_state=model_state, accumulated=accumulated)
+        new = guard.record(new, ~usable, culprit, self._options.halts)
+        new = guard.record_update(new, due, usable & spoilt, self._options.halts)
 
         metrics = {"loss": outcome.loss, "penalty": penalties, "grad_norm": norm.value}
         if (rate := last_rate(new.opt_state)) is not None:
             metrics["learning_rate"] = rate
         metrics |= {"skipped": new.skipped > state.skipped, **outcome.metrics}
         new = new._replace(step=state.step + 1, batch=state.batch + 1)
-        return self._rows.paste(self._whole_state, new), metrics
+        return like(self._rows.paste(self._whole_state, new), self._whole_state), metrics
 
     def _gradient(self, params: optax.Params) -> tuple[Outcome, optax.Updates, jax.Array]:
         """Return the batch's outcome, its gradient, and the total weight of its examples."""
@@ -89,7 +87,7 @@ class Pipeline:
         loss, examples = outcome.loss, outcome.metrics["examples"]
         if not self._exchanges:
             (loss, grads), examples = self._placement.average((loss, grads), examples)
-        return outcome._replace(loss=loss), grads, examples
+        return outcome._replace(loss=loss), like(grads, params), examples
 
     def _accumulate(
         self, grads: optax.Updates, loss: jax.Array, examples: jax.Array
@@ -110,45 +108,64 @@ class Pipeline:
         return self._rows.without_spares(noisy)
 
     def _guard(
-        self, loss: jax.Array, grads: optax.Updates, norm: Norm, proceed: Callable[..., TrainState]
-    ) -> TrainState:
-        """Go on with ``proceed`` if the step is finite, and otherwise count it as skipped.
-
-        A worker that exchanges would miss its sync if it skipped, so it always proceeds. It passes
-        its values through ``keep(value, fallback)``, which picks the fallback on a bad step.
-        """
-        state, halts, agreed = self._state, self._options.halts, self._placement.agreed
+        self, loss: jax.Array, grads: optax.Updates, norm: Norm
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return whether the step is usable and, if it is not, the culprit."""
+        state = self._state
         usable = guard.is_usable(loss, norm, guard.next_rate(self._options.optimizer, state))
-
-        def skip() -> TrainState:
-            return guard.record(state, True, guard.diagnose(state.params, grads, loss), halts)
-
         if not self._exchanges:
-            usable &= ~(halts & guard.has_halted(state.fault.culprit))
-            return jax.lax.cond(agreed(usable), lambda: proceed(lambda value, _: value), skip)
-        new = proceed(partial(optax.tree.where, usable))
-        fault = jax.lax.cond(agreed(~usable), lambda: skip().fault, lambda: state.fault)
-        skipped = jnp.where(usable, new.skipped, state.skipped + 1)
-        return new._replace(skipped=skipped, fault=optax.tree.where(usable, new.fault, fault))
+            usable &= ~(self._options.halts & guard.has_halted(state.fault.culprit))
+        diagnose = partial(guard.diagnose, state.params, grads, loss)
+        return usable, rarely(self._placement.agreed(~usable), diagnose, jnp.int32(0))
+
+    def _count_batch(self, batch: PyTree, usable: jax.Array) -> tuple[Accumulated | None, Any]:
+        """Return what is left to wait for a later update, and whether one is due now."""
+        counts = self._exchanges or self._placement.agreed(usable)
+        if (before := self._state.accumulated) is None:
+            return None, counts
+        pending = optax.tree.where(counts, before.add(*_or_zeros(usable, batch)), before)
+        due = counts & self._placement.agreed(pending.batches >= self._options.accumulate)
+        return _or_zeros(~due, pending), due
 
     def _clip(self, grads: optax.Updates, norm: Norm) -> optax.Updates:
         bound = self._options.clip_norm
         return grads if bound is None else clip(grads, norm, bound)
 
-    def _update(self, grads: optax.Updates, value: jax.Array, model_state: PyTree) -> TrainState:
-        state, optimizer = self._state, self._options.optimizer
+    def _update(
+        self, grads: optax.Updates, norm: Norm, value: jax.Array, usable: jax.Array, due: Any
+    ) -> tuple[TrainState, jax.Array]:
+        """Clip and update if that is ``due``. The flags tell which weights it would spoil."""
+        state, options = self._state, self._options
         closures = foreign.Closures(self._exact_loss_at, self._loss_at, self._gradient_at)
-        updates, opt_state = foreign.update(
-            optimizer, grads, state.opt_state, self._params, value, closures, state.epoch
+        if self._exchanges:
+            grads, scaled = _or_zeros(usable, (grads, norm.scaled))
+            norm = norm._replace(scaled=scaled)
+
+        def apply(
+            old: Weights, grads: optax.Updates, value: jax.Array, epoch: jax.Array
+        ) -> Weights:
+            updates, opt_state = foreign.update(
+                options.optimizer, grads, old.opt_state, old.params, value, closures, epoch
+            )
+            new = Weights(optax.apply_updates(old.params, updates), opt_state)
+            return jax.tree.map(_cast_like, new, old)
+
+        def update(old: Weights, grads: optax.Updates) -> Weights:
+            arguments = old, self._clip(grads, norm), value, state.epoch
+            return foreign.with_any_axes(apply, *arguments, model=old)
+
+        (params, opt_state), spoilt = commit(
+            update,
+            Weights(self._params, state.opt_state),
+            grads,
+            due,
+            checks=guard.next_rate(options.optimizer, state) is None,
+            seldom=options.accumulate > 1,
         )
-        new = state._replace(
-            params=self._with_frozen(optax.apply_updates(self._params, updates)),
-            opt_state=jax.tree.map(_cast_like, opt_state, state.opt_state),
-            model_state=model_state,
-            accumulated=optax.tree.zeros_like(state.accumulated),
-        )
-        is_bounded = guard.next_rate(optimizer, state) is not None
-        return new if is_bounded else guard.commit(state, new, self._options.halts)
+        flags = jax.tree.unflatten(jax.tree.structure(params), list(spoilt))
+        flags = with_frozen(jax.tree.map(lambda _: False, state.params), flags)
+        new = state._replace(params=self._with_frozen(params), opt_state=opt_state)
+        return new, jnp.array(jax.tree.leaves(flags))
 
     # For the optimizers that look at the batch again, at other weights.
 
@@ -179,6 +196,10 @@ class Pipeline:
             raise OptionError("SAM in opaque mode needs the whole batch again: omit accumulate")
         grads = self._add_noise(self._add_penalties(self._gradient(params)[1], params))
         return self._clip(grads, global_norm(grads))
+
+
+def _or_zeros(flag: jax.Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(flag, x, jnp.zeros_like(x)), tree)
 
 
 def _cast_like(new: Any, old: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
-"""Where a step runs: on one device, or on several workers."""
+"""Where a step runs: as one worker, or as several."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optim_jax._sharding import automatically, specs_of
 from optim_jax._trees import PyTree, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.exchange import bytes_sent, exchanges
-from optim_jax.distributed.workers import Workers, gather, local
+from optim_jax.distributed.workers import Workers, common, gather
 from optim_jax.training.state import TrainState
+from optim_jax.training.totals import on_host
 from optim_jax.transforms.noise import share_noise
 
 
@@ -20,7 +23,7 @@ class Placement(Protocol):
     """How the state and the batches lie on the devices, and how the devices work together.
 
     The first five methods run on the host, and the others inside the traced step. Their bodies
-    here are those for one device.
+    here are those for one worker.
 
     Attributes:
         workers: The size of the worker axis, or None without one.
@@ -32,8 +35,8 @@ class Placement(Protocol):
         """Make ``fn``, which is written for one worker, run on all of them."""
         return fn
 
-    def split(self, batch: PyTree) -> PyTree:
-        """Give each worker its part of a batch."""
+    def split(self, batch: PyTree, state: TrainState) -> PyTree:
+        """Give each worker of ``state`` its part of a batch."""
         return batch
 
     def put(self, state: TrainState) -> TrainState:
@@ -46,7 +49,7 @@ class Placement(Protocol):
 
     def total(self, sums: PyTree) -> PyTree:
         """Bring sums to the host, added up over the workers."""
-        return jax.device_get(sums)
+        return on_host(sums)
 
     def traffic(self, state: TrainState, trainable: Callable[[PyTree], PyTree]) -> dict[str, int]:
         """Return what an epoch's record says of the bytes that workers have sent so far."""
@@ -69,8 +72,8 @@ class Placement(Protocol):
         return flag
 
 
-class OneDevice(Placement):
-    """There is no worker axis."""
+class OneWorker(Placement):
+    """There is no worker axis. The state lies where its weights do, on one device or on a mesh."""
 
 
 class WorkerAxis(Placement):
@@ -83,14 +86,14 @@ class WorkerAxis(Placement):
     def map(self, fn: Callable[..., Any], in_axes: int | None = 0) -> Callable[..., Any]:
         return self._workers.map(fn, in_axes)
 
-    def split(self, batch: PyTree) -> PyTree:
-        return self._workers.deal(batch)
+    def split(self, batch: PyTree, state: TrainState) -> PyTree:
+        return self._workers.deal(batch, state.step)
 
     def put(self, state: TrainState) -> TrainState:
         return self._workers.put(state)
 
     def first(self, tree: PyTree) -> PyTree:
-        return local(tree)
+        return self._workers.first(tree)
 
     def total(self, sums: PyTree) -> PyTree:
         return jax.tree.map(lambda x: np.asarray(x, np.float64).sum(0), gather(sums))
@@ -101,7 +104,7 @@ class WorkerAxis(Placement):
             return {"bytes_exchanged": sum(bytes_sent(part, workers) for part in parts)}
         weights: list[optax.Params] = jax.tree.leaves(trainable(state.params))
         size = sum(w.size // workers * max(w.dtype.itemsize, 4) for w in weights)
-        return {"bytes_exchanged": 2 * (workers - 1) * size * int(local(state.step))}
+        return {"bytes_exchanged": 2 * (workers - 1) * size * common(state.step)}
 
     def start(self, state: TrainState) -> TrainState:
         return state if exchanges(state.opt_state) else share_noise(state, self._axis)
@@ -110,14 +113,15 @@ class WorkerAxis(Placement):
         return jax.random.fold_in(key, jax.lax.axis_index(self._axis))
 
     def average(self, tree: PyTree, weight: jax.Array) -> tuple[PyTree, jax.Array]:
-        total = jax.lax.psum(weight, self._axis)
+        add_up = partial(jax.lax.psum, axis_name=self._axis)
+        total = automatically(add_up, weight)
         share = weight / jnp.where(total == 0, 1, total)
 
         def mean(x: jax.Array) -> jax.Array:
             if not jnp.issubdtype(x.dtype, jnp.inexact):
                 return x
             weighted = jnp.where(share == 0, 0, widen(x) * share.astype(widen(x).dtype))
-            return jax.lax.psum(weighted, self._axis).astype(x.dtype)
+            return automatically(add_up, weighted, specs=specs_of(x)).astype(x.dtype)
 
         return jax.tree.map(mean, tree), total
 

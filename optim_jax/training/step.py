@@ -9,9 +9,10 @@ import numpy as np
 import optax
 
 from optim_jax._patterns import with_frozen
+from optim_jax._sharding import auto_shardings, like, like_weights, pin, under_mesh
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
-from optim_jax.distributed.workers import gather
+from optim_jax.distributed.workers import common, gather
 from optim_jax.training import foreign, guard
 from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.events import Trace
@@ -38,8 +39,8 @@ class TrainStep:
         self._options, self._placement = options, options.placement
         self.accumulate, each = options.accumulate, options.placement.map
         self._latest: tuple[Any, Any] = None, None
-        self.jitted = jax.jit(each(self._step), donate_argnums=(0,) if donate else ())
-        self._scan = jax.jit(self._steps, donate_argnums=(0,) if donate else ())
+        self._donated = (0,) if donate else ()
+        self._compile_for(None)
         self._init = jax.jit(each(self._first_state, None))
         self._eval_model = jax.jit(each(self._model_to_evaluate))
         self._evaluate = jax.jit(self._evaluation)
@@ -59,7 +60,9 @@ class TrainStep:
         """
         if (model_state is not None) and "model_state" not in self._options.objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
-        return self._init(params, model_state, key_data(seed))
+        state = self._init(params, model_state, key_data(seed))
+        self._follow(state)
+        return state
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         """Take one step.
@@ -71,7 +74,8 @@ class TrainStep:
         Returns:
             The next state, and the batch's metrics as arrays on the device.
         """
-        return self._watched(self.jitted, state, self._placement.split(batch))
+        self._follow(state)
+        return self._watched(self.jitted, state, self._placement.split(batch, state))
 
     def scan(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
         """Take several steps in one compiled loop. This does not work with workers.
@@ -85,6 +89,7 @@ class TrainStep:
         """
         if self._placement.workers is not None:
             raise ValueError("steps_per_call cannot be used with workers")
+        self._follow(state)
         return self._watched(self._scan, state, batches)
 
     def check(self, state: TrainState) -> None:
@@ -173,8 +178,7 @@ class TrainStep:
         Returns:
             The epoch, the steps taken in all, and the batches taken in this epoch.
         """
-        epoch, step, batch = self._placement.first((state.epoch, state.step, state.batch))
-        return int(epoch), int(step), int(batch)
+        return common(state.epoch), common(state.step), common(state.batch)
 
     def gather(self, state: TrainState) -> TrainState:
         """Collect a state in this process, so that it can be saved.
@@ -231,9 +235,32 @@ class TrainStep:
             return "every step was skipped as not finite"
         if steps - skipped < self.accumulate:
             return f"accumulate={self.accumulate}, but it had only {steps - skipped} batch(es)"
-        if any(not self._placement.first(part.syncs) for part in exchanges(state.opt_state)):
+        if any(not common(part.syncs) for part in exchanges(state.opt_state)):
             return "it was shorter than the period, so the workers never exchanged"
         return None
+
+    def _follow(self, state: TrainState) -> None:
+        """Have the step keep the state's sharding on Auto axes, which only the host can see."""
+        if isinstance(state.step, jax.core.Tracer) or auto_shardings(state.step) is None:
+            return
+        if (shardings := auto_shardings(state)) != self._shardings:
+            self._compile_for(shardings)
+
+    def _compile_for(self, shardings: Any) -> None:
+        mapped = self._placement.map(self._step)
+
+        def step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+            state, metrics = mapped(state, batch)
+            return pin(state, shardings), metrics
+
+        def steps(state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+            state, metrics = jax.lax.scan(step, state, batches)
+            sums = jax.tree.map(lambda x: x.sum(0), jax.vmap(shares)(metrics))
+            return state, jax.tree.map(lambda x: x[-1], metrics), sums
+
+        self._shardings = shardings
+        self.jitted = jax.jit(under_mesh(step), donate_argnums=self._donated)
+        self._scan = jax.jit(under_mesh(steps), donate_argnums=self._donated)
 
     def _watched(self, call: Callable[..., Any], state: TrainState, batch: PyTree) -> Any:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""
@@ -252,13 +279,14 @@ class TrainStep:
 
     # The traced functions.
 
+    @under_mesh
     def _first_state(self, params: optax.Params, model_state: PyTree, key: jax.Array) -> TrainState:
         params, zero = _strong(params), jnp.zeros([], jnp.int32)
         trainable = self.trainable(params)
         self._options.coefficients(params)  # a misspelt module fails here, not at the first step
         state = TrainState(
             params=params,
-            opt_state=foreign.init(self._options.optimizer, trainable),
+            opt_state=like_weights(foreign.init(self._options.optimizer, trainable), trainable),
             model_state=model_state,
             key=key,
             step=zero,
@@ -273,16 +301,14 @@ class TrainStep:
     def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         return Pipeline(self._options, state, batch).run()
 
-    def _steps(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
-        state, metrics = jax.lax.scan(self._step, state, batches)
-        sums = jax.tree.map(lambda x: x.sum(0), jax.vmap(shares)(metrics))
-        return state, jax.tree.map(lambda x: x[-1], metrics), sums
-
+    @under_mesh
     def _model_to_evaluate(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         weights = self._options.eval_params(state.opt_state, self.trainable(state.params))
         model_state, _ = self._placement.average(state.model_state, jnp.float32(1))
-        return _strong((self.with_frozen(state.params, weights), model_state))
+        model = _strong((self.with_frozen(state.params, weights), model_state))
+        return like(model, (state.params, state.model_state))
 
+    @under_mesh
     def _evaluation(
         self, params: PyTree, model_state: PyTree, epoch: jax.Array, step: jax.Array, batch: PyTree
     ) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """Reducing metrics over a batch, and adding batches up without waiting for the device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_jax._sharding import automatically
 from optim_jax._trees import widen
+from optim_jax.distributed.workers import gather
 from optim_jax.training.metrics import Tally
 
 # Sums move to the host's float64 this often, long before float32 stops counting exactly.
@@ -27,8 +30,7 @@ def over_batch(value: Any, weights: jax.Array | None, source: str = "") -> jax.A
     """
     if isinstance(value, Tally):
         amounts = 1.0 if weights is None else _aligned(weights, value.cell[0])
-        cells = jnp.zeros(value.shape, jnp.float32).at[value.cell]
-        return Counts(cells.add(amounts, mode="drop", wrap_negative_indices=False))
+        return Counts(automatically(partial(_counted, value.shape), value.cell, amounts))
     value = widen(value)
     if weights is None:
         return value.mean()
@@ -40,6 +42,11 @@ def over_batch(value: Any, weights: jax.Array | None, source: str = "") -> jax.A
     weights = _aligned(weights, value).astype(value.dtype)
     total = weights.sum()
     return jnp.sum(jnp.where(weights != 0, value, 0) * weights) / jnp.where(total == 0, 1, total)
+
+
+def _counted(shape: tuple[int, ...], cell: tuple[jax.Array, ...], amounts: Any) -> jax.Array:
+    cells = jnp.zeros(shape, jnp.float32).at[cell]
+    return cells.add(amounts, mode="drop", wrap_negative_indices=False)
 
 
 def _aligned(weights: jax.Array, value: jax.Array) -> jax.Array:
@@ -72,13 +79,18 @@ _add = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, shares(new)), donat
 _add_sums = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, new), donate_argnums=0)
 
 
+def on_host(sums: Any) -> Any:
+    """Bring sums to the host, wherever on a mesh they lie."""
+    return jax.device_get(gather(sums))
+
+
 class Totals:
     """Example-weighted means and plain counts over many batches' metrics.
 
     ``fetch`` brings a pytree of sums to the host, and adds up the workers' if there are several.
     """
 
-    def __init__(self, fetch: Callable[[Any], Any] = jax.device_get) -> None:
+    def __init__(self, fetch: Callable[[Any], Any] = on_host) -> None:
         self._fetch = fetch
         self._device: dict[str, Any] | None = None
         self._batches = 0

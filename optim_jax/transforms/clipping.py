@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._branches import rarely
 from optim_jax._transformation import as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, widen
 
@@ -36,17 +37,16 @@ def global_norm(tree: PyTree) -> Norm:
     def sum_of_squares(unit: jax.Array | None = None) -> jax.Array:
         parts = leaves
         if unit is not None:
-            # The unit may lie outside a narrower leaf's range.
-            parts = [jnp.abs(x).astype(info.dtype) * unit for x in leaves]
-            # For a constant leaf XLA would square the unit first, and zero times that is NaN.
-            parts = jax.lax.optimization_barrier(parts)
+            # The unit may lie outside a narrower leaf's range. Without the minimum, XLA would
+            # square the unit first for a constant leaf, and zero times that is NaN.
+            parts = [jnp.minimum(jnp.abs(x).astype(info.dtype) * unit, info.max) for x in leaves]
         sums = (jnp.sum(squared(x).real).astype(info.dtype) for x in parts)
         return sum(sums, jnp.zeros([], info.dtype))
 
     plain = sum_of_squares()
     far = jnp.asarray(2.0 ** (3 * info.maxexp // 4), info.dtype)
     unit = jnp.where(jnp.isinf(plain), 1 / far, jnp.where(plain < 1 / far, far, 1))
-    total = jax.lax.cond(unit == 1, lambda: plain, lambda: sum_of_squares(unit))
+    total = rarely(unit != 1, lambda: sum_of_squares(unit), plain)
     # The inner `where` keeps the derivative finite at a zero gradient.
     return Norm(jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total))), unit)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
+from optim_jax._sharding import automatically
 from optim_jax._trees import PyTree, Scalar, widen
 from optim_jax.transforms.gaussian import gaussian
 
@@ -82,7 +84,7 @@ def add_gradient_noise(
 
 def share_noise(tree: PyTree, axis_name: str) -> PyTree:
     """Give all workers the same draws, for a new state of which they must hold equal copies."""
-    return _with_keys(tree, lambda key: jax.lax.pmin(key, axis_name))
+    return _with_keys(tree, partial(automatically, partial(jax.lax.pmin, axis_name=axis_name)))
 
 
 def own_noise(tree: PyTree, worker: int) -> PyTree:

@@ -1,0 +1,65 @@
+"""Branches in traced code, in the forms that are cheap on each platform.
+
+A GPU cannot branch by itself: for each ``cond``, and each turn of a loop of unknown length, the
+host waits for the device and reads a flag. There XLA also copies what passes through a ``cond``.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import optax
+
+from optim_jax import _checks
+
+T = TypeVar("T")
+
+
+def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
+    """Compile ``cpu()`` for a CPU and ``accelerator()`` for anything else. Both are traced."""
+    return jax.lax.platform_dependent(cpu=cpu, default=accelerator)
+
+
+def rarely(needed: jax.Array, compute: Callable[[], T], usual: T) -> T:
+    """Return the small result of ``compute()`` if it is ``needed``, and otherwise ``usual``.
+
+    A CPU skips the work. An accelerator always does it, which costs less than a wait.
+    """
+
+    def always() -> T:
+        return optax.tree.where(needed, compute(), usual)
+
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # there JAX cannot `vmap` a `cond`
+        return always()
+    return by_platform(lambda: jax.lax.cond(needed, compute, lambda: usual), always)
+
+
+def when(flag: Any, change: Callable[[T], T], tree: T) -> T:
+    """Return ``change(tree)`` if ``flag`` holds and otherwise ``tree``, with no copy of it.
+
+    On an accelerator this is a loop of one turn or none, because XLA updates a loop's arrays in
+    place. ``change`` must therefore read them from its argument.
+    """
+    if (known := _checks.known(flag)) is not None:
+        return change(tree) if known else tree
+    program, result = jax.make_jaxpr(change, return_shape=True)(tree)
+
+    def changed(constants: list[Any], tree: T) -> T:
+        leaves = jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(tree))
+        return jax.tree.unflatten(jax.tree.structure(result), leaves)
+
+    def branch(flag: jax.Array, constants: list[Any], tree: T) -> T:
+        return jax.lax.cond(flag, changed, lambda _, tree: tree, constants, tree)
+
+    @jax.custom_jvp
+    def loop(flag: jax.Array, constants: list[Any], tree: T) -> T:
+        def turn(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+            return ~carry[0], changed(constants, carry[1])
+
+        return jax.lax.while_loop(lambda carry: carry[0], turn, (flag, tree))[1]
+
+    # A loop has no derivative in reverse mode.
+    loop.defjvp(lambda at, by: jax.jvp(partial(branch, at[0]), at[1:], by[1:]))
+    arguments = flag, list(program.consts), tree
+    return by_platform(partial(branch, *arguments), partial(loop, *arguments))
