@@ -9,6 +9,7 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax.models.layers import linear
+from optim_jax.models.sharding import on_any_axes
 
 
 class MLP(nnx.Module):
@@ -42,6 +43,7 @@ class MLP(nnx.Module):
         self.activation = activation
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
 
+    @on_any_axes
     def __call__(self, x: jax.Array) -> jax.Array:
         *hidden, last = self.layers
         for layer in hidden:

@@ -48,48 +48,74 @@ def _forward(features: jax.Array, kernel: jax.Array, packed: Packed) -> tuple[ja
     starts = jnp.clip(packed.counts[:, None] - 1, 0, jnp.arange(CHUNK))
     words = [jnp.take_along_axis(packed.chunks, starts + i, axis=1) for i in range(len(kernel))]
     # Unrolled over the places, so that XLA fuses the lookups into the max and stores no scores.
-    scores = [
+    scores = (
         functools.reduce(
             jnp.add, (_take(t, w[:, place]) for t, w in zip(terms, words, strict=True))
         )
         for place in range(CHUNK)
-    ]
-    pooled = _row_max(functools.reduce(jnp.maximum, scores), packed)
+    )
+    best = next(scores)
+    best_place = jnp.zeros(best.shape, jnp.int32)
+    for place, score in enumerate(scores, 1):
+        best_place, best = jnp.where(score > best, place, best_place), jnp.maximum(best, score)
+    # A compiler may compute a value anew for each use, and round it differently each time. The
+    # barrier has it stored, so that a row's max is one of the numbers that it is compared with.
+    best = jax.lax.optimization_barrier(best)
+    pooled = _row_max(best, packed)
 
     # Number each window by the place of its first token in `chunks`; the lowest at the max wins.
     chunks, span = packed.chunks.shape
-    target, first = _take(pooled, packed.owners), span * jnp.arange(chunks, dtype=jnp.int32)
-    winner = jnp.full(target.shape, chunks * span, jnp.int32)
-    for place in reversed(range(CHUNK)):
-        winner = jnp.where(scores[place] == target, first[:, None] + place, winner)
-    winner = -_row_max(-winner, packed)
+    windows = span * jnp.arange(chunks, dtype=jnp.int32)[:, None] + best_place
+    at_max = best >= _take(pooled, packed.owners)
+    winner = -_row_max(-jnp.where(at_max, windows, chunks * span), packed)
     pooled = jnp.where(pooled == -jnp.inf, 0, pooled)  # spare rows
-    return pooled, (features, kernel, packed.chunks.ravel(), winner)
+    return pooled, (features, kernel, packed, winner)
 
 
 def _backward(saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, None]:
-    features, kernel, tokens, winner = saved
-    found = (winner >= 0) & (winner < len(tokens))
+    features, kernel, packed, winner = saved
+    found = (winner >= 0) & (winner < packed.chunks.size)
     grad, winner = jnp.where(found, grad, 0), jnp.where(found, winner, 0)
-    words = jnp.stack([_take(tokens, winner + offset) for offset in range(len(kernel))])
-    # The one place where the form is chosen. Loops of small steps suit only a CPU.
+    # The one place where the form is chosen. Loops of small steps suit only a CPU, and a TPU is
+    # slow to gather or scatter single numbers.
     on_cpu = _by_loops if len(features) > _WORDS_PER_ROW * len(grad) else _by_products
-    arguments = features, kernel, words, grad
-    grads = jax.lax.platform_dependent(*arguments, cpu=on_cpu, default=_by_products)
+    arguments = features, kernel, packed, winner, grad
+    grads = jax.lax.platform_dependent(*arguments, cpu=on_cpu, tpu=_dense, default=_by_products)
     return grads[0], grads[1], None
 
 
 convolve_and_pool.defvjp(_forward, _backward)
 
-# Both forms take `words[offset, row, filter]`, the word at that offset of the winning window, and
-# `grad[row, filter]`. They give the gradients of the features and of the kernel.
+# Each form takes `winner[row, filter]`, the number of the winning window, and `grad[row, filter]`.
+# It gives the gradients of the features and of the kernel.
+
+
+def _winning_words(packed: Packed, winner: jax.Array, width: int) -> jax.Array:
+    """``words[offset, row, filter]``, the word at that offset of the winning window."""
+    return jnp.stack([_take(packed.chunks.ravel(), winner + offset) for offset in range(width)])
+
+
+def _dense(
+    features: jax.Array, kernel: jax.Array, packed: Packed, winner: jax.Array, grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Give every window a gradient, which is zero for most. Only whole rows are looked up."""
+    chunks, span = packed.chunks.shape
+    windows = span * jnp.arange(chunks)[:, None] + jnp.arange(CHUNK)
+    wins = _take(winner, packed.owners)[:, None] == windows[..., None]
+    for_scores = jnp.where(wins, _take(grad, packed.owners)[:, None], 0).reshape(-1, grad.shape[1])
+    for_features, for_kernel = jnp.zeros_like(features), []
+    for offset, tap in enumerate(kernel):
+        words = packed.chunks[:, offset : offset + CHUNK].ravel()
+        for_features = _add_at(for_features, words, for_scores @ tap.T)
+        for_kernel.append(_take(features, words).T @ for_scores)
+    return for_features, jnp.stack(for_kernel)
 
 
 def _by_products(
-    features: jax.Array, kernel: jax.Array, words: jax.Array, grad: jax.Array
+    features: jax.Array, kernel: jax.Array, packed: Packed, winner: jax.Array, grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Scatter ``grad`` into the gradient of each word's terms, then multiply."""
-    filters = grad.shape[1]
+    words, filters = _winning_words(packed, winner, len(kernel)), grad.shape[1]
     cells = words * filters + jnp.arange(filters, dtype=words.dtype)
     # Each array has a length of its own, or XLA would fill one with zeros and copy it for each.
     size = len(features) * filters
@@ -103,10 +129,11 @@ def _by_products(
 
 
 def _by_loops(
-    features: jax.Array, kernel: jax.Array, words: jax.Array, grad: jax.Array
+    features: jax.Array, kernel: jax.Array, packed: Packed, winner: jax.Array, grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Touch only the winners' features, a cache's worth at a time."""
     (width, size, filters), rows = kernel.shape, len(grad)
+    words = _winning_words(packed, winner, width)
     spare = (0, -rows % _ROWS_AT_ONCE), (0, 0)
     groups = (
         jnp.pad(words.swapaxes(0, 1).reshape(rows, -1), spare).reshape(

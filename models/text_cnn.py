@@ -11,6 +11,7 @@ from optim_jax import _checks
 from optim_jax.models.layers import embedding_table, linear
 from optim_jax.models.packing import BEGIN, CHUNK, END, RESERVED, UNKNOWN, Packed, pack
 from optim_jax.models.pooling import convolve_and_pool
+from optim_jax.models.sharding import on_any_axes
 
 
 class TextCNN(nnx.Module):
@@ -74,7 +75,10 @@ class TextCNN(nnx.Module):
 
     def __call__(self, tokens: Packed | jax.Array | Sequence[Sequence[int]]) -> jax.Array:
         """Score a :class:`Packed` batch, or rows of ids in which every position counts."""
-        packed = self._as_packed(tokens)
+        return self._score(self._as_packed(tokens))
+
+    @on_any_axes
+    def _score(self, packed: Packed) -> jax.Array:
         packed = hide_words(packed, self.word_dropout(jnp.ones(packed.chunks.shape)) > 0)
         # Under jit an id cannot be refused, so one outside the vocabulary counts as unknown.
         outside = (packed.words < 0) | (packed.words >= self.embed.num_embeddings)

@@ -1,0 +1,106 @@
+"""A decoder-only transformer with GPT-2's layers."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from optim_jax import _checks
+from optim_jax._trees import widen
+from optim_jax.models.sharding import on_any_axes
+
+_DEVIATION = 0.02  # of the initial weights
+
+
+class GPT(nnx.Module):
+    """A language model that scores the next token at each position (Radford et al., 2019).
+
+    Its blocks normalize before attention and before the feed-forward layers, its positions are
+    learned, and its output layer is its token embedding. It computes in its weights' dtype, except
+    that normalization and softmax have at least float32.
+
+    Args:
+        vocabulary: The number of token ids.
+        context: The most tokens in a row.
+        layers: The number of blocks.
+        heads: The number of attention heads, which must divide ``width``.
+        width: The size of a token's vector.
+        dropout: Dropout on the embeddings and on what each layer adds to them.
+        rngs: The source of the initial weights and of dropout.
+
+    >>> model = GPT(256, context=8, layers=1, heads=2, width=16, rngs=nnx.Rngs(0))
+    >>> model(jnp.array([[72, 105, 33]])).shape
+    (1, 3, 256)
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        *,
+        context: int = 128,
+        layers: int = 4,
+        heads: int = 4,
+        width: int = 128,
+        dropout: float = 0.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _checks.counting(vocabulary=vocabulary, context=context, layers=layers)
+        _checks.counting(heads=heads, width=width)
+        _checks.below_one(dropout=dropout)
+        if width % heads:
+            raise ValueError(f"width must be a multiple of heads, got {width} and {heads}")
+        normal = nnx.initializers.normal(_DEVIATION)
+        self.tokens = nnx.Embed(vocabulary, width, embedding_init=normal, rngs=rngs)
+        self.positions = nnx.Embed(context, width, embedding_init=normal, rngs=rngs)
+        self.blocks = nnx.List(_Block(width, heads, layers, dropout, rngs) for _ in range(layers))
+        self.norm = _layer_norm(width, rngs)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
+
+    @on_any_axes
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Give rows of token ids their logits. An id outside the vocabulary gives NaN."""
+        tokens, context = jnp.asarray(tokens), self.positions.num_embeddings
+        if not tokens.ndim or not 0 < tokens.shape[-1] <= context:
+            raise ValueError(f"a row must have 1 to {context} tokens, got shape {tokens.shape}")
+        table = jnp.asarray(self.tokens.embedding[...])  # calling the layer would cast to float32
+        ids = tokens.reshape(-1, tokens.shape[-1])
+        x = table.at[ids].get(mode="fill", wrap_negative_indices=False)
+        x = self.dropout(x + self.positions.embedding[...][: ids.shape[1]])
+        for block in self.blocks:
+            x = block(x)
+        return widen(self.norm(x) @ table.T).reshape(*tokens.shape, -1)
+
+
+class _Block(nnx.Module):
+    """Causal self-attention and a feed-forward layer, each added to its input."""
+
+    def __init__(self, width: int, heads: int, layers: int, dropout: float, rngs: nnx.Rngs) -> None:
+        def linear(inputs: int, outputs: int, scale: float = 1.0) -> nnx.Linear:
+            normal = nnx.initializers.normal(scale * _DEVIATION)
+            return nnx.Linear(inputs, outputs, kernel_init=normal, rngs=rngs)
+
+        residual = (2 * layers) ** -0.5  # so that the sum over all layers keeps its spread
+        self.heads = heads
+        self.attention_norm = _layer_norm(width, rngs)
+        self.query_key_value = linear(width, 3 * width)
+        self.attention_output = linear(width, width, residual)
+        self.mlp_norm = _layer_norm(width, rngs)
+        self.mlp_hidden = linear(width, 4 * width)
+        self.mlp_output = linear(4 * width, width, residual)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x += self.dropout(self.attention_output(self._attend(self.attention_norm(x))))
+        return x + self.dropout(self.mlp_output(nnx.gelu(self.mlp_hidden(self.mlp_norm(x)))))
+
+    def _attend(self, x: jax.Array) -> jax.Array:
+        rows, length, width = x.shape
+        packed = self.query_key_value(x).reshape(rows, length, 3, self.heads, -1)
+        query, key, value = jnp.unstack(packed, axis=2)
+        # JAX's own attention would round float64 scores to float32.
+        scores = widen(jnp.einsum("rqhd,rkhd->rhqk", query, key)) * (self.heads / width) ** 0.5
+        weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+        return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(x.dtype), value).reshape(x.shape)
+
+
+def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
