@@ -21,17 +21,17 @@ def on_any_axes(call: F) -> F:
         mesh = mesh_of((nnx.state(model), args, kwargs))
         if mesh is None or not mesh.explicit_axes:
             return call(model, *args, **kwargs)
-        graph, weights, rest = nnx.split(model, nnx.Param, ...)
+        graph, weights, *rest = nnx.split(model, nnx.Param, ...)
 
         def pure(weights: Any, rest: Any, args: Any, kwargs: Any) -> tuple[jax.Array, Any]:
-            copy = nnx.merge(graph, weights, rest, copy=True)
-            return call(copy, *args, **kwargs), nnx.split(copy, nnx.Param, ...)[2]
+            copy = nnx.merge(graph, weights, *rest, copy=True)
+            return call(copy, *args, **kwargs), nnx.state(copy, nnx.Not(nnx.Param))
 
-        [inputs] = (*args, *kwargs.values())
+        inputs = next(iter(args or kwargs.values()))
         rows = specs_of(inputs)[0] if isinstance(inputs, jax.Array) and inputs.ndim > 1 else None
         specs = PartitionSpec(rows), PartitionSpec()
-        output, rest = automatically(pure, weights, rest, args, kwargs, specs=specs)
-        nnx.update(model, rest)  # dropout's streams have moved on
+        output, moved = automatically(pure, weights, rest, args, kwargs, specs=specs)
+        nnx.update(model, moved)  # dropout's streams have moved on
         return output
 
     return method  # type: ignore[return-value]

@@ -5,13 +5,13 @@ and the compiler derives each array's from those that it is computed from. Witho
 here has any effect.
 """
 
-import contextlib
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optim_jax._trees import PyTree
@@ -34,10 +34,25 @@ def is_on_mesh(x: Any) -> bool:
     return isinstance(x, jax.Array) and not jax.typeof(x).sharding.mesh.empty
 
 
-def put(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """Shard an array that every process has whole. Unlike ``jax.device_put``, it sends nothing."""
-    if sharding.is_fully_addressable or is_on_mesh(x):
+def sharding_of(x: Any) -> jax.sharding.Sharding | None:
+    """Where an array, or the description of one, has been put. None leaves that to JAX."""
+    sharding = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
+    if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+        return sharding
+    assert isinstance(sharding, NamedSharding)  # from jax.eval_shape, which knows no devices
+    if (mesh := jax.sharding.get_mesh()).abstract_mesh == sharding.mesh and not mesh.empty:
+        return NamedSharding(mesh, sharding.spec)
+    if any(sharding.spec):
+        raise ValueError(f"{sharding} names no devices: call this under jax.set_mesh")
+    return None
+
+
+def put(x: Any, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """Shard an array that every process can read whole. Each reads just its own shards."""
+    if isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable):
         return jax.device_put(x, sharding)
+    if sharding is None:
+        return jnp.array(x if isinstance(x, jax.Array) else np.asarray(x))
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
 
@@ -47,8 +62,9 @@ def under_mesh(fn: F) -> F:
     @wraps(fn)
     def traced(*args: Any) -> Any:
         mesh = mesh_of(args)
-        is_needed = mesh is not None and mesh.explicit_axes
-        with jax.sharding.use_abstract_mesh(mesh) if is_needed else contextlib.nullcontext():
+        if mesh is None or not mesh.explicit_axes:
+            return fn(*args)
+        with jax.sharding.use_abstract_mesh(mesh):
             return fn(*args)
 
     return traced  # type: ignore[return-value]

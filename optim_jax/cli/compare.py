@@ -19,7 +19,7 @@ from optim_jax.runs.folder import RUNS, new_folder
 from optim_jax.runs.settings import Data, Optimizer, Settings, Training
 from optim_jax.text.architecture import SIZES, Model
 from optim_jax.training.hooks.logs import to_json
-from optim_jax.training.store import FORMAT
+from optim_jax.training.stored import FORMAT
 
 _Numbers = Annotated[tuple[str, ...], tyro.conf.arg(metavar="NUMBER...")]  # text, for the commas
 _FILES = ("comparison.json", "comparison.png")

@@ -110,9 +110,8 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
         def sync(usual: Outcome) -> Outcome:
             step, worker, old = usual
             push = method.push(state.worker, worker, params, step)
-            serve = partial(_together if synchronous else _in_turn, method)
-            served = dataclasses.replace(state, worker=None, server=old)
-            server, answer = automatically(serve, served, push, specs=specs_of((old, push)))
+            serve = partial(_together if synchronous else _in_turn, method, axis_name, state.split)
+            server, answer = automatically(serve, old, push, specs=specs_of((old, push)))
             # The answer tells the worker of an overflow. The centre keeps its last finite value.
             center = jax.tree.map(_if_finite, server.center, old.center, params)
             new = *method.pull(worker, params, step, answer), server._replace(center=center)
@@ -138,14 +137,15 @@ def _if_finite(new: jax.Array, old: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(new.astype(jnp.result_type(weights))), new, old)
 
 
-def _in_turn(method: Method, state: ExchangeState, push: PyTree) -> tuple[ServerState, PyTree]:
-    name = state.axis_name
+def _in_turn(
+    method: Method, name: str, split: bool, server: ServerState, push: PyTree
+) -> tuple[ServerState, PyTree]:
     workers, me = axis.size(name), jax.lax.axis_index(name)
-    if state.split:
+    if split:
         swap = partial(jax.lax.all_to_all, axis_name=name, split_axis=0, concat_axis=0)
         pushes = jax.tree.map(lambda x: swap(axis.split(x, workers)), push)
         server, answers = jax.lax.scan(
-            lambda server, push: axis.own(method.serve(server, push), name), state.server, pushes
+            lambda server, push: axis.own(method.serve(server, push), name), server, pushes
         )
         return server, jax.tree.map(lambda x, own: axis.join(swap(x), own), answers, push)
 
@@ -155,20 +155,21 @@ def _in_turn(method: Method, state: ExchangeState, push: PyTree) -> tuple[Server
         server, answer = method.serve(server, one)
         return axis.own((server, optax.tree.where(worker == me, answer, kept)), name)
 
-    return jax.lax.fori_loop(0, workers, turn, axis.own((state.server, push), name))
+    return jax.lax.fori_loop(0, workers, turn, axis.own((server, push), name))
 
 
-def _together(method: Method, state: ExchangeState, push: PyTree) -> tuple[ServerState, PyTree]:
-    name = state.axis_name
+def _together(
+    method: Method, name: str, split: bool, server: ServerState, push: PyTree
+) -> tuple[ServerState, PyTree]:
     workers = axis.size(name)
 
     def mean(x: jax.Array) -> jax.Array:
-        if not state.split:
+        if not split:
             return jax.lax.pmean(x, name)
         return jax.lax.psum_scatter(axis.split(x, workers), name) / workers
 
-    server, answer = method.serve_mean(state.server, jax.tree.map(mean, push), workers)
-    if state.split:
+    server, answer = method.serve_mean(server, jax.tree.map(mean, push), workers)
+    if split:
         answer = jax.tree.map(
             lambda x, own: axis.join(jax.lax.all_gather(x, name), own), answer, push
         )

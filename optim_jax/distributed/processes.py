@@ -1,6 +1,8 @@
 """Several processes, on one host or many, through ``jax.distributed``."""
 
+import contextlib
 import ipaddress
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -68,6 +70,18 @@ def highest(*values: int) -> list[int]:
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+
+
+@contextlib.contextmanager
+def failing_together(otherwise: Exception) -> Iterator[None]:
+    """Wait for all processes at the block's end, and raise ``otherwise`` if another failed."""
+    try:
+        yield
+    except Exception:
+        highest(1)
+        raise
+    if highest(0)[0]:
+        raise otherwise
 
 
 def _is_loopback(host: str) -> bool:

@@ -94,7 +94,11 @@ class Workers:
         if mesh is None:
             return tree
         sharding = NamedSharding(mesh, PartitionSpec(self.axis_name))
-        return jax.tree.map(lambda x: x if is_on_mesh(x) else put(x, sharding), tree)
+
+        def leaf(x: Any) -> jax.Array:
+            return x if is_on_mesh(x) or isinstance(x, jax.core.Tracer) else put(x, sharding)
+
+        return jax.tree.map(leaf, tree)
 
     def deal(self, batch: PyTree, beside: PyTree = None) -> PyTree:
         """Cut each array of ``batch`` along its first axis into a part for each worker."""
@@ -161,8 +165,9 @@ class Workers:
 
         def leaf(x: jax.Array) -> jax.Array:
             spec = self._spec_within(x)
-            spec = spec if at is None else [self._leading(mesh), *spec[1:]]
-            return jax.sharding.reshard(x, PartitionSpec(*spec))
+            if at is None:
+                return jax.sharding.reshard(x, PartitionSpec(*spec))
+            return jax.sharding.reshard(x, PartitionSpec(self._leading(mesh), *spec[1:]))
 
         return jax.tree.map(leaf, tree)
 

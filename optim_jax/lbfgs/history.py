@@ -79,7 +79,8 @@ def empty_for(capacity: int, vector: jax.Array) -> History:
     def rows(vector: jax.Array) -> tuple[jax.Array, ...]:
         return empty(capacity, vector.size, vector.dtype)[:2]
 
-    return History(*divided(rows, vector), *empty(capacity, 0, vector.dtype)[2:])
+    steps, grad_changes = divided(rows, vector)
+    return empty(capacity, 0, vector.dtype)._replace(steps=steps, grad_changes=grad_changes)
 
 
 def from_pairs(

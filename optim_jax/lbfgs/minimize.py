@@ -88,7 +88,7 @@ def minimize(
     # The data that `fun` closes over become arguments of the program, not constants in it. JAX
     # frees the program along with the function that is made for it here.
     start = flattener.flatten(x0)
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
         program = jax.make_jaxpr(under_mesh(solve))(start)
     run = jax.jit(under_mesh(lambda data, x: jax.core.eval_jaxpr(program.jaxpr, data, x)))
     x, *rest = run(program.consts, start)

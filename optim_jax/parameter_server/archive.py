@@ -16,7 +16,8 @@ from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.policy import checkpoint_to_resume
-from optim_jax.training.store import Snapshot, Store
+from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.store import Store
 
 
 class Archive:
@@ -43,7 +44,8 @@ class Archive:
         folder = self.directory
         if resume is False and (self._snapshots.numbers() or self.log_path.exists()):
             raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
-        saved = checkpoint_to_resume(self._checkpoints, resume)
+        number = checkpoint_to_resume(self._checkpoints, resume)
+        saved = None if number is None else self._checkpoints.load(number)
         if saved is not None and "shards" not in saved.data:
             raise CheckpointError(f"the run in {folder} was not trained on Ray")
         return saved
@@ -51,12 +53,13 @@ class Archive:
     def best(self, params: optax.Params, model_state: PyTree) -> Best | None:
         """The last sound snapshot. It may be later than the last checkpoint, and still stands."""
         numbers = self._snapshots.numbers()
-        number, saved = self._snapshots.last_sound(numbers) or (0, None)
+        number = self._snapshots.last_sound(numbers) or 0
         for damaged in (self._snapshots.directory / str(n) for n in numbers if n > number):
             log.warning("%s is damaged, and is set aside", damaged)
             damaged.rename(tempfile.mkdtemp(prefix="damaged-", dir=damaged.parent))
-        if saved is None:
+        if not number:
             return None
+        saved = self._snapshots.read(number)
         trees = saved.fill("params", params), saved.fill("model_state", model_state)
         return Best(saved.data["record"], *jax.device_get(trees))
 

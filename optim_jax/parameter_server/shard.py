@@ -13,7 +13,7 @@ from optim_jax.errors import DivergenceError
 from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.parameter_server.cluster import results
 from optim_jax.parameter_server.job import Job
-from optim_jax.training.store import Snapshot
+from optim_jax.training.snapshot import Snapshot
 
 
 class Shard:

@@ -29,7 +29,7 @@ from optim_jax.training.build import make_train_step
 from optim_jax.training.feed import Batches
 from optim_jax.training.hooks.logs import write_records
 from optim_jax.training.policy import Monitor, report_signal, warn_if_untrained
-from optim_jax.training.store import Snapshot
+from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.totals import Totals
 from optim_jax.transforms.noise import key_data
 

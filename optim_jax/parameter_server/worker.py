@@ -20,8 +20,8 @@ from optim_jax.parameter_server.batch_queue import NumberedBatch
 from optim_jax.parameter_server.job import Job
 from optim_jax.training.build import make_train_step
 from optim_jax.training.guard import NonFiniteError
+from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.state import TrainState
-from optim_jax.training.store import Snapshot
 from optim_jax.transforms.noise import as_key, own_noise
 
 

@@ -129,8 +129,9 @@ def _require_one_run(settings: Settings, fingerprint: str) -> None:
 def _stored_classifier(settings: Settings, given: Collection[str]) -> Classifier | None:
     output = settings.output
     folder = output.out if folders.check_claim(settings) else None
-    if folder and (saved := checkpoint_to_resume(Store(folder / "checkpoints"), output.checkpoint)):
-        data = saved.data
+    store = folder and Store(folder / "checkpoints")
+    if store and (number := checkpoint_to_resume(store, output.checkpoint)) is not None:
+        data = store.load_with(lambda saved: saved.data, number)
         if data["epoch"] > settings.training.epochs:
             raise InputError(f"the run has reached epoch {data['epoch']}; --epochs is less")
         for name in {"init_from", "vectors"}.intersection(given):

@@ -23,7 +23,8 @@ from optim_jax.runs.saves import REPLACED, has_save, is_finished
 from optim_jax.runs.settings import Settings
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import to_json
-from optim_jax.training.store import FORMAT, Store
+from optim_jax.training.store import Store
+from optim_jax.training.stored import FORMAT
 
 RUNS = Path("runs")
 # What a run writes besides run.json.

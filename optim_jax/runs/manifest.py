@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from optim_jax._files import replace_text
 from optim_jax.errors import InputError
 from optim_jax.runs.settings import Cluster, Settings
-from optim_jax.training.store import FORMAT, Store
+from optim_jax.training.store import Store
+from optim_jax.training.stored import FORMAT
 
 _ONE_LAUNCH = {"out", "resume", "from_checkpoint", "overwrite", "ray_address", *vars(Cluster())}
 # The files may move, since their examples are compared instead.

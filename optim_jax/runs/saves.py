@@ -5,7 +5,9 @@ from pathlib import Path
 
 from optim_jax.errors import CheckpointError, InputError, log
 from optim_jax.training.loading import model_of
-from optim_jax.training.store import DamagedError, Snapshot, Store
+from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.store import Store
+from optim_jax.training.stored import DamagedError
 
 # Where the run that --overwrite replaces waits until the new one has finished.
 REPLACED = "replaced-run"

@@ -89,13 +89,17 @@ class _RunCheckpoint(hooks.Checkpoint):
             metadata=metadata,
         )
         self._folder, self._evaluator, self._sample = folder, engine, sample
+        self._has_summary = (folder / "summary.json").exists()
 
     def save(self, run: Run) -> None:
         self._evaluator.step.check(run.state)
         require_finite(self._evaluator.evaluate(run.state, self._sample), run.step)
         super().save(run)
-        if is_first():
-            drop_summary(self._folder)
+        if self._has_summary:
+            self.wait()
+            self._has_summary = False
+            if is_first():
+                drop_summary(self._folder)
 
 
 def require_finite(scores: Record, step: int) -> Record:

@@ -170,6 +170,7 @@ class Engine:
             state = self.step.init(start, model_state=model_state, seed=seed)
         run = Run(True, state, self.step.new_totals(), epochs)
         run.epoch, run.step, run.batches = self.step.position(state)
+        del state  # a hook that replaces it frees its memory
         with run.cleanup:
             self._fire("start", run)
             feed = Feed(batches, batches_per_epoch, run.step if run.restored else 0)

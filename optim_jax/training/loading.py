@@ -2,13 +2,14 @@
 
 import os
 import warnings
+from typing import Any
 
-import numpy as np
 import optax
 
-from optim_jax._trees import PyTree, mean_of
+from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError
-from optim_jax.training.store import Snapshot, Store
+from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.store import Store
 
 
 def load_model(
@@ -23,15 +24,20 @@ def load_model(
     Args:
         directory: The folder of a ``Checkpoint`` hook.
         params: Weights with the structure, shapes and dtypes of the stored ones. Any difference is
-            an error that names it.
+            an error that names it. The result is sharded as these are. They may be
+            ``jax.ShapeDtypeStruct``s.
         model_state: The same for the model's other state, such as batch statistics.
         best: Load what ``KeepBest`` had kept, and not the latest ``eval_params``.
 
     Returns:
         The weights and the model state, as ``Engine.evaluate`` takes them.
     """
-    model = model_of(Store(directory).load(), best)
-    return model.fill("params", params), model.fill("model_state", model_state)
+
+    def load(saved: Snapshot) -> tuple[optax.Params, PyTree]:
+        model = model_of(saved, best)
+        return model.fill("params", params), model.fill("model_state", model_state)
+
+    return Store(directory).load_with(load)
 
 
 def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.Params:
@@ -42,25 +48,31 @@ def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.
 
     Args:
         directory: The folder of a ``Checkpoint`` hook.
-        like: Weights with the structure, shapes and dtypes of the stored ones.
+        like: Weights with the structure, shapes and dtypes of the stored ones. The result is
+            sharded as these are. They may be ``jax.ShapeDtypeStruct``s.
 
     Returns:
         The weights.
     """
-    model = model_of(Store(directory).load())
-    if model.part("model_state", "model_state"):
+
+    def load(saved: Snapshot) -> tuple[optax.Params, bool]:
+        model = model_of(saved)
+        return model.fill("params", like), bool(model.part("model_state", "model_state"))
+
+    params, has_state = Store(directory).load_with(load)
+    if has_state:
         warnings.warn(
             "the checkpoint also has model state, such as batch statistics, without which these "
             "weights may predict badly: load_model loads both",
             stacklevel=2,
         )
-    return model.fill("params", like)
+    return params
 
 
 def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
     """The model in a snapshot of the engine or of Ray, as ``params`` and ``model_state``."""
 
-    def first(name: str, *sources: str) -> dict[str, np.ndarray]:
+    def first(name: str, *sources: str) -> dict[str, Any]:
         return next(filter(None, (saved.part(source, name) for source in sources)), {})
 
     if best:
@@ -73,6 +85,5 @@ def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
     # The engine stores the weights to evaluate apart only if they differ from the state's.
     weights = first("params", "weights", "state/params", "params")
     state = first("model_state", "state/model_state", "model_state")
-    if np.ndim(saved.arrays.get("state/step", 0)):  # each worker has its own
-        state = {path: mean_of(list(x)) for path, x in state.items()}
+    state = {path: saved.mean_over_workers(x) for path, x in state.items()}
     return Snapshot(weights | state, saved.data)

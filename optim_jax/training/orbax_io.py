@@ -1,4 +1,4 @@
-"""Writing and reading one Orbax step: a JSON header and a list of arrays."""
+"""A list of arrays in a folder, written by Orbax and read by it or by TensorStore, its storage."""
 
 import contextlib
 import errno
@@ -6,47 +6,67 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import tensorstore
 
 _PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,+=@~()'&-]+")
 
 
-def write(directory: Path, number: int, header: dict[str, Any], arrays: list[np.ndarray]) -> None:
-    """Write step ``number``. It appears in ``directory`` whole or not at all."""
+def begin_write(folder: Path, arrays: Sequence[Any], together: bool) -> contextlib.ExitStack:
+    """Copy this process's shards to the host, and start to write them as ``folder/arrays``.
+
+    Closing the result waits until all is written. With ``together``, all processes must call this.
+    Arrays go by number, because a path may hold any character. Orbax refuses empty ones.
+    """
     import orbax.checkpoint as ocp
 
-    items = ocp.args.Composite(
-        arrays=ocp.args.StandardSave(_numbered(arrays)), header=ocp.args.JsonSave(header)
+    me = jax.process_index()
+    who = ocp.options.MultiprocessingOptions(*(() if together else (me, {me})))
+    # Cutting replicated arrays up would compile a program for each shape.
+    types = ocp.type_handlers
+    sharded = types.ArrayHandler(primary_host=who.primary_host, use_replica_parallel=False)
+    registry = types.create_type_handler_registry(
+        (jax.Array, sharded), (np.ndarray, types.NumpyHandler())
     )
-    directory.mkdir(parents=True, exist_ok=True)
-    with _plain(directory) as path, _manager(path, writes=True) as manager:
-        if not manager.save(number, args=items, force=True):
-            raise OSError("Orbax declined")
-        manager.wait_until_finished()
+    # Weights hardly compress, and the attempt would take the processor from the training.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, multiprocessing_options=who, type_handler_registry=registry
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_quiet())
+        path = stack.enter_context(_plain(folder))
+        writer = stack.enter_context(ocp.AsyncCheckpointer(handler, multiprocessing_options=who))
+        numbered = {str(i): x for i, x in enumerate(arrays) if x.size}
+        if numbered:
+            writer.save(path / "arrays", args=ocp.args.PyTreeSave(numbered))
+        return stack.pop_all()
 
 
-def read_header(directory: Path, number: int) -> dict[str, Any]:
-    """The header of step ``number``."""
+def read_shards(folder: Path, wanted: Mapping[int, jax.ShapeDtypeStruct]) -> dict[int, jax.Array]:
+    """Read this process's shards of the numbered arrays, for their shardings here."""
     import orbax.checkpoint as ocp
 
-    items = ocp.args.Composite(header=ocp.args.JsonRestore())
-    with _plain(directory) as path, _manager(path, writes=False) as manager:
-        return dict(manager.restore(number, args=items)["header"])
+    me, items = jax.process_index(), {str(i): like for i, like in wanted.items()}
+    who = ocp.options.MultiprocessingOptions(me, {me})
+    how = {key: ocp.ArrayRestoreArgs(sharding=like.sharding) for key, like in items.items()}
+    arguments = ocp.args.PyTreeRestore(items, restore_args=how, partial_restore=True)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
+    with _quiet(), _readable(folder) as path, contextlib.closing(handler):
+        found = handler.restore(ocp.path.epath.Path(path), args=arguments)
+    return {i: found[str(i)] for i in wanted}
 
 
-def read_arrays(directory: Path, number: int, like: list[np.ndarray]) -> list[np.ndarray]:
-    """The arrays of step ``number``, which have the shapes and dtypes of ``like``."""
-    import orbax.checkpoint as ocp
-
-    items = ocp.args.Composite(arrays=ocp.args.StandardRestore(_numbered(like)))
-    with _readable(directory, number) as path, _manager(path, writes=False) as manager:
-        found = manager.restore(number, args=items)["arrays"]
-    return [np.asarray(found[str(i)]) if x.size else x for i, x in enumerate(like)]
+def read_part(folder: Path, number: int, index: tuple[Any, ...]) -> np.ndarray:
+    """Read a part of one array to the host, which Orbax itself has no call for."""
+    with _readable(folder) as path:
+        base = {"driver": "file", "path": f"{path}/"}
+        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": str(number)}}
+        return tensorstore.open(spec, read=True).result()[index].read().result()
 
 
 def cause(error: BaseException) -> str:
@@ -59,11 +79,6 @@ def cause(error: BaseException) -> str:
             int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
         )
     return text.split(" [source locations")[0][:200] or type(error).__name__
-
-
-def _numbered(arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
-    """Arrays go by number, because a path may hold any character. Orbax refuses empty ones."""
-    return {str(i): x for i, x in enumerate(arrays) if x.size}
 
 
 @contextlib.contextmanager
@@ -81,44 +96,32 @@ def _plain(directory: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _readable(directory: Path, number: int) -> Iterator[Path]:
-    """As :func:`_plain`, also for a step of format 1 or 2 that was saved under ``[brackets]``.
+def _readable(folder: Path) -> Iterator[Path]:
+    """A plain path to the arrays, also for format 1 or 2 that was saved under ``[brackets]``.
 
-    Such a step has its arrays in the writing process's own folder, which Orbax failed to merge.
+    Those lie in the writing process's own folder, which Orbax failed to merge.
     """
-    step = directory / str(number)
-    unmerged = step / "arrays/ocdbt.process_0"
-    if (step / "arrays/manifest.ocdbt").exists() or not unmerged.is_dir():
-        with _plain(directory) as path:
-            yield path
+    unmerged = folder / "arrays/ocdbt.process_0"
+    if (folder / "arrays/manifest.ocdbt").exists() or not unmerged.is_dir():
+        with _plain(folder) as path:
+            yield path / "arrays"
         return
     with tempfile.TemporaryDirectory() as temporary:
-        (view := Path(temporary, step.name, "arrays")).mkdir(parents=True)
-        for source, place in (step, view.parent), (unmerged, view), (unmerged.parent, view):
-            for entry in source.iterdir():
-                if not (place / entry.name).exists():
-                    (place / entry.name).symlink_to(entry)
+        entries = {x.name: x for source in (unmerged.parent, unmerged) for x in source.iterdir()}
+        for name, entry in entries.items():
+            Path(temporary, name).symlink_to(entry)
         yield Path(temporary)
 
 
 @contextlib.contextmanager
-def _manager(directory: Path, *, writes: bool) -> Iterator[Any]:
-    import orbax.checkpoint as ocp
+def _quiet() -> Iterator[None]:
+    """Orbax logs each failure at length before it raises, and we report it ourselves."""
 
-    me = jax.process_index()
-    options = ocp.CheckpointManagerOptions(
-        read_only=not writes,
-        save_interval_steps=int(writes),
-        create=False,
-        cleanup_tmp_directories=writes,
-        enable_async_checkpointing=False,
-        multiprocessing_options=ocp.options.MultiprocessingOptions(me, {me}),
-    )
-    # Orbax logs each failure at length before it raises, and we report it ourselves.
-    log = logging.getLogger("absl")
-    was, log.disabled = log.disabled, True
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
+    logging.getLogger("absl").addFilter(is_shown)
     try:
-        with ocp.CheckpointManager(directory, options=options) as manager:
-            yield manager
+        yield
     finally:
-        log.disabled = was
+        logging.getLogger("absl").removeFilter(is_shown)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from optim_jax.errors import CheckpointError, log
-from optim_jax.training.store import Snapshot, Store
+from optim_jax.training.store import Store
 
 # What a stretch of training, usually an epoch, has measured.
 Record: TypeAlias = dict[str, Any]
@@ -77,14 +77,12 @@ def progress_line(record: Record, epochs: int, names: Iterable[str] | None = Non
     return "  ".join([*parts, f"{record['examples_per_second']:,.0f} examples/s"])
 
 
-def checkpoint_to_resume(store: Store, resume: bool | int) -> Snapshot | None:
-    """Load the checkpoint that ``resume`` asks for: none, the last if there is one, or a number."""
+def checkpoint_to_resume(store: Store, resume: bool | int) -> int | None:
+    """The number of the checkpoint that ``resume`` asks for: none, the last if any, or itself."""
     if resume is False and store.numbers():
         folder = store.directory
         raise CheckpointError(f"{folder} has checkpoints: pass resume=True, or another folder")
-    if isinstance(resume, bool):
-        return store.load() if store.numbers() else None
-    return store.load(resume)
+    return max(store.numbers(), default=None) if isinstance(resume, bool) else resume
 
 
 def stop_signal(stopped: str | None) -> signal.Signals | None:

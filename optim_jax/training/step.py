@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optim_jax import _sharding
 from optim_jax._patterns import with_frozen
-from optim_jax._sharding import auto_shardings, like, like_weights, pin, under_mesh
+from optim_jax._sharding import auto_shardings, like_weights, pin, put, sharding_of, under_mesh
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
@@ -191,16 +192,19 @@ class TrainStep:
         """
         return gather(state)
 
-    def place(self, state: TrainState) -> TrainState:
+    def place(self, state: TrainState, like: TrainState | None = None) -> TrainState:
         """Undo :meth:`gather`, for a state that has been read from a file.
 
         Args:
             state: A state of JAX or NumPy arrays.
+            like: A state whose sharding to take, such as ``run.state``. Sharded weights need it.
 
         Returns:
             The same state on the step's devices.
         """
-        return self._placement.put(jax.tree.map(jnp.asarray, state))
+        if like is None:
+            return jax.tree.map(jnp.asarray, self._placement.put(state))
+        return jax.tree.map(lambda x, other: put(x, sharding_of(other)), state, like)
 
     def new_totals(self) -> Totals:
         """Start adding up this step's metrics.
@@ -306,7 +310,7 @@ class TrainStep:
         weights = self._options.eval_params(state.opt_state, self.trainable(state.params))
         model_state, _ = self._placement.average(state.model_state, jnp.float32(1))
         model = _strong((self.with_frozen(state.params, weights), model_state))
-        return like(model, (state.params, state.model_state))
+        return _sharding.like(model, (state.params, state.model_state))
 
     @under_mesh
     def _evaluation(

@@ -13,7 +13,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optim_jax as oj
-from optim_jax.training.store import FORMAT, Store
+from optim_jax.training.store import Store
+from optim_jax.training.stored import FORMAT
 from tests.helpers import assert_close
 
 PARAMS = {"w": jnp.ones(3), "half": jnp.ones(2, jnp.bfloat16), "empty": jnp.zeros(0)}
@@ -135,13 +136,13 @@ def test_any_folder_name_works(tmp_path, name):
 
 def test_a_save_that_cannot_be_read_back_fails_and_removes_no_older_one(tmp_path, monkeypatch):
     simple(tmp_path, keep=1)
-    wait = ocp.CheckpointManager.wait_until_finished
+    close = ocp.AsyncCheckpointer.close
 
-    def lose_the_arrays(manager):
-        wait(manager)
-        shutil.rmtree(tmp_path / "2/arrays", ignore_errors=True)
+    def lose_the_arrays(writer):
+        close(writer)
+        shutil.rmtree(tmp_path / "2.tmp/arrays")
 
-    monkeypatch.setattr(ocp.CheckpointManager, "wait_until_finished", lose_the_arrays)
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "close", lose_the_arrays)
     with pytest.raises(oj.CheckpointError, match="what was written cannot be read"):
         simple(tmp_path, keep=1, resume=True, epochs=2)
     assert (Store(tmp_path).numbers(), Store(tmp_path).load().data["step"]) == ([1], 4)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._files import local_path
+from optim_jax._sharding import put, sharding_of
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -66,8 +67,7 @@ def to_jax(array: np.ndarray, example: Any, name: str) -> jax.Array:
         result = np.array(array, dtype, order="C")
     if (np.isfinite(array) & ~np.isfinite(result)).any():
         raise ValueError(f"{name} has values too large for {dtype}")
-    placed = getattr(example, "committed", True)
-    return jax.device_put(result, getattr(example, "sharding", None) if placed else None)
+    return put(result, sharding_of(example))
 
 
 def to_weight(array: np.ndarray, example: Any, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import time
@@ -11,17 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from optim_jax import _checks
+from optim_jax._sharding import sharding_of
 from optim_jax._signals import on_signals
-from optim_jax._trees import leaf_names
-from optim_jax.distributed.processes import highest, is_first
+from optim_jax._trees import PyTree, leaf_names
+from optim_jax.distributed.exchange import exchanges
+from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError
 from optim_jax.training.engine import Engine
 from optim_jax.training.loading import load_params as load_params  # also importable here
 from optim_jax.training.policy import checkpoint_to_resume, report_signal
 from optim_jax.training.run import Run
+from optim_jax.training.saving import Save
+from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.state import TrainState
 from optim_jax.training.store import Store
 
 _AGREE_EVERY = 16  # steps between the votes of several processes
@@ -34,7 +40,9 @@ class Checkpoint:
     ``run.stopped`` is the signal's name; ending the program is left to its caller.
 
     A resumed run ends with the same weights as an unbroken one, if its batches come in the same
-    order each time. Weights that are not finite are never saved.
+    order each time. It may have another mesh or number of devices. Weights that are not finite are
+    never saved. Each process writes its own shards while the training goes on, and ``train``
+    returns only when the last save is on disk.
 
     Args:
         directory: Holds a numbered folder for each save. One run at a time can use it.
@@ -61,6 +69,8 @@ class Checkpoint:
         self._store, self._resume = Store(directory, keep), resume
         self._every_seconds, self._every_steps = every_seconds, every_steps
         self._metadata = json.loads(json.dumps(metadata or {}))
+        self._pending: Save | None = None
+        self._copy: TrainState | None = None
 
     def attach(self, engine: Engine) -> None:
         """Register this hook. ``Engine(hooks=...)`` does that for you.
@@ -81,16 +91,30 @@ class Checkpoint:
         run.cleanup.enter_context(on_signals(partial(self._note_signal, run)))
         if is_first():
             run.cleanup.enter_context(locked(self._store.directory))
-        if (saved := checkpoint_to_resume(self._store, self._resume)) is not None:
-            step = self._engine.step
-            run.restore(step.place(saved.fill("state", run.state)), saved.data)
-            if saved.data["has_best"]:
-                best = saved.fill("best", step.eval_model(run.state))
-                run.best_params, run.best_model_state = best
-        elif self._resume:
-            run.restored = run.step == 0  # the logs of a run that died before its first save go
+        run.cleanup.callback(self._leave)
+        with failing_together(CheckpointError("another process could not read the checkpoint")):
+            if (number := checkpoint_to_resume(self._store, self._resume)) is not None:
+                self._store.load_with(partial(self._restore, run), number)
+            elif self._resume:
+                run.restored = run.step == 0  # the logs of a run that died before any save go
         if highest(run.step, -run.step) != [run.step, -run.step]:
             raise CheckpointError(f"all processes must see the same folder {self._store.directory}")
+
+    def _restore(self, run: Run, saved: Snapshot) -> None:
+        if saved.workers != (workers := run.state.step.shape):
+            if exchanges(run.state.opt_state):
+                raise CheckpointError(
+                    f"the checkpoint is of {math.prod(saved.workers)} worker(s), and this run has "
+                    f"{math.prod(workers)}. Under this optimizer each has weights of its own, so "
+                    "keep their number, or start a new run from the result of load_model"
+                )
+            saved = saved.for_workers(workers)
+        # With only their shapes kept, the devices never hold two states.
+        model = jax.tree.map(_described, self._engine.step.eval_model(run.state))
+        run.state = jax.tree.map(_described, run.state)
+        run.restore(saved.fill("state", run.state), saved.data)
+        if saved.data["has_best"]:
+            run.best_params, run.best_model_state = saved.fill("best", model)
 
     def _note_signal(self, run: Run, number: int) -> None:
         self._signal = number
@@ -100,10 +124,15 @@ class Checkpoint:
     def _save_if_due(self, run: Run) -> None:
         due: int = time.monotonic() - self._saved_at >= self._every_seconds
         if jax.process_count() > 1:  # each has its own clock and signals, but they must act as one
-            due, number = highest(due, self._signal) if run.step % _AGREE_EVERY == 0 else (0, 0)
+            if run.step % _AGREE_EVERY:
+                return
+            due, number = highest(due, self._signal)
             if number:
                 run.stop(signal.Signals(number).name)
-        if due and self._every_steps is None:
+        if self._pending is not None:
+            save, self._pending = self._pending, None
+            self._pending = None if save.is_done() else save
+        if due and self._every_steps is None and self._pending is None:
             self._save_unless_stopped(run)
 
     def _save_unless_stopped(self, run: Run) -> None:
@@ -112,33 +141,78 @@ class Checkpoint:
 
     def _end(self, run: Run) -> None:
         self.save(run)
+        self.wait()
         if is_first():
             report_signal(run.stopped, run.step, self._store.directory)
 
+    def _leave(self) -> None:
+        """A run that fails still finishes its last save, unless that needs the other processes."""
+        if jax.process_count() == 1:
+            self.wait()
+        self._pending = self._copy = None
+
     def save(self, run: Run) -> None:
-        """Save a checkpoint now. Another hook may call this between steps.
+        """Start a checkpoint, which is written while the run goes on.
+
+        Another hook may call this between steps. It first waits for the save before it.
 
         Args:
             run: The run that the hook was given.
         """
-        self._engine.step.check(run.state)
-        state = self._engine.step.gather(run.state)
-        for name, w in zip(leaf_names(state.params), jax.tree.leaves(state.params), strict=True):
-            if not np.isfinite(np.asarray(w)).all():
+        step, params = self._engine.step, run.state.params
+        self.wait()
+        step.check(run.state)
+        for name, is_finite in zip(leaf_names(params), _are_finite(params).tolist(), strict=True):
+            if not is_finite:
                 raise CheckpointError(
                     f"step {run.step}: the value of {name or 'the parameters'} is not finite, so "
                     "nothing was saved. Earlier checkpoints are intact"
                 )
-        trees: dict[str, Any] = {"state": state}
+        trees: dict[str, Any] = {"state": self._staged(run.state)}
         if run.best_params is not None:
             trees["best"] = run.best_params, run.best_model_state
-        weights = self._engine.step.eval_params(run.state)
-        if not jax.tree.all(jax.tree.map(np.array_equal, weights, state.params)):
+        weights = step.eval_params(run.state)
+        if run.state.step.ndim or not _are_equal(weights, params):
             trees["weights"] = weights
         data = run.progress() | {"has_best": "best" in trees, "metadata": self._metadata}
-        if is_first():
-            self._store.save(trees, data)
+        self._pending = self._store.begin_save(trees, data, together=jax.process_count() > 1)
         self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Wait until the latest save is on disk, and raise ``CheckpointError`` if it has failed."""
+        save, self._pending = self._pending, None
+        if save is not None:
+            save.wait()
+
+    def _staged(self, state: TrainState) -> TrainState:
+        """On a CPU, a copy of ``state`` in the memory of the last one.
+
+        The write would otherwise hold on to the state's own memory, and the next step would have to
+        fill new pages, which takes several times as long. An accelerator's state goes to the host.
+        """
+        if any(device.platform != "cpu" for device in state.step.devices()):
+            return state
+        self._copy = _copy_into(self._copy, state)
+        return self._copy
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _copy_into(memory: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.copy, tree)
+
+
+@jax.jit
+def _are_finite(tree: PyTree) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)])
+
+
+@jax.jit
+def _are_equal(one: PyTree, other: PyTree) -> jax.Array:
+    return jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other))).all()
+
+
+def _described(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype, sharding=sharding_of(x))
 
 
 @contextlib.contextmanager
