@@ -79,13 +79,14 @@ def like(tree: PyTree, model: PyTree) -> PyTree:
         return tree
 
     def leaf(x: jax.Array, other: jax.Array) -> jax.Array:
-        if x is other or not jnp.ndim(x) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
+        x = jnp.asarray(x)
+        if x is other or jnp.issubdtype(x.dtype, jax.dtypes.extended):
             return x
         if not isinstance(x, jax.core.Tracer) and not isinstance(other, jax.core.Tracer):
             return jax.device_put(x, other.sharding) if getattr(other, "committed", False) else x
         if specs_of(x) != specs_of(other):
             x = jax.sharding.reshard(x, NamedSharding(mesh, specs_of(other)))
-        return jnp.where(False, other.astype(x.dtype), x) if mesh.auto_axes else x
+        return jnp.where(False, jnp.astype(other, x.dtype), x) if mesh.auto_axes else x
 
     return jax.tree.map(leaf, tree, model)
 
@@ -124,7 +125,7 @@ def automatically(fn: Callable[..., Any], *args: Any, specs: PyTree = None) -> A
         return fn(*args)
     specs = PartitionSpec() if specs is None else specs
     automatic = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)
-    return jax.jit(under_mesh(automatic))(*args)
+    return _compiled(under_mesh(automatic), *args)
 
 
 def specs_of(tree: PyTree) -> PyTree:
@@ -140,7 +141,7 @@ def undivided(fn: Callable[[Any], PyTree], flat: PyTree, model: PyTree) -> PyTre
     def whole(flat: PyTree) -> PyTree:
         return jax.tree.map(lambda x: _constrained(x, PartitionSpec(), mesh_of(flat)), fn(flat))
 
-    return like(jax.jit(partial(automatically, whole, specs=specs_of(model)))(flat), model)
+    return like(_compiled(partial(automatically, whole, specs=specs_of(model)), flat), model)
 
 
 def divided(fn: Callable[..., Any], *args: Any) -> Any:
@@ -167,7 +168,13 @@ def divided(fn: Callable[..., Any], *args: Any) -> Any:
         axes = *mesh.explicit_axes, *mesh.auto_axes
         return jax.tree.map(lambda x: _constrained(x, spec(x, axes), mesh_of(args)), fn(*args))
 
-    return jax.jit(partial(automatically, constrained, specs=specs), keep_unused=True)(*args)
+    return _compiled(partial(automatically, constrained, specs=specs), *args)
+
+
+def _compiled(fn: Callable[..., Any], *args: Any) -> Any:
+    """Only under ``jit`` do arrays that ``fn`` makes get the devices of its arguments."""
+    with jax.disable_jit(False):
+        return jax.jit(fn, keep_unused=True)(*args)
 
 
 def _constrained(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None) -> jax.Array:

@@ -3,7 +3,9 @@
 import contextlib
 import csv
 import io
+import ipaddress
 import itertools
+import socket
 from typing import NamedTuple
 from unittest import mock
 
@@ -36,6 +38,12 @@ def run_command(*arguments, stdin=b""):
         except SystemExit as exit:  # from the option parser
             status = exit.code
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def require_loopback_host():
+    """Between processes, JAX's CPU collectives listen on the address that the host's name has."""
+    if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
+        pytest.skip("this host's name does not resolve to loopback")
 
 
 def contents(folder):

@@ -9,11 +9,17 @@ from tests.commands import cli, compilation_cache, data, refused, tiny, trained 
 from tests.parameter_server import local_ray
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# A GPU gives the same bits twice only with the second flag.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops")
+# The tests run on the device that JAX finds. Several processes share it, and the tolerances are
+# those of float32, not of TF32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+jax.config.update("jax_default_matmul_precision", os.environ["JAX_DEFAULT_MATMUL_PRECISION"])
 # The command would otherwise keep its compilations in the user's own cache folder.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 jax.config.update("jax_enable_compilation_cache", False)
-jax.config.update("jax_num_cpu_devices", 4)  # for shard_map
+jax.config.update("jax_num_cpu_devices", 4)  # for meshes, which the tests lay over CPUs
 
 settings.register_profile(
     "seeded",

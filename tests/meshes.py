@@ -1,5 +1,7 @@
 """A small problem with sharded weights, on the 4 CPU devices that the tests have."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,14 +37,42 @@ def sharded_weights(mesh):
 
 
 def loss(params, x):
-    """It needs no annotation on Explicit axes, and does not use the spare weights."""
-    output = jnp.sum(x[:, :, None] * params["kernel"], 1) + params["bias"]
+    """It does not use the spare weights. On Explicit axes it names a sharding, as users' do."""
+    kernel = params["kernel"]
+    if "data" in str(jax.typeof(x).sharding.spec):
+        kernel = jax.sharding.reshard(kernel, NamedSharding(jax.typeof(x).sharding.mesh, P()))
+    output = jnp.sum(x[:, :, None] * kernel, 1) + params["bias"]
     return jnp.mean((params["gain"] * jnp.tanh(output) - 0.5) ** 2)
 
 
 def assert_sharded_alike(tree, model):
     for (path, x), y in zip(jax.tree.leaves_with_path(tree), jax.tree.leaves(model), strict=True):
         assert x.sharding.is_equivalent_to(y.sharding, x.ndim), (path, x.sharding, y.sharding)
+
+
+def assert_divided(tree, weights):
+    """Arrays with the kernel's shape lie as it does, and L-BFGS's history on all four devices."""
+    for x in jax.tree.leaves(tree):
+        if x.shape == SHAPES["kernel"]:
+            assert_sharded_alike(x, weights["kernel"])
+        elif x.size > 100 and x.shape[0] != x.shape[-1]:
+            assert share_of_one_device(x) == 0.25
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list, which grows by the name of each program that is compiled."""
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def share_of_one_device(tree):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import os
 import socket
 import urllib.parse
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 
 from optim_jax.errors import ClusterError, ClusterTimeout, MissingExtraError, OptionError
+from optim_jax.parameter_server.resources import PREALLOCATE, Share, worker_share
 
 _CONNECT_SECONDS = 10
 _START_SECONDS = 300
@@ -71,20 +71,17 @@ def _require_cluster(address: str | None) -> None:
 def launch(kind: type, count: int, cleanup: contextlib.ExitStack, *, computes: bool) -> list[Any]:
     """Start actors that end with ``cleanup``. Those that compute reserve a share of the cluster."""
     ray = import_ray()
-
-    def share(resource: str) -> float:
-        whole = int(ray.cluster_resources().get(resource, 0))
-        return math.floor(1e4 / math.ceil(count / whole)) / 1e4 if computes and whole else 0
-
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    share = worker_share(nodes, count) if computes else Share()
     variables = {"JAX_ENABLE_X64": str(int(jax.config.values["jax_enable_x64"]))}
-    if gpus := share("GPU"):
-        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers may share a card
+    if share.gpus:
+        variables[PREALLOCATE] = "false"  # workers may share a card
     else:
         variables["JAX_PLATFORMS"] = "cpu"
     # Ray could restart a dead actor, but would do so with its first state, and in silence.
     actor = ray.remote(
-        num_cpus=share("CPU"),
-        num_gpus=gpus,
+        num_cpus=share.cpus,
+        num_gpus=share.gpus,
         max_restarts=0,
         scheduling_strategy="SPREAD",
         runtime_env={"env_vars": variables},

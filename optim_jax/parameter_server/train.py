@@ -22,6 +22,7 @@ from optim_jax.parameter_server.batch_queue import BatchQueue, Position
 from optim_jax.parameter_server.driver import Driver, Intervals, RayRun
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.pool import WorkerHandle, WorkerPool, new_statistics
+from optim_jax.parameter_server.resources import leave_gpus_to_workers
 from optim_jax.parameter_server.shard import Shard, split
 from optim_jax.parameter_server.tester import Evaluation, Tester
 from optim_jax.parameter_server.worker import Worker
@@ -120,6 +121,7 @@ def train_on_ray(
     if resume is not False and directory is None:
         raise ValueError("resume needs the run's directory")
 
+    leave_gpus_to_workers()
     start = jax.device_get(jax.tree.map(jnp.asarray, (params, model_state, key_data(seed))))
     job = Job(fn, options, optimizer.method, optimizer.synchronous, workers, *start)
     job.method.check(workers, job.synchronous)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_jax._branches import when
 from optim_jax._trees import PyTree
 from optim_jax.distributed.equations import Method, WorkerState
 from optim_jax.errors import DivergenceError
@@ -57,13 +58,11 @@ def _own_steps(method: Method, number: int) -> optax.GradientTransformation:
     ) -> tuple[optax.Updates, _Local]:
         step, worker = method.work(grads, state.worker, params, **extra)
         due = method.is_sync(state.steps)
-        push = jax.lax.cond(
-            due,
-            lambda: optax.tree.cast_like(
-                method.push(state.worker, worker, params, step), state.push
-            ),
-            lambda: state.push,
-        )
+
+        def new_push(old: PyTree) -> PyTree:
+            return optax.tree.cast_like(method.push(state.worker, worker, params, step), old)
+
+        push = when(due, new_push, state.push)
         return optax.tree.cast_like(step, grads), _Local(state.steps + 1, due, worker, push)
 
     return optax.GradientTransformationExtraArgs(init, update)

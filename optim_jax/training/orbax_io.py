@@ -56,8 +56,9 @@ def read_shards(folder: Path, wanted: Mapping[int, jax.ShapeDtypeStruct]) -> dic
     how = {key: ocp.ArrayRestoreArgs(sharding=like.sharding) for key, like in items.items()}
     arguments = ocp.args.PyTreeRestore(items, restore_args=how, partial_restore=True)
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
-    with _quiet(), _readable(folder) as path, contextlib.closing(handler):
-        found = handler.restore(ocp.path.epath.Path(path), args=arguments)
+    reader = ocp.Checkpointer(handler, multiprocessing_options=who)
+    with _quiet(), _readable(folder) as path, reader:
+        found = reader.restore(path, args=arguments)
     return {i: found[str(i)] for i in wanted}
 
 

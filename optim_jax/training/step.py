@@ -260,7 +260,7 @@ class TrainStep:
         def steps(state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
             state, metrics = jax.lax.scan(step, state, batches)
             sums = jax.tree.map(lambda x: x.sum(0), jax.vmap(shares)(metrics))
-            return state, jax.tree.map(lambda x: x[-1], metrics), sums
+            return pin(state, shardings), jax.tree.map(lambda x: x[-1], metrics), sums
 
         self._shardings = shardings
         self.jitted = jax.jit(under_mesh(step), donate_argnums=self._donated)

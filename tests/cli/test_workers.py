@@ -1,6 +1,5 @@
 """Many workers from the command line, in one process and in two."""
 
-import ipaddress
 import json
 import socket
 import subprocess
@@ -12,6 +11,7 @@ from optim_jax.runs.presets import preset, with_defaults
 from optim_jax.text import Classifier
 from optim_jax.training.store import Store
 from tests.cli.test_kills import launch, wait_until
+from tests.commands import require_loopback_host
 from tests.helpers import assert_close
 
 ADAPTIVE = ["rmsprop", "adam", "adamax", "adagrad", "adadelta"]
@@ -73,9 +73,7 @@ def test_defaults_follow_the_workers_and_the_period_and_yield_to_options():
 @pytest.fixture
 def pair():
     """Starts a command as two processes that talk over loopback."""
-    # JAX's CPU collectives listen on the address that the host's name has.
-    if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
-        pytest.skip("this host's name does not resolve to loopback")
+    require_loopback_host()
     started = []
 
     def start(*arguments):

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import optim_jax as oj
 from optim_jax.models import MLP, TextCNN, as_function, pack
 from optim_jax.models.packing import Capacity, pad
+from optim_jax.models.pooling import convolve_and_pool
 from tests.helpers import assert_close, reference
 
 RECORDED = reference("text_cnn")
@@ -112,6 +114,26 @@ def test_the_packed_path_equals_the_plain_one(x64, width, words, rows, seed, tie
         values_and_gradients(plain, params, cotangent, padded, lengths),
         1e-12,
     )
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@given(seed=st.integers(0, 1000), dtype=st.sampled_from(["float32", "bfloat16"]))
+@settings(max_examples=6)
+def test_each_row_and_filter_has_one_winner_and_a_tpus_form_agrees(width, seed, dtype):
+    rng = np.random.default_rng(seed)
+    rows = [rng.integers(12, size=rng.integers(30)) for _ in range(3)]
+    packed = pad(pack(rows, width), Capacity(4, 12, 16))
+    features, kernel = (jnp.asarray(rng.normal(size=s), dtype) for s in ((12, 5), (width, 5, 7)))
+    features = features.at[:, 0].set(1)  # so that the kernel's gradient there counts the winners
+
+    def gradients(features, kernel, packed):
+        return jax.grad(lambda *x: convolve_and_pool(*x, packed).sum(), (0, 1))(features, kernel)
+
+    usual = jax.jit(gradients)(features, kernel, packed)
+    assert (usual[1][:, 0] == 3).all()
+    with mock.patch("jax.lax.platform_dependent", lambda *x, tpu, **_: tpu(*x)):
+        dense = gradients(features, kernel, packed)
+    assert_close(dense, usual, 1e-5 if dtype == "float32" else 0.2)
 
 
 def test_a_prediction_does_not_depend_on_the_rest_of_the_batch():

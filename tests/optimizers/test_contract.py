@@ -12,6 +12,7 @@ import pytest
 
 import optim_jax as oj
 from optim_jax.registry import SPECS
+from tests import meshes
 from tests.helpers import assert_close, descend
 
 # Each entry takes the learning rate as its first argument.
@@ -147,3 +148,47 @@ def test_complex_parameters_are_pairs_of_reals_as_in_pytorch(rule):
 def test_a_bad_rate_is_named(rule, rate):
     with pytest.raises(ValueError, match=next(iter(inspect.signature(rule).parameters))):
         rule(rate)
+
+
+SEARCHES = {
+    name: partial(spec.build, max_iter=2, max_eval=3, history_size=4)
+    for name, spec in SPECS.items()
+    if spec.needs_closure
+}
+
+
+@meshes.both_kinds
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("adam", "pytorch.AdamW") else pytest.mark.slow)
+        for name in RULES | SEARCHES
+    ],
+)
+def test_sharded_weights_stay_sharded_and_move_alike(name, kind):
+    tx, weights = (RULES | SEARCHES)[name](0.05), meshes.sharded_weights(meshes.mesh_of(kind))
+    loss = partial(meshes.loss, x=meshes.BATCHES[0])
+
+    @jax.jit
+    def update(params, state):
+        value, grads = jax.value_and_grad(loss)(params)
+        extra = {"value": value, "grad": grads, "value_fn": loss}
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    # By itself, with and without jit.
+    state = tx.init(weights)
+    meshes.assert_divided(state, weights)
+    meshes.assert_divided(jax.jit(tx.init)(weights), weights)
+    moved, state = update(weights, state)
+    meshes.assert_divided((moved, state, jax.jit(oj.clear_history)(state)), weights)
+    assert_close(moved, update(meshes.WEIGHTS, tx.init(meshes.WEIGHTS))[0], 1e-5)
+
+    # In the step, which holds every array to its sharding.
+    step = oj.make_train_step(meshes.loss, tx, donate=False)
+    first = step.init(weights)
+    with meshes.compilations() as compiled:
+        last, _ = step(step(first, meshes.BATCHES[0])[0], meshes.BATCHES[1])
+    assert compiled.count("jit(step)") == 1
+    meshes.assert_divided(first, weights)
+    meshes.assert_sharded_alike((last, step.eval_params(last)), (first, weights))

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import optim_jax as oj
+from tests import meshes
 from tests.helpers import assert_close
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("f4")
@@ -114,6 +115,20 @@ def test_it_trains_and_evaluates(name):
     after = trainer.train(START, [BATCH] * 60, valid=[BATCH]).history[0]["valid_loss"]
     before = optax.l2_loss(X @ START["kernel"] + START["bias"], BATCH[1]).mean()
     assert after < before if is_optimizer(name) else np.isfinite(after)
+
+
+@pytest.mark.slow
+@meshes.both_kinds
+@pytest.mark.parametrize(
+    "name", "adamw adafactor lbfgs muon lookahead schedule_free MultiSteps".split()
+)
+def test_it_keeps_the_weights_sharding(name, kind):
+    weights = meshes.sharded_weights(meshes.mesh_of(kind))
+    trainer = oj.Engine(meshes.loss, make(name))
+    whole, sharded = (trainer.train(w, meshes.BATCHES[:3]).state for w in (meshes.WEIGHTS, weights))
+    meshes.assert_divided(sharded, weights)
+    meshes.assert_sharded_alike(trainer.step.eval_params(sharded), weights)
+    assert_close(sharded.params, whole.params, 1e-4)
 
 
 @pytest.mark.parametrize(
