@@ -34,7 +34,12 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the device
     # What the command sets for itself, every contender gets.
     os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
-    device = _device()
+    os.environ.pop("JAX_DEFAULT_MATMUL_PRECISION", None)  # PyTorch is set to match the default
+    device = _ask("import jax; print(jax.devices()[0].device_kind)")
+    if device != "cpu":
+        if _ask("import torch; print(torch.cuda.is_available())") != "True":
+            parser.error(f"JAX has a {device}, which this PyTorch cannot use: no fair comparison")
+        os.environ["BENCHMARK_DEVICE"] = "cuda"
     options = Options(arguments.data, arguments.rounds, accelerator=device != "cpu")
     name = f"{os.cpu_count()} cores of {_processor()}" if device == "cpu" else device
     versions = ", ".join(f"{x} {importlib.metadata.version(x)}" for x in ("jax", "optax", "torch"))
@@ -61,9 +66,8 @@ def main() -> None:
         report.draw(races, name, DOCS / "benchmarks.png")
 
 
-def _device() -> str:
-    """Asked in another process, so that this one holds no device."""
-    code = "import jax; print(jax.devices()[0].device_kind)"
+def _ask(code: str) -> str:
+    """Run ``code`` in another process, so that this one holds no device."""
     return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
 
 

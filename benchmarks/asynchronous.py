@@ -133,6 +133,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     if not local_ray.is_isolated():
         parser.error(local_ray.NOT_ISOLATED)
+    jax.config.update("jax_platforms", "cpu")  # the cluster that this starts has no GPU
     # What the command sets for itself, the actors get too.
     os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
     process.reuse_freed_memory()

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from benchmarks.harness import Work
+from benchmarks.torch_device import DEVICE
 from benchmarks.workload import CLIP, L2, RATE, Workload
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class TextCNN(nn.Module):

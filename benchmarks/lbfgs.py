@@ -192,6 +192,7 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--case", type=int, nargs=2, action="append", metavar=("N", "HISTORY"))
     arguments = parser.parse_args(argv)
+    jax.config.update("jax_platforms", "cpu")  # where PyTorch's side runs
     print("Milliseconds per iteration: median (range) of interleaved rounds. Peak memory is that")
     print("of the compiled step, as a multiple of `2 * history * n` numbers.\n")
     print("| n | History | optim-jax | PyTorch | Optax | Speed-up | Peak memory | Optax's peak |")

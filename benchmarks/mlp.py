@@ -40,7 +40,8 @@ def in_torch() -> Work:
     import torch
     from torch import nn
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    from benchmarks.torch_device import DEVICE
+
     torch.set_num_threads(1)  # faster than several at this size
     kernels, arrays = _problem()
     batches = [[torch.from_numpy(x) for x in batch] for batch in arrays]
@@ -49,13 +50,13 @@ def in_torch() -> Work:
         layers = [nn.Linear(*k.shape) for k in kernels]
         for layer, k in zip(layers, kernels, strict=True):
             layer.load_state_dict({"weight": torch.tensor(k.T), "bias": torch.tensor(0 * k[0])})
-        model = nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2]).to(device)
+        model = nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2]).to(DEVICE)
         optimizer, total = (
             torch.optim.Adam(model.parameters(), fused=True),
-            torch.zeros([], device=device),
+            torch.zeros([], device=DEVICE),
         )
         for x, y in batches:
-            loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
+            loss = nn.functional.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import machine, mlp, updates
+from benchmarks import gpt, machine, mlp, updates
 from benchmarks.harness import Timing, Work, race
 from benchmarks.workload import Workload, synthetic
 
@@ -78,6 +78,18 @@ def long_rows(options: Options) -> Iterator[Race]:
         load = synthetic(32 * 12, 150, 20_000, 32, zipf)
         title = f"Rows of 150 tokens, vocabulary 20,000 ({words}), batch 32"
         yield _training(title, load, options.rounds)
+
+
+def transformer(options: Options) -> Iterator[Race]:
+    shape = gpt.ON_ACCELERATOR if options.accelerator else gpt.ON_CPU
+    contenders = {
+        "optim-jax": partial(gpt.in_jax, shape, ours=True),
+        "Flax + Optax": partial(gpt.in_jax, shape, ours=False),
+        "PyTorch eager": partial(_build, "gpt_torch.train", shape),
+        "torch.compile": partial(_build, "gpt_torch.train", shape, compiled=True),
+    }
+    timings = race(contenders, 3 * options.rounds, 3e-2 if shape.bfloat16 else 1e-3)
+    yield Race(str(shape), timings, gpt.STEPS, "step")
 
 
 def prediction(options: Options) -> Iterator[Race]:
@@ -161,7 +173,5 @@ def launch(options: Options) -> Iterator[Race]:
         yield Race("From launch to the first step", race(contenders, options.rounds), 1, "launch")
 
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (epochs, long_rows, prediction, engine, vocabulary, rules, small_mlp, launch)
-}
+_ALL = epochs, long_rows, transformer, prediction, engine, vocabulary, rules, small_mlp, launch
+SUITES = {suite.__name__: suite for suite in _ALL}

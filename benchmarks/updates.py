@@ -73,11 +73,12 @@ def in_torch(rule: str, form: str) -> Work:
     """``form`` is ``fused``, ``foreach`` or ``loop``."""
     import torch
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    from benchmarks.torch_device import DEVICE
+
     weights, grads = _arrays()
-    params = [torch.tensor(w, device=device, requires_grad=True) for w in weights]
+    params = [torch.tensor(w, device=DEVICE, requires_grad=True) for w in weights]
     for w, g in zip(params, grads, strict=True):
-        w.grad = torch.tensor(g, device=device)
+        w.grad = torch.tensor(g, device=DEVICE)
     optim = torch.optim
     build = {
         "sgd": partial(optim.SGD, lr=0.01, momentum=0.9),
@@ -93,7 +94,7 @@ def in_torch(rule: str, form: str) -> Work:
     def run() -> Any:
         for _ in range(STEPS):
             optimizer.step()
-        if device == "cuda":
+        if DEVICE == "cuda":
             torch.cuda.synchronize()
         return params[0].detach()
 

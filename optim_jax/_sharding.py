@@ -86,7 +86,8 @@ def like(tree: PyTree, model: PyTree) -> PyTree:
             return jax.device_put(x, other.sharding) if getattr(other, "committed", False) else x
         if specs_of(x) != specs_of(other):
             x = jax.sharding.reshard(x, NamedSharding(mesh, specs_of(other)))
-        return jnp.where(False, jnp.astype(other, x.dtype), x) if mesh.auto_axes else x
+        # The compiler drops this, but only after it has passed the sharding and the devices on.
+        return jnp.where(False, jnp.astype(other, x.dtype), x)
 
     return jax.tree.map(leaf, tree, model)
 

@@ -29,7 +29,7 @@ def assert_predicts_as(original, folder, tolerance):
 
 # format-2/workers was saved under a name with [brackets], in the middle of an accumulation, and
 # with the server's defaults of that release.
-RUNS = ["format-1/run", "format-2/ensemble", "format-2/workers", "format-3/run"]
+RUNS = ["format-1/run", "format-2/ensemble", "format-2/workers", "format-3/run", "format-4/run"]
 
 
 @pytest.mark.parametrize("name", [*RUNS, "format-2/ray"])

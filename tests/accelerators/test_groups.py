@@ -43,10 +43,8 @@ CASES = [(x, "model") for x in METHODS] + [
 
 
 @both_kinds
-@pytest.mark.parametrize(
-    ("method", "axes"),
-    [pytest.param(*x, marks=[pytest.mark.slow] * (x != CASES[0])) for x in CASES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "axes"), CASES)
 def test_groups_train_as_single_devices_do(method, axes, kind):
     def train(weights, batches):
         options = {"workers": 2, "clip_norm": 1.0, "noise": 0.01, "hooks": [oj.hooks.KeepBest()]}

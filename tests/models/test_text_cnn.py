@@ -116,6 +116,7 @@ def test_the_packed_path_equals_the_plain_one(x64, width, words, rows, seed, tie
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 3])
 @given(seed=st.integers(0, 1000), dtype=st.sampled_from(["float32", "bfloat16"]))
 @settings(max_examples=6)
