@@ -20,7 +20,6 @@ import numpy as np
 from jax.experimental import io_callback
 
 import optim_jax as oj
-from optim_jax.cli import process
 from optim_jax.runs.fit import read_task
 from optim_jax.runs.recipe import step_options
 from optim_jax.runs.settings import Settings
@@ -136,7 +135,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")  # the cluster that this starts has no GPU
     # What the command sets for itself, the actors get too.
     os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
-    process.reuse_freed_memory()
+    oj.tune_for_cpu()
     jax.config.update("jax_num_cpu_devices", WORKERS)
     with local_ray.cluster() as address:
         if arguments.what == "straggler":

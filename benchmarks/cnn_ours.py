@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.harness import Work
 from benchmarks.workload import CLIP, Workload
+from optim_jax import Engine, TrainState
 from optim_jax.runs.presets import optimizer_of, preset
 from optim_jax.runs.recipe import build_engine
 from optim_jax.text import Classifier
@@ -22,8 +23,7 @@ def _classifier(load: Workload) -> Classifier:
     return Classifier(labels, words, preset("original").model, 1000, jax.device_put(load.weights()))
 
 
-def train(load: Workload, *, bare: bool = False, lazy: bool = False) -> Work:
-    """Epochs through the engine or, if ``bare``, in a plain loop over the compiled step."""
+def prepare(load: Workload, *, lazy: bool = False) -> tuple[Engine, TrainState, Batcher]:
     starts = np.cumsum([0, *map(len, load.rows)])
     corpus = Corpus(np.concatenate(load.rows), starts, 0)
     batcher = Batcher(corpus, load.labels[:, None], load.batch_size, width=2, seed=0)
@@ -32,7 +32,12 @@ def train(load: Workload, *, bare: bool = False, lazy: bool = False) -> Work:
     )
     classifier = _classifier(load)
     engine = build_engine(classifier, optimizer_of(settings), settings.training, len(batcher))
-    state, epochs = engine.step.init(classifier.params), itertools.count(1)
+    return engine, engine.step.init(classifier.params), batcher
+
+
+def train(load: Workload, *, bare: bool = False, lazy: bool = False) -> Work:
+    """Epochs through the engine or, if ``bare``, in a plain loop over the compiled step."""
+    (engine, state, batcher), epochs = prepare(load, lazy=lazy), itertools.count(1)
 
     def loop(batches: Any) -> float:
         nonlocal state

@@ -7,7 +7,6 @@ import numpy as np
 import optax
 
 import optim_jax as oj
-from optim_jax.cli import process
 from optim_jax.comparison import group
 
 
@@ -18,7 +17,7 @@ def network(params: list[jnp.ndarray], x: jnp.ndarray) -> jnp.ndarray:
 
 
 def main() -> None:
-    process.reuse_freed_memory()
+    oj.tune_for_cpu()
     rng, stacked = np.random.default_rng(0), []
     batches = [(x, x[:, :10]) for x in rng.normal(size=(100, 32, 32)).astype("f4")]
     train = group.Group.train

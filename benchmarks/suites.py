@@ -35,18 +35,18 @@ def _build(where: str, *args: Any, **kwargs: Any) -> Work:
     return getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args, **kwargs)
 
 
-def _real_text(options: Options) -> tuple[str, Workload]:
+def real_text(data: Path | None) -> tuple[str, Workload]:
     from optim_jax.data.demo import standard_library
     from optim_jax.data.options import FileOptions
     from optim_jax.data.reading import read_examples
     from optim_jax.text.vocabulary import Vocabulary, frequent_words
 
-    examples = read_examples(options.data, FileOptions()) if options.data else standard_library()
+    examples = read_examples(data, FileOptions()) if data else standard_library()
     texts = [example.text for example in examples]
     vocabulary = Vocabulary(frequent_words(texts, 1000))
     corpus = vocabulary.encode(texts, 1000)
     _, labels = np.unique([example.labels[0] for example in examples], return_inverse=True)
-    name = "/".join(options.data.parts[-2:]) if options.data else "the built-in docstrings"
+    name = "/".join(data.parts[-2:]) if data else "the built-in docstrings"
     return name, Workload(np.split(corpus.tokens, corpus.starts[1:-1]), labels, len(vocabulary), 64)
 
 
@@ -66,7 +66,7 @@ def _training(title: str, load: Workload, rounds: int) -> Race:
 
 
 def epochs(options: Options) -> Iterator[Race]:
-    name, load = _real_text(options)
+    name, load = real_text(options.data)
     yield _training(f"Original CNN, whole epochs of {name}, batch 64", load, options.rounds)
     for bfloat16 in (False, True) if options.accelerator else ():
         title = f"The same, batch 1,024, {'bfloat16' if bfloat16 else 'float32'}"
@@ -93,7 +93,7 @@ def transformer(options: Options) -> Iterator[Race]:
 
 
 def prediction(options: Options) -> Iterator[Race]:
-    name, load = _real_text(options)
+    name, load = real_text(options.data)
     contenders = {
         "optim-jax": partial(_build, "cnn_ours.predict", load),
         "PyTorch eager": partial(_build, "cnn_torch.predict", load),
@@ -110,7 +110,7 @@ def prediction(options: Options) -> Iterator[Race]:
 
 
 def engine(options: Options) -> Iterator[Race]:
-    name, load = _real_text(options)
+    name, load = real_text(options.data)
     contenders = {
         "Engine": partial(_build, "cnn_ours.train", load),
         "A bare loop over the same step": partial(_build, "cnn_ours.train", load, bare=True),

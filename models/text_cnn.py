@@ -114,7 +114,8 @@ class Convolution(nnx.Module):
         self.bias = nnx.Param(flat.bias[...])
 
     def __call__(self, features: jax.Array, packed: Packed) -> jax.Array:
-        return convolve_and_pool(features, self.kernel[...], packed) + self.bias[...]
+        with jax.named_scope("pooling"):  # for profiles
+            return convolve_and_pool(features, self.kernel[...], packed) + self.bias[...]
 
 
 def hide_words(packed: Packed, kept: jax.Array) -> Packed:

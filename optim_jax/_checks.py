@@ -1,10 +1,10 @@
 """Argument checks that name the argument and let traced values through."""
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from optim_jax.errors import OptionError
@@ -12,7 +12,13 @@ from optim_jax.errors import OptionError
 
 def known(value: Any) -> np.ndarray | None:
     """Return ``value`` as an array, or None if it is traced and so has no value yet."""
-    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    return None if _is_jax(value, "Tracer") else np.asarray(value)
+
+
+def _is_jax(value: Any, kind: str) -> bool:
+    """Whoever holds such a value has imported JAX. Checking options must not wait for that."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array if kind == "Array" else jax.core.Tracer)
 
 
 def is_off(value: Any) -> bool:
@@ -34,7 +40,7 @@ def _require(wanted: str, holds: Callable[[np.ndarray], Any], arguments: dict[st
         array = known(value)
         if array is None:
             continue
-        numeric = array.dtype.kind in "iuf" or isinstance(value, jax.Array)
+        numeric = array.dtype.kind in "iuf" or _is_jax(value, "Array")
         if not numeric or not np.all(holds(array.astype(np.float64))):
             raise OptionError(f"{name} must be {wanted}, got {value!r}")
 

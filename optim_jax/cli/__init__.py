@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from optim_jax._tuning import tune_for_cpu
 from optim_jax.cli import process
 from optim_jax.errors import log
 
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(usage, file=sys.stdout if asked else sys.stderr)
         return 0 if asked else 2
 
-    process.reuse_freed_memory()
+    tune_for_cpu()
     sys.unraisablehook = process.handle_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -59,11 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: list[str]) -> int:
     from optim_jax.cli import cache, failures
 
-    cache.cache_compilations()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: log.warning("%s", cache.mended(str(text)))
-            return importlib.import_module(f"optim_jax.cli.{command}").run(arguments)
+            module = importlib.import_module(f"optim_jax.cli.{command}")
+            options = module.read_options(arguments)  # help and refusals come before JAX loads
+            cache.cache_compilations()
+            return module.run(options)
     except BrokenPipeError:  # the reader has gone, as in `| head`
         return _BROKEN_PIPE
     except Exception as error:

@@ -4,14 +4,14 @@ import contextlib
 import re
 from pathlib import Path
 
-import jax
-import platformdirs
-
 _TROUBLE = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.*?)'")
 
 
 def cache_compilations() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX is told of another."""
+    import jax
+    import platformdirs
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = platformdirs.user_cache_path("optim-jax")
         jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -26,6 +26,8 @@ def mended(warning: str) -> str:
     """
     if (trouble := _TROUBLE.match(warning)) is None:
         return warning
+    import jax
+
     folder = Path(jax.config.values["jax_compilation_cache_dir"])
     with contextlib.suppress(OSError):
         entries = [path for path in folder.iterdir() if path.name.endswith("-cache")]

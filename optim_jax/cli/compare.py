@@ -5,21 +5,20 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 from optim_jax._files import local_path, replace_text, require_writable
 from optim_jax.cli.parsing import named, parse, read_early
-from optim_jax.comparison.results import Comparison
 from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.runs import comparing
-from optim_jax.runs.folder import RUNS, new_folder
+from optim_jax.runs.presets import COMPARED, NOT_COMPARED, comparison_defaults
 from optim_jax.runs.settings import Data, Optimizer, Settings, Training
 from optim_jax.text.architecture import SIZES, Model
-from optim_jax.training.hooks.logs import to_json
-from optim_jax.training.stored import FORMAT
+
+if TYPE_CHECKING:
+    from optim_jax.comparison.results import Comparison
 
 _Numbers = Annotated[tuple[str, ...], tyro.conf.arg(metavar="NUMBER...")]  # text, for the commas
 _FILES = ("comparison.json", "comparison.png")
@@ -29,7 +28,7 @@ _FILES = ("comparison.json", "comparison.png")
 class Grid:
     """Each optimizer is trained at each rate, from each seed."""
 
-    optimizers: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME...")] = comparing.OPTIMIZERS
+    optimizers: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME...")] = COMPARED
     """The rules. The help lists the names from the optimizers' records."""
     learning_rates: _Numbers = ()
     """Rates for every optimizer. Without them, each has its default."""
@@ -58,15 +57,18 @@ class Compare:
     files: FileOptions
 
 
-def run(arguments: Sequence[str]) -> int:
-    grid, settings = _parse(arguments)
+def run(options: tuple[Grid, dict[str, Any], set[str]]) -> int:
+    from optim_jax.runs import comparing
+    from optim_jax.runs.folder import RUNS, new_folder
+
+    grid, settings, names = options
     rates = _numbers("--learning-rates", grid.learning_rates)
     factors = _numbers("--rate-factors", grid.rate_factors)
     out = grid.out and local_path(grid.out)
     if out and not grid.overwrite and any((out / name).exists() for name in _FILES):
         raise InputError(f"{out} already has a comparison: add --overwrite")
     require_writable(out or RUNS)
-    given = {name: settings[name] for name in named(arguments) & settings.keys()}
+    given = {name: settings[name] for name in names & settings.keys()}
     try:
         found = comparing.compare(
             _items(grid.optimizers), rates, rate_factors=factors, seeds=grid.seeds, **given
@@ -82,13 +84,14 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _parse(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any]]:
-    """The grid, and by name those settings of ``train`` that a comparison has too."""
-    base = comparing.defaults(read_early(arguments).preset)
+def read_options(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any], set[str]]:
+    """The grid, those settings of ``train`` that a comparison has too, and the names given."""
+    base = comparison_defaults(read_early(arguments).preset)
     default = Compare(Grid(), base.data, base.training, base.optimizer, base.model, base.files)
-    hidden = comparing.LEFT_OUT - vars(Grid()).keys()
+    hidden = NOT_COMPARED - vars(Grid()).keys()
     grid, *groups = vars(parse(Compare, "compare", arguments, default, hidden)).values()
-    return grid, {k: v for group in groups for k, v in vars(group).items() if k not in hidden}
+    settings = {k: v for group in groups for k, v in vars(group).items() if k not in hidden}
+    return grid, settings, named(arguments)
 
 
 def _items(values: Sequence[str]) -> list[str]:
@@ -107,8 +110,11 @@ def _numbers(option: str, values: Sequence[str]) -> list[float]:
         raise OptionError(f"{option} takes numbers, got {' '.join(values)}") from None
 
 
-def _report(found: Comparison, settings: dict[str, Any], folder: Path, finished: bool) -> None:
+def _report(found: "Comparison", settings: dict[str, Any], folder: Path, finished: bool) -> None:
     """Save the figures and print them. Neither is lost if the other fails."""
+    from optim_jax.training.hooks.logs import to_json
+    from optim_jax.training.stored import FORMAT
+
     rows = [row._asdict() | {"trials": [x._asdict() for x in row.trials]} for row in found.rows]
     used = Settings().changed(**settings).flat()
     # Another model or the word vectors set these, whatever the options say.

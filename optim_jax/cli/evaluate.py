@@ -12,8 +12,6 @@ from optim_jax.cli.parsing import parse
 from optim_jax.cli.tables import print_table
 from optim_jax.data.options import FileOptions
 from optim_jax.data.splits import read_split
-from optim_jax.text.classifier import Classifier
-from optim_jax.text.scoring import score
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,14 @@ class Evaluate:
     files: FileOptions = field(default_factory=FileOptions)
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parse(Evaluate, "evaluate", arguments)
+def read_options(arguments: Sequence[str]) -> Evaluate:
+    return parse(Evaluate, "evaluate", arguments)
+
+
+def run(options: Evaluate) -> int:
+    from optim_jax.text.classifier import Classifier
+    from optim_jax.text.scoring import score
+
     classifier = Classifier.load(options.run)
     report = score(classifier, *read_split(options.test, options.files, classifier.labels)[1:])
     if options.json:

@@ -1,10 +1,7 @@
 """How a command reports what went wrong."""
 
-import jax
-
 from optim_jax import errors
 from optim_jax.errors import log
-from optim_jax.training.guard import NonFiniteError
 
 _FORESEEN = errors.InputError, errors.CheckpointError, errors.ClusterError, errors.MissingExtraError
 _SMALLER = "Lower --batch-size, --max-tokens or the model's sizes"
@@ -15,14 +12,14 @@ def report(error: Exception) -> int | None:
     if isinstance(error, _FORESEEN):
         log.error("%s", error)
     elif isinstance(error, errors.DivergenceError):
-        skip = ", or go on with --nonfinite skip" if isinstance(error, NonFiniteError) else ""
+        skip = ", or go on with --nonfinite skip" if hasattr(error, "state") else ""
         log.error("%s. Try a lower --learning-rate or --clip-norm 1%s", error, skip)
     elif isinstance(error, OSError) and error.errno is not None:  # the system's own refusal
         log.error("%s", f"{error.filename}: {error.strerror}" if error.filename else error)
     elif isinstance(error, MemoryError):
         notes = getattr(error, "__notes__", [])
         log.error("%s", ". ".join(filter(None, ["out of memory", str(error), *notes])))
-    elif isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
+    elif isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
         log.error("%s\nThe device is out of memory. %s", error, _SMALLER)
     else:
         return None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from optim_jax.runs.optimizer import NAMES
+from optim_jax.runs.names import rules
 from optim_jax.runs.presets import PRESETS
 
 T = TypeVar("T")
@@ -61,7 +61,8 @@ def _for_help(kind: Any, default: Any, hidden: Collection[str]) -> Any:
         elif field.name in hidden:
             shown = Annotated[shown, tyro.conf.Suppress]
         elif field.name in ("optimizer", "optimizers"):
-            shown = Annotated[shown, tyro.conf.arg(help=f"From {', '.join(NAMES)}.")]
+            names = ", ".join(name for rule in rules() for name in rule.command_names)
+            shown = Annotated[shown, tyro.conf.arg(help=f"From {names}.")]
         elif value is None or value is False or value == ():
             shown = Annotated[shown, tyro.conf.arg(help_behavior_hint="")]
         fields.append((field.name, shown, dataclasses.field(default=value)))

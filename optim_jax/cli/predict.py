@@ -16,7 +16,6 @@ from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import undecodable
 from optim_jax.errors import InputError
-from optim_jax.text.classifier import Classifier
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,18 @@ class Predict:
     """The input's encoding."""
 
 
-def run(arguments: Sequence[str]) -> int:
+def read_options(arguments: Sequence[str]) -> Predict:
     options = parse(Predict, "predict", arguments)
     _checks.counting(top_k=options.top_k)
-    encoding = FileOptions(options.encoding).encoding
+    FileOptions(options.encoding)  # checks it
+    return options
+
+
+def run(options: Predict) -> int:
+    from optim_jax.text.classifier import Classifier
+
     classifier = Classifier.load(options.run)
-    for lines in _arriving(sys.stdin.buffer, encoding):
+    for lines in _arriving(sys.stdin.buffer, options.encoding):
         for guesses in classifier.top(lines, options.top_k):
             print("\t".join(f"{label}\t{probability:.4f}" for label, probability in guesses))
         sys.stdout.flush()

@@ -5,18 +5,14 @@ This module loads before JAX does, so it imports nothing heavy.
 
 import _thread
 import contextlib
-import ctypes
 import io
 import os
-import platform
 import signal
 import sys
 import threading
 from typing import Any
 
 from optim_jax._signals import stop_signals
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def exit_on_signals() -> None:
@@ -35,17 +31,6 @@ def exit_on_signals() -> None:
 
     for number in stop_signals():
         signal.signal(number, leave)
-
-
-def reuse_freed_memory() -> None:
-    """Have glibc keep large blocks. Call it before JAX starts its threads.
-
-    XLA allocates a step's scratch memory anew on each call. Above 32 MB glibc maps fresh pages for
-    it every time, and faulting them in can take a third of the step.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def handle_unraisable(failure: Any) -> None:

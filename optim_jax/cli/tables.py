@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int) -> None:
     """Print ``rows`` uncut, with the first ``left`` columns set left and the others right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = (Column(x, justify="left" if i < left else "right") for i, x in enumerate(header))
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:

@@ -3,28 +3,48 @@
 import shlex
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optim_jax._files import local_path
-from optim_jax.cli.cluster import joined
 from optim_jax.cli.parsing import named, parse, read_early
 from optim_jax.cli.tables import print_table
-from optim_jax.distributed.processes import is_first
 from optim_jax.errors import log
-from optim_jax.runs.fit import Fitted, Stopped, fit
-from optim_jax.runs.folder import find_manifest
+from optim_jax.runs.names import known_name
 from optim_jax.runs.presets import preset, with_defaults
 from optim_jax.runs.settings import Settings
 
+if TYPE_CHECKING:
+    from optim_jax.runs.fit import Fitted
 
-def run(arguments: Sequence[str]) -> int:
-    began = time.monotonic()
-    early, given = read_early(arguments), named(arguments)
-    resumes = (early.resume or early.from_checkpoint) and early.out
-    stored = find_manifest(local_path(early.out)) if resumes else None
+
+class Options(NamedTuple):
+    """The settings, the names of those that the user gave, and whether the rest are a run's."""
+
+    settings: Settings
+    given: set[str]
+    is_stored: bool
+    began: float
+
+
+def read_options(arguments: Sequence[str]) -> Options:
+    began, early, stored = time.monotonic(), read_early(arguments), None
+    if (early.resume or early.from_checkpoint) and early.out:
+        from optim_jax.runs.folder import find_manifest
+
+        stored = find_manifest(local_path(early.out))
     defaults = stored.settings if stored else preset(early.preset)
     settings = parse(Settings, "train", arguments, defaults)
-    settings = settings if stored else with_defaults(settings, given)
+    known_name(settings.optimizer.optimizer)
+    return Options(settings, named(arguments), stored is not None, began)
+
+
+def run(options: Options) -> int:
+    from optim_jax.cli.cluster import joined
+    from optim_jax.distributed.processes import is_first
+    from optim_jax.runs.fit import Stopped, fit
+
+    settings, given, is_stored, began = options
+    settings = settings if is_stored else with_defaults(settings, given)
     try:
         with joined(settings):
             fitted = fit(settings, began, given)
@@ -72,7 +92,7 @@ def _show_workers(workers: list[dict[str, Any]]) -> None:
     print()
 
 
-def _show_predictions(fitted: Fitted) -> None:
+def _show_predictions(fitted: "Fitted") -> None:
     examples = fitted.task.valid.examples
     examples = examples[:: max(len(examples) // 5, 1)][:5]
     if examples:

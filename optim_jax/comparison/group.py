@@ -1,6 +1,5 @@
 """One optimizer's runs. The rate is an argument of the step, so they share one compilation."""
 
-import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
 from optim_jax.training.engine import Engine
 from optim_jax.training.feed import ONE_PASS, Batches, Feed
+from optim_jax.training.grouping import SMALL_BYTES, memory_traffic
 from optim_jax.training.policy import Record, new_record, prefixed
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
@@ -22,9 +22,7 @@ from optim_jax.training.totals import Totals, shares
 
 Factory = Callable[[Any], optax.GradientTransformation]
 
-# Up to this much memory traffic in a step, a CPU spends more on the call than on the work.
-_SMALL_BYTES = 2.5e7
-_ACCELERATOR_BYTES = 2e9  # there, all runs at once need only fit
+_ACCELERATOR_BYTES = 2e9  # on an accelerator, all runs at once need only fit
 MOST_STACKED = 64
 _LOOK_EVERY = 32  # steps between looks at whether any run is still finite
 
@@ -52,12 +50,10 @@ class Group:
 
     def is_faster_stacked(self, state: TrainState, batch: PyTree, runs: int) -> bool:
         """Whether that many runs are faster under ``vmap``. No clock decides, so runs repeat."""
-        lowered = self._one.lower(state, jnp.zeros([], float), batch)
-        cost = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
-        traffic = cost.get("bytes accessed", math.inf)
+        traffic = memory_traffic(self._one.lower(state, jnp.zeros([], float), batch))
         on_cpu = jax.default_backend() == "cpu"
         return runs > 1 and traffic < (
-            _SMALL_BYTES if on_cpu else _ACCELERATOR_BYTES / min(runs, MOST_STACKED)
+            SMALL_BYTES if on_cpu else _ACCELERATOR_BYTES / min(runs, MOST_STACKED)
         )
 
     def train(

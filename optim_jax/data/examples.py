@@ -1,6 +1,8 @@
 """Labelled texts, and the limits on them."""
 
 import contextlib
+import functools
+import gc
 import unicodedata
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -24,21 +26,40 @@ class Example(NamedTuple):
 
 def example(path: str, line: int, text: str, labels: list[str]) -> Example:
     """A checked example, with each label's white space and accents in one spelling."""
-    where = f"{path}, line {line}"
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InputError(f"{where}: the text has over {MAX_TEXT_CHARACTERS:,} characters")
-    labels = [clean for label in labels if (clean := clean_label(label))]
+    try:
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise InputError(f"the text has over {MAX_TEXT_CHARACTERS:,} characters")
+        return Example(text, _checked_labels(*labels), line)
+    except InputError as error:
+        raise InputError(f"{path}, line {line}: {error}") from None
+
+
+@functools.lru_cache(2 * MAX_LABELS)  # rows share their labels' work and memory
+def _checked_labels(*given: str) -> tuple[str, ...]:
+    labels = [clean for label in given if (clean := clean_label(label))]
     if not labels:
-        raise InputError(f"{where}: the label is empty")
+        raise InputError("the label is empty")
     for label in labels:
         if len(label) > MAX_LABEL_CHARACTERS:
             raise InputError(
-                f"{where}: the label has over {MAX_LABEL_CHARACTERS} characters. Is it the text? "
+                f"the label has over {MAX_LABEL_CHARACTERS} characters. Is it the text? "
                 "Name the columns with --text-column and --label-column"
             )
         if not label.isprintable() and any(unicodedata.category(c) == "Cc" for c in label):
-            raise InputError(f"{where}: the label {label!r} has a control character")
-    return Example(text, tuple(dict.fromkeys(labels)), line)
+            raise InputError(f"the label {label!r} has a control character")
+    return tuple(dict.fromkeys(labels))
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause the garbage collector, which would go through all the rows so far again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """The set of labels, and matching other files' labels against it."""
 
+import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from optim_jax.errors import InputError, log
 
 def collect_labels(source: object, examples: Sequence[Example]) -> list[str]:
     """The training labels, sorted."""
-    labels = sorted({label for example in examples for label in example.labels})
+    labels = sorted({label for own in {x.labels for x in examples} for label in own})
     if len(labels) > MAX_LABELS:
         raise InputError(
             f"{source} has {len(labels):,} different labels, and the limit is {MAX_LABELS:,}. "
@@ -47,11 +48,13 @@ def label_ids(source: object, examples: Sequence[Example], labels: Sequence[str]
     index = {label: i for i, label in enumerate(labels)}
     spellings = Counter(label.casefold() for label in labels)
     folded = {x.casefold(): i for x, i in index.items() if spellings[x.casefold()] == 1}
+    kinds: dict[tuple[str, ...], int] = defaultdict(itertools.count().__next__)
+    kind_of = np.fromiter((kinds[example.labels] for example in examples), np.int32)
     rows = []
     unknown: dict[str, None] = {}
-    for example in examples:
+    for cells in kinds:
         row = []
-        for cell in example.labels:
+        for cell in cells:
             for label in resolve(cell, index) or resolve(cell.casefold(), folded) or [cell]:
                 if (i := index.get(label, folded.get(label.casefold()))) is None:
                     unknown[label] = None
@@ -63,9 +66,9 @@ def label_ids(source: object, examples: Sequence[Example], labels: Sequence[str]
             "%s has labels that training did not: %s. Its %d row(s) with no other count as wrong",
             source,
             some(list(unknown)),
-            rows.count([]),
+            np.array([not row for row in rows])[kind_of].sum(),
         )
     ids = np.full((len(rows), max([1, *map(len, rows)])), -1, np.int32)
     for out, row in zip(ids, rows, strict=True):
         out[: len(row)] = row
-    return ids
+    return ids[kind_of]

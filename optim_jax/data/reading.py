@@ -1,6 +1,5 @@
 """From a file to examples: decoding, telling the format, and the line-based formats."""
 
-import io
 import itertools
 import json
 import re
@@ -10,10 +9,16 @@ from typing import Any
 
 from optim_jax._files import local_path
 from optim_jax.data.columns import choose_columns
-from optim_jax.data.examples import MAX_FILE_BYTES, Example, example, noting_memory
+from optim_jax.data.examples import (
+    MAX_FILE_BYTES,
+    Example,
+    example,
+    noting_memory,
+    without_collection,
+)
 from optim_jax.data.formats import refuse_other_formats
 from optim_jax.data.options import FileOptions
-from optim_jax.data.tables import read_table
+from optim_jax.data.tables import lines_of, read_table
 from optim_jax.errors import InputError, log
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)", re.IGNORECASE)
@@ -22,7 +27,7 @@ _TREC_LINE = re.compile(r"((?:ABBR|DESC|ENTY|HUM|LOC|NUM):\w+) (.*)", re.IGNOREC
 
 def read_examples(path: Path, options: FileOptions, known: Collection[str] = ()) -> list[Example]:
     """Read a labelled file. ``known`` are the training labels, which help to tell the columns."""
-    with noting_memory(f"reading {path}"):
+    with noting_memory(f"reading {path}"), without_collection():
         return _read_examples(local_path(path), options, known)
 
 
@@ -81,7 +86,7 @@ def _decode(path: Path, encoding: str) -> str:
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, with their numbers."""
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(lines_of(text), 1):
         if line := line.strip():
             yield number, line
 

@@ -1,6 +1,7 @@
 """The training, validation and test examples of a run."""
 
 from collections import defaultdict
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,13 +53,14 @@ def _hold_out(
     examples: list[Example], fraction: float, seed: int
 ) -> tuple[list[Example], list[Example]]:
     """Split off ``fraction`` of each label's rows, but never a label's last one."""
-    rng = np.random.default_rng(seed)
+    order = np.random.default_rng(seed).permutation(len(examples))
+    firsts = np.array([example.labels[0] for example in examples], object)[order]
     by_label = defaultdict(list)
-    for i in rng.permutation(len(examples)).tolist():
-        by_label[examples[i].labels[0]].append(i)
-    held: set[int] = set()
-    seen = 0
+    for i, label in zip(order.tolist(), firsts.tolist(), strict=True):
+        by_label[label].append(i)
+    is_held, held, seen = np.zeros(len(examples), bool), 0, 0
     for rows in by_label.values():
         seen += len(rows)  # the rounding is carried over, so that rare labels have a share too
-        held.update(rows[: max(min(round(fraction * seen) - len(held), len(rows) - 1), 0)])
-    return [x for i, x in enumerate(examples) if i not in held], [examples[i] for i in sorted(held)]
+        count = max(min(round(fraction * seen) - held, len(rows) - 1), 0)
+        is_held[rows[:count]], held = True, held + count
+    return list(compress(examples, (~is_held).tolist())), list(compress(examples, is_held.tolist()))

@@ -16,6 +16,7 @@ from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, log
 
 _SEPARATORS = "\t,;|"
+_LINE_END = re.compile(r"\r\n?|\n")
 _SAMPLE = 2000  # rows that decide which column is which
 _TOP = 20  # the header is among this many first rows
 
@@ -52,19 +53,28 @@ def read_table(
     described = [f"{i + 1} ({names[i]!r})" if names else i + 1 for i in (text_at, label_at)]
     log.info("%s: text from column %s, labels from column %s", path, *described)
 
-    examples = []
+    examples, name = [], str(path)
     for line, cells in rows:
         if cells == names:
             log.warning("%s, line %d: skipped a repeat of the header", path, line)
-        elif len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+        elif len(cells) < needed or (len(cells) > width and "".join(cells[width:]).strip()):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} field(s) where the file has {width}. A text "
                 f"that holds {separator!r} or a line break needs double quotes around it"
             )
         else:
-            examples.append(example(str(path), line, cells[text_at], [cells[label_at]]))
+            examples.append(example(name, line, cells[text_at], [cells[label_at]]))
     _warn_of_swallowed_rows(path, examples, separator, label_first=label_at < text_at)
     return examples
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """The lines with their ends. A ``StringIO`` of it all would take four bytes a character."""
+    start = 0
+    while start < len(text):
+        end = found.end() if (found := _LINE_END.search(text, start + 2**20)) else len(text)
+        yield from io.StringIO(text[start:end], newline="")
+        start = end
 
 
 @contextlib.contextmanager
@@ -81,7 +91,7 @@ def _rows(
 ) -> Iterator[_Row]:
     """The rows that are not blank. A ``csv.Error`` is given the line on which its row began."""
     reader = csv.reader(
-        io.StringIO(text, newline=""),
+        lines_of(text),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=separator != " ",
@@ -90,7 +100,7 @@ def _rows(
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if cells and (cells[0].strip() or "".join(cells).strip()):
                 yield _Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
@@ -187,6 +197,8 @@ def _warn_of_swallowed_rows(
     """Two stray quotes make valid CSV in which the rows between them are one text."""
     labels = {example.labels[0] for example in examples}
     for text, _, line in examples:
+        if text.isprintable():  # it has one line
+            continue
         parts = text.splitlines()
         for part in parts[1:] if label_first else parts[:-1]:
             cells = part.split(separator)

@@ -10,18 +10,17 @@ from optim_jax.comparison.compare import compare as compare_runs
 from optim_jax.comparison.results import Comparison
 from optim_jax.errors import InputError, OptionError
 from optim_jax.runs.fit import read_task
-from optim_jax.runs.presets import PRESETS, optimizer_of, preset
+from optim_jax.runs.presets import (
+    COMPARED,
+    NOT_COMPARED,
+    comparison_defaults,
+    optimizer_of,
+)
 from optim_jax.runs.recipe import count_updates, step_options
-from optim_jax.runs.settings import Settings
-
-OPTIMIZERS = ("adam", "adagrad", "sgd")
-# Settings of a training run that have no meaning in a comparison, or that it varies itself.
-LEFT_OUT = {"optimizer", "learning_rate", "nonfinite", "patience", "keep_best"}
-LEFT_OUT |= {x for g in ("output", "parallel", "cluster", "ray") for x in vars(vars(Settings())[g])}
 
 
 def compare(
-    optimizers: Sequence[str] = OPTIMIZERS,
+    optimizers: Sequence[str] = COMPARED,
     learning_rates: Sequence[float] = (),
     *,
     rate_factors: Sequence[float] = (),
@@ -41,9 +40,9 @@ def compare(
     Returns:
         A ``Comparison``, with the best row first.
     """
-    if unused := LEFT_OUT.intersection(settings):
+    if unused := NOT_COMPARED.intersection(settings):
         raise OptionError(f"compare has no setting {min(unused)!r}")
-    base = defaults(settings.get("preset", "default")).changed(**settings)
+    base = comparison_defaults(settings.get("preset", "default")).changed(**settings)
     _checks.counting(seeds=seeds)
     if seeds > MAX_RUNS:
         raise OptionError(f"seeds must be at most {MAX_RUNS:,}, got {seeds}")
@@ -76,10 +75,3 @@ def compare(
         test=task.scored(task.test),
         **step_options(base.training),
     )
-
-
-def defaults(name: str) -> Settings:
-    """A preset, with the short runs and the validation rows that a comparison needs."""
-    if name not in PRESETS:
-        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
-    return preset(name).changed(epochs=3, valid_fraction=Settings().data.valid_fraction)

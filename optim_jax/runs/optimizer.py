@@ -14,11 +14,10 @@ from optim_jax.distributed.methods import diloco, elastic, on_server, on_workers
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.sgd import sgd
 from optim_jax.registry import SPECS, make_optimizer
+from optim_jax.runs.names import METHODS, command_names, known_name, rules
 from optim_jax.runs.settings import Optimizer, Parallel
 from optim_jax.specs import OptimizerSpec
 
-# The methods for many workers that have a name of their own, with the rule that the workers run.
-_METHODS = {"downpour": "sgd", "eamsgd": "msgd", "diloco": "pytorch.AdamW"}
 _METHOD_OPTIONS = {
     None: (),
     "global": ("period", "mode", "synchronous"),
@@ -26,13 +25,8 @@ _METHOD_OPTIONS = {
     "eamsgd": ("period", "synchronous", "moving_rate"),
     "diloco": ("period", "synchronous", "outer_learning_rate", "outer_momentum"),
 }
-_SERVED = [name for name, spec in SPECS.items() if spec.adaptive and "." not in name]
-NAMES = {name: spec for spec in SPECS.values() for name in spec.command_names or [spec.name]}
-RULES = (
-    {name.lower(): spec for name, spec in NAMES.items()}
-    | {f"{name}single": SPECS[name] for name in _SERVED}
-    | {method: SPECS[name] for method, name in _METHODS.items()}
-)
+_SERVED = [rule.name for rule in rules() if rule.is_served]
+RULES = {name: SPECS[rule] for name, rule in command_names().items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +41,7 @@ class OptimizerChoice:
     @functools.cached_property
     def name(self) -> str:
         """The value of ``--optimizer``, in lower case."""
-        if (name := self.options.optimizer).lower() not in RULES:
-            known = ", ".join(sorted(RULES))
-            raise OptionError(f"--optimizer {name!r} is unknown; there are {known}")
-        return name.lower()
+        return known_name(self.options.optimizer)
 
     @property
     def spec(self) -> OptimizerSpec:
@@ -63,7 +54,7 @@ class OptimizerChoice:
         alone = (self.parallel.workers, self.parallel.period) == (1, 1) and not self.on_ray
         if self.name in _SERVED and not alone:
             return self.parallel.mode
-        return self.name if self.name in _METHODS else None
+        return self.name if self.name in METHODS else None
 
     @property
     def workers(self) -> int | None:
@@ -89,7 +80,7 @@ class OptimizerChoice:
             if option not in ("workers", *allowed) and value != getattr(Parallel(), option):
                 raise OptionError(f"--optimizer {name} has no --{option.replace('_', '-')}")
         if self.on_ray and method is None:
-            served = ", ".join([*_SERVED, *_METHODS])
+            served = ", ".join([*_SERVED, *METHODS])
             raise OptionError(f"--optimizer {name} has no server; on Ray there are {served}")
         period, together = parallel.period, parallel.synchronous
         if method == "global":  # the server's schedule counts pushes

@@ -4,10 +4,13 @@ A run stores them all, and so resumes with the values that it began with.
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from optim_jax.runs.optimizer import OptimizerChoice
+from optim_jax.errors import OptionError
 from optim_jax.runs.settings import Settings
+
+if TYPE_CHECKING:
+    from optim_jax.runs.optimizer import OptimizerChoice
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -33,13 +36,31 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+# What `compare` tries by default, and the settings of a run that have no meaning in
+# a comparison or that it varies itself.
+COMPARED = ("adam", "adagrad", "sgd")
+NOT_COMPARED = {"optimizer", "learning_rate", "nonfinite", "patience", "keep_best"}
+NOT_COMPARED |= {
+    x for g in ("output", "parallel", "cluster", "ray") for x in vars(vars(Settings())[g])
+}
+
+
 def preset(name: str) -> Settings:
     """Return the settings that a preset stands for."""
     return Settings().changed(preset=name, **PRESETS[name])
 
 
-def optimizer_of(settings: Settings) -> OptimizerChoice:
+def comparison_defaults(name: str) -> Settings:
+    """A preset, with the short runs and the validation rows that a comparison needs."""
+    if name not in PRESETS:
+        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
+    return preset(name).changed(epochs=3, valid_fraction=Settings().data.valid_fraction)
+
+
+def optimizer_of(settings: Settings) -> "OptimizerChoice":
     """Pick out the settings that decide the optimizer."""
+    from optim_jax.runs.optimizer import OptimizerChoice  # the command's help needs no JAX
+
     name = settings.training.preset
     return OptimizerChoice(settings.optimizer, settings.parallel, name, settings.on_ray)
 
@@ -57,7 +78,7 @@ def with_defaults(settings: Settings, given: Collection[str]) -> Settings:
     return settings.changed(**{k: v for k, v in values.items() if k not in given})
 
 
-def _for_workers(choice: OptimizerChoice, batch_size: int | None) -> dict[str, Any]:
+def _for_workers(choice: "OptimizerChoice", batch_size: int | None) -> dict[str, Any]:
     """Return the defaults that keep a method stable. They were chosen on validation data."""
     workers, period = choice.parallel.workers, choice.parallel.period
     values: dict[str, Any] = {}

@@ -21,7 +21,7 @@ from optim_jax.text.architecture import SIZES, Model
 from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import BATCH, Classifier
 from optim_jax.text.spelling import shared_pieces
-from optim_jax.text.vocabulary import Vocabulary, frequent_words, normalize
+from optim_jax.text.vocabulary import Tokenized, Vocabulary, frequent_words, normalize, tokenized
 
 
 class Task:
@@ -53,10 +53,14 @@ class Task:
                     raise InputError("--vectors and --init-from both set the word vectors")
                 self._earlier = Classifier.load(training.init_from)
                 model = _with_sizes_of(self._earlier.model, model, given, training.init_from)
-            self.classifier = stored or self._new_classifier(labels, data, files, model, given)
+            most = stored.max_tokens if stored else data.max_tokens
+            texts = tokenized((example.text for example in self.train.examples), most)
+            self.classifier = stored or self._new_classifier(
+                labels, texts, data, files, model, given
+            )
             # Large batches are cheaper, but a small data set would then have too few steps.
             size = training.batch_size or min(max(len(self.train.examples) // 64, 16), 128)
-            self.batches = self._batcher(self.train, size, workers)
+            self.batches = self._batcher(self.train, size, workers, texts)
             self.valid_batches = self.scored(self.valid)
 
     def scored(self, split: Split | None) -> Sequence[Any] | None:
@@ -73,9 +77,11 @@ class Task:
     def fingerprint(self) -> str:
         """A hash that changes when the training or validation examples do."""
         digest = hashlib.sha256()
+        # These are the bytes of `json.dumps([text, labels])`, in a fifth of its time.
+        quoted, listed = json.encoder.encode_basestring_ascii, functools.cache(json.dumps)
         for split in (self.train, self.valid):
             for text, labels, _ in split.examples:
-                digest.update(json.dumps([text, labels]).encode())
+                digest.update(f"[{quoted(text)}, {listed(labels)}]".encode())
             digest.update(b"\n")
         return digest.hexdigest()
 
@@ -90,12 +96,13 @@ class Task:
     def _new_classifier(
         self,
         labels: list[str],
+        texts: Tokenized,
         data: Data,
         files: FileOptions,
         model: Model,
         given: Collection[str],
     ) -> Classifier:
-        words = frequent_words((example.text for example in self.train.examples), data.max_tokens)
+        words = frequent_words(texts, data.max_tokens)
         if len(words) > data.max_vocabulary:
             log.warning("kept the %d commonest of %d words", data.max_vocabulary, len(words))
             words = words[: data.max_vocabulary]
@@ -114,8 +121,10 @@ class Task:
             model = dataclasses.replace(model, embedding=size)
         return Classifier(labels, vocabulary, model, data.max_tokens, pieces=pieces)
 
-    def _batcher(self, split: Split, size: int, workers: int = 1) -> Batcher:
-        corpus = self.classifier.encode(split.source, [example.text for example in split.examples])
+    def _batcher(
+        self, split: Split, size: int, workers: int = 1, texts: Tokenized | None = None
+    ) -> Batcher:
+        corpus = self.classifier.encode(split.source, texts or [x.text for x in split.examples])
         return Batcher(corpus, split.ids, size, self.classifier.model.width, self._seed, workers)
 
 

@@ -21,7 +21,7 @@ from optim_jax.models.ensemble import TextEnsemble, vote
 from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
 from optim_jax.text.architecture import Model
 from optim_jax.text.spelling import Speller
-from optim_jax.text.vocabulary import Corpus, Vocabulary
+from optim_jax.text.vocabulary import Corpus, Tokenized, Vocabulary
 
 BATCH = 256
 MAX_PARAMETERS = 2**31 - 1
@@ -176,7 +176,7 @@ class Classifier:
     def _encoder(self) -> Vocabulary | Speller:
         return self.vocabulary if self.model.is_plain else Speller(self.vocabulary, self.pieces)
 
-    def encode(self, source: object, texts: Sequence[str]) -> Corpus:
+    def encode(self, source: object, texts: Sequence[str] | Tokenized) -> Corpus:
         """Turn texts into token ids.
 
         Args:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from optim_jax.models.packing import RESERVED, UNKNOWN
-from optim_jax.text.vocabulary import Corpus, Vocabulary, encode
+from optim_jax.text.vocabulary import Corpus, Tokenized, Vocabulary, tokenized
 
 _PIECES_PER_WORD = 16
 _LETTERS = 32  # only a word's first are cut into pieces
@@ -41,16 +41,13 @@ class Speller:
         self._rows = {piece: i for i, piece in enumerate(pieces, len(vocabulary))}
         self._width = 1 + (_PIECES_PER_WORD if pieces else 0)
 
-    def encode(self, texts: Iterable[str], max_tokens: int) -> Corpus:
+    def encode(self, texts: Iterable[str] | Tokenized, max_tokens: int) -> Corpus:
         """A corpus with ids of its own for the words, known or not, and their ``spellings``."""
-        ids: dict[str, int] = {}
-        corpus = encode(
-            texts, max_tokens, lambda words: (ids.setdefault(w, RESERVED + len(ids)) for w in words)
-        )
+        corpus, words = tokenized(texts, max_tokens)
         rows = array.array("i")
         for own in range(RESERVED):
             rows.extend([own, *[0] * (self._width - 1)])
-        for word in ids:
+        for word in words:
             own = self._vocabulary.ids.get(word, UNKNOWN)
             known = filter(None, map(self._rows.get, pieces_of(word)))
             padded = itertools.chain([own], known, itertools.repeat(0))

@@ -5,9 +5,10 @@ Stored models depend on how a text is split, so a change to that needs a new for
 
 import array
 import itertools
+import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from optim_jax.models.packing import BEGIN, END, RESERVED, UNKNOWN, Packed
 # Scripts that are written without spaces: each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
 _TOKEN = regex.compile(rf"[\w--[{_UNSPACED}]]+|[^\s\p{{Cf}}]\p{{M}}*", regex.V1)
+_ASCII_TOKEN = re.compile(r"\w+|\S", re.ASCII)
 # The quotes and dashes that word processors put in the place of typed ones.
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
 
@@ -33,6 +35,8 @@ def tokenize(text: str) -> list[str]:
     >>> tokenize("Can't pay 5€ 今日")
     ['can', "'", 't', 'pay', '5', '€', '今', '日']
     """
+    if text.isascii():  # the same tokens, in a quarter of the time
+        return _ASCII_TOKEN.findall(text.lower())
     return _TOKEN.findall(normalize(text))
 
 
@@ -65,26 +69,37 @@ class Vocabulary:
     def __len__(self) -> int:
         return RESERVED + len(self.words)
 
-    def encode(self, texts: Iterable[str], max_tokens: int) -> Corpus:
-        return encode(texts, max_tokens, lambda x: map(self.ids.get, x, itertools.repeat(UNKNOWN)))
+    def encode(self, texts: "Iterable[str] | Tokenized", max_tokens: int) -> Corpus:
+        corpus, words = tokenized(texts, max_tokens)
+        known = map(self.ids.get, words, itertools.repeat(UNKNOWN))
+        ids = np.fromiter(itertools.chain(range(RESERVED), known), np.int32)
+        return corpus._replace(tokens=ids[corpus.tokens])
 
 
-def encode(
-    texts: Iterable[str], max_tokens: int, look_up: Callable[[list[str]], Iterable[int]]
-) -> Corpus:
-    """The ids of each text's first ``max_tokens`` tokens, between the begin and end marks."""
-    tokens, starts, cut = array.array("i"), array.array("q", [0]), 0
-    for text in texts:
-        words = tokenize(text)
-        cut += len(words) > max_tokens
-        tokens.append(BEGIN)
-        tokens.extend(look_up(words[:max_tokens]))
-        tokens.append(END)
+class Tokenized(NamedTuple):
+    """Texts whose ids, after the reserved ones, number their own ``words``."""
+
+    corpus: Corpus
+    words: list[str]
+
+
+def tokenized(texts: Iterable[str] | Tokenized, max_tokens: int) -> Tokenized:
+    """Number each text's first ``max_tokens`` tokens, between the begin and end marks."""
+    if isinstance(texts, Tokenized):
+        return texts
+    ids: dict[str, int] = defaultdict(itertools.count(RESERVED).__next__)
+    tokens, starts, cut, look_up = array.array("i"), array.array("q", [0]), 0, ids.__getitem__
+    for words in map(tokenize, texts):
+        if len(words) > max_tokens:
+            cut, words = cut + 1, words[:max_tokens]
+        tokens.fromlist([BEGIN, *map(look_up, words), END])
         starts.append(len(tokens))
-    return Corpus(np.array(tokens, np.int32), np.array(starts), cut)
+    return Tokenized(Corpus(np.asarray(tokens), np.asarray(starts), cut), list(ids))
 
 
-def frequent_words(texts: Iterable[str], max_tokens: int) -> list[str]:
+def frequent_words(texts: Iterable[str] | Tokenized, max_tokens: int) -> list[str]:
     """All the words, the most frequent first and ties in alphabetical order."""
-    counts = Counter(word for text in texts for word in tokenize(text)[:max_tokens])
-    return sorted(counts, key=lambda word: (-counts[word], word))
+    corpus, words = tokenized(texts, max_tokens)
+    counts = np.zeros(RESERVED + len(words), np.int64)
+    np.add.at(counts, corpus.tokens, 1)
+    return [word for _, word in sorted(zip((-counts[RESERVED:]).tolist(), words, strict=True))]

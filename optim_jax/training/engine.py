@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,7 +14,8 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
 from optim_jax.training.events import TracedHook, check_event
-from optim_jax.training.feed import ONE_PASS, Batches, Feed, grouped
+from optim_jax.training.feed import ONE_PASS, Batches, Feed
+from optim_jax.training.grouping import LOOP_STEPS, SmallSteps, Stack, grouped
 from optim_jax.training.policy import new_record, prefixed, warn_if_untrained
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
@@ -32,6 +34,7 @@ class _Handler(NamedTuple):
     hook: Callable[[Run], Any]
     every: int
     training: bool | None
+    exact: bool
 
 
 class Engine:
@@ -73,6 +76,7 @@ class Engine:
         self._traced = {event: tuple(functions) for event, functions in given.items()}
         self._build = lambda: make_train_step(fn, optimizer, traced_hooks=self._traced, **options)
         self.step: TrainStep = self._build()
+        self._small = SmallSteps(self.step)
         for hook in hooks:
             if not hasattr(hook, "attach"):
                 raise TypeError(f"{hook!r} has no attach(engine); a function goes to engine.on")
@@ -86,6 +90,7 @@ class Engine:
         every: int = 1,
         training: bool | None = None,
         order: int = 0,
+        exact: bool = True,
     ) -> Any:
         """Call ``hook(run)``, which is ordinary Python, at ``event``. Also works as a decorator.
 
@@ -95,6 +100,8 @@ class Engine:
             every: Call it only for each n-th epoch or batch.
             training: True or False to call it only in training or only in evaluation.
             order: Hooks run from low to high, and otherwise as they were registered.
+            exact: False lets an ``update`` hook be called once for several steps of a small model,
+                which can then be taken in one compiled loop.
 
         Returns:
             ``hook`` itself or, without one, a decorator that registers a function.
@@ -104,8 +111,8 @@ class Engine:
         if every != 1 and event in ("start", "end"):
             raise ValueError(f"{event!r} happens once, so every={every} has no meaning")
         if hook is None:
-            return lambda hook: self.on(event, hook, every=every, training=training, order=order)
-        self._handlers[event].append(_Handler(order, hook, every, training))
+            return partial(self.on, event, every=every, training=training, order=order, exact=exact)
+        self._handlers[event].append(_Handler(order, hook, every, training, exact))
         self._handlers[event].sort(key=lambda handler: handler.order)
         return hook
 
@@ -129,6 +136,7 @@ class Engine:
             return lambda hook: self.trace(event, hook)
         self._traced = self._traced | {event: (*self._traced.get(event, ()), hook)}
         self.step = self._build()
+        self._small = SmallSteps(self.step)
         return hook
 
     def train(
@@ -141,7 +149,7 @@ class Engine:
         valid: Iterable[PyTree] | None = None,
         model_state: PyTree = None,
         seed: int | jax.Array = 0,
-        steps_per_call: int = 1,
+        steps_per_call: int | None = None,
     ) -> Run:
         """Train up to the end of epoch number ``epochs``.
 
@@ -155,13 +163,14 @@ class Engine:
             valid: Batches to evaluate after each epoch.
             model_state: The model's initial state, such as batch statistics.
             seed: The source of dropout and noise.
-            steps_per_call: Take this many steps in one compiled loop, which speeds up small
-                models. Their ``sample`` hooks all run before, and ``update`` hooks once after.
+            steps_per_call: Take this many steps in one compiled loop. Their ``sample`` hooks all
+                run before, and ``update`` hooks once after. By default a small model's steps are
+                grouped only where no hook can tell.
 
         Returns:
             The finished :class:`Run`, with the final ``state`` and the ``history``.
         """
-        _checks.counting(epochs=epochs, steps_per_call=steps_per_call)
+        _checks.counting(epochs=epochs, steps_per_call=_checks.optional(steps_per_call))
         if isinstance(start, TrainState):
             state = _copy(start)
             if (done := self.step.position(state)[0] - 1) >= epochs:
@@ -228,7 +237,7 @@ class Engine:
         return result
 
     def _train_epoch(
-        self, run: Run, feed: Feed, valid: Iterable[PyTree] | None, steps_per_call: int
+        self, run: Run, feed: Feed, valid: Iterable[PyTree] | None, steps_per_call: int | None
     ) -> None:
         batches, run.total_batches = feed.epoch(run.epoch, run.batches)
         if run.batches == 0:
@@ -236,18 +245,21 @@ class Engine:
         if run.stopped:
             return
         began = time.perf_counter() - run.seconds
-        for steps, batch in grouped(self._sampled(run, batches), steps_per_call):
+        for batch in self._grouped(run, batches, steps_per_call, feed.is_fixed):
             if run.stopped:
                 break
-            if steps == 1:
+            steps = batch.steps if isinstance(batch, Stack) else 1
+            if isinstance(batch, Stack):
+                run.state, run.metrics, sums = self.step.scan(run.state, *batch)
+                run.totals.add_sums(sums, steps)
+            else:
                 run.state, run.metrics = self.step(run.state, batch)
                 run.totals.add(run.metrics)
-            else:
-                run.state, run.metrics, sums = self.step.scan(run.state, batch)
-                run.totals.add_sums(sums, steps)
             run.step += steps
             run.batches += steps
             run.seconds = time.perf_counter() - began
+            if steps > 1 and steps_per_call is None:
+                self._check_all_but_last(run)
             self._fire("update", run, run.step, steps)
             if run.stopped:
                 break
@@ -266,6 +278,29 @@ class Engine:
         run.state, run.totals = run.state.next_epoch(), self.step.new_totals()
         run.batches, run.seconds = 0, 0.0
         self._fire("end_epoch", run, run.epoch)
+
+    def _grouped(
+        self, run: Run, batches: Iterable[PyTree], steps_per_call: int | None, is_fixed: bool
+    ) -> Iterator[Stack | PyTree]:
+        """The batches, in stacks if that was asked for, or if it pays and nothing can tell."""
+        batches = self._sampled(run, batches)
+        if steps_per_call is not None:
+            return batches if steps_per_call == 1 else grouped(batches, steps_per_call)
+        if not is_fixed or (run.total_batches or 0) < LOOP_STEPS or jax.process_count() > 1:
+            return batches
+        is_watched = any(x.training is not False for x in self._handlers["sample"])
+        room = None if is_watched or self._room(0) == 1 else lambda: self._room(run.step)
+        return self._small.grouped(run, batches, room)
+
+    def _room(self, step: int) -> int:
+        """How many steps can follow ``step`` until an exact hook is due."""
+        handlers = (x for x in self._handlers["update"] if x.exact and x.training is not False)
+        return min((x.every - step % x.every for x in handlers), default=LOOP_STEPS + 1)
+
+    def _check_all_but_last(self, run: Run) -> None:
+        """One at a time, a step that is not finite would have raised before this hook is due."""
+        if self._room(run.step - 1) == 1 and 0 < int(run.state.fault.step) < run.step:
+            self.step.check(run.state)
 
     def _sampled(self, run: Run, batches: Iterable[PyTree]) -> Iterator[PyTree]:
         for step, batch in enumerate(batches, run.step + 1):

@@ -1,13 +1,8 @@
 """Each epoch's batches, from any kind of source and from any position in it."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, TypeAlias
-
-import jax
-import jax.numpy as jnp
-import numpy as np
+from typing import TypeAlias
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree
@@ -20,6 +15,7 @@ class Feed:
     """``Engine.train`` documents the sources.
 
     ``consumed`` is how many batches an endless source had given when the run was saved.
+    ``is_fixed`` says whether the latest epoch's are a collection, and not made as the run goes.
     """
 
     def __init__(self, source: Batches, per_epoch: int | None, consumed: int) -> None:
@@ -27,6 +23,7 @@ class Feed:
         if not isinstance(source, Iterable) and not callable(source):
             raise TypeError(f"batches must be an iterable or a function of the epoch: {source!r}")
         self._source, self._per_epoch = source, per_epoch
+        self.is_fixed = isinstance(source, Sized)
         self._endless: Iterator[PyTree] | None = None
         if per_epoch is not None and isinstance(source, Iterable):
             self._endless = itertools.islice(_repeated(source), consumed, None)
@@ -37,26 +34,12 @@ class Feed:
         if self._endless is not None and total is not None:
             return itertools.islice(self._endless, max(total - start, 0)), total
         batches = source if isinstance(source, Iterable) else source(epoch)
+        self.is_fixed = isinstance(batches, Sized)
         if isinstance(batches, Sized):
             total = len(batches) if total is None else min(total, len(batches))
         if isinstance(batches, Sequence) and total is not None:
             return map(batches.__getitem__, range(start, total)), total
         return itertools.islice(batches, start, total), total
-
-
-def grouped(batches: Iterable[PyTree], size: int) -> Iterator[tuple[int, PyTree]]:
-    """``(size, stacked batches)`` where that many in a row have one shape, else ``(1, batch)``."""
-    batches = iter(batches)
-    while group := list(itertools.islice(batches, size)):
-        stacked = None
-        if len(group) == size > 1:
-            with contextlib.suppress(ValueError, TypeError):  # their shapes differ
-                stacked = jax.tree.map(_stack, *group)
-        yield from ((1, batch) for batch in group) if stacked is None else [(size, stacked)]
-
-
-def _stack(*arrays: Any) -> Any:
-    return jnp.stack(arrays) if isinstance(arrays[0], jax.Array) else np.array(arrays)
 
 
 def _repeated(source: Iterable[PyTree]) -> Iterator[PyTree]:

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import tensorstore
 
 _PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,+=@~()'&-]+")
 
@@ -64,6 +63,8 @@ def read_shards(folder: Path, wanted: Mapping[int, jax.ShapeDtypeStruct]) -> dic
 
 def read_part(folder: Path, number: int, index: tuple[Any, ...]) -> np.ndarray:
     """Read a part of one array to the host, which Orbax itself has no call for."""
+    import tensorstore
+
     with _readable(folder) as path:
         base = {"driver": "file", "path": f"{path}/"}
         spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": str(number)}}

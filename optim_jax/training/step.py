@@ -10,7 +10,15 @@ import optax
 
 from optim_jax import _sharding
 from optim_jax._patterns import with_frozen
-from optim_jax._sharding import auto_shardings, like_weights, pin, put, sharding_of, under_mesh
+from optim_jax._sharding import (
+    auto_shardings,
+    is_on_mesh,
+    like_weights,
+    pin,
+    put,
+    sharding_of,
+    under_mesh,
+)
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
@@ -78,12 +86,15 @@ class TrainStep:
         self._follow(state)
         return self._watched(self.jitted, state, self._placement.split(batch, state))
 
-    def scan(self, state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+    def scan(
+        self, state: TrainState, batches: PyTree, steps: int | None = None
+    ) -> tuple[TrainState, PyTree, PyTree]:
         """Take several steps in one compiled loop. This does not work with workers.
 
         Args:
             state: The state to step from.
             batches: Batches that are stacked along a new first axis.
+            steps: How many of them to take; by default all. Another number needs no compilation.
 
         Returns:
             The state after them, the last one's metrics, and their sums for ``Totals.add_sums``.
@@ -91,7 +102,11 @@ class TrainStep:
         if self._placement.workers is not None:
             raise ValueError("steps_per_call cannot be used with workers")
         self._follow(state)
-        return self._watched(self._scan, state, batches)
+        stacked = [len(x) for x in jax.tree.leaves(batches)]
+        steps = min(stacked, default=0) if steps is None else steps
+        if not 0 < steps <= min(stacked, default=steps):
+            raise ValueError(f"steps must be from 1 to the number of batches, got {steps}")
+        return self._watched(self._scan, state, batches, np.int32(steps))
 
     def check(self, state: TrainState) -> None:
         """Raise ``NonFiniteError`` if a step has stopped the run. This waits for the device.
@@ -245,7 +260,7 @@ class TrainStep:
 
     def _follow(self, state: TrainState) -> None:
         """Have the step keep the state's sharding on Auto axes, which only the host can see."""
-        if isinstance(state.step, jax.core.Tracer) or auto_shardings(state.step) is None:
+        if isinstance(state.step, jax.core.Tracer) or not is_on_mesh(state.step):
             return
         if (shardings := auto_shardings(state)) != self._shardings:
             self._compile_for(shardings)
@@ -257,24 +272,32 @@ class TrainStep:
             state, metrics = mapped(state, batch)
             return pin(state, shardings), metrics
 
-        def steps(state: TrainState, batches: PyTree) -> tuple[TrainState, PyTree, PyTree]:
-            state, metrics = jax.lax.scan(step, state, batches)
-            sums = jax.tree.map(lambda x: x.sum(0), jax.vmap(shares)(metrics))
-            return pin(state, shardings), jax.tree.map(lambda x: x[-1], metrics), sums
+        def steps(state: TrainState, batches: PyTree, count: jax.Array) -> tuple[Any, ...]:
+            def take(i: Any, state: TrainState) -> tuple[TrainState, dict[str, Any]]:
+                return one(state, jax.tree.map(lambda x: x[i], batches))
+
+            def turn(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                state, metrics = take(i, carry[0])
+                return state, metrics, optax.tree.add(carry[2], shares(metrics))
+
+            metrics = optax.tree.zeros_like(jax.eval_shape(take, 0, state)[1])
+            start = state, metrics, optax.tree.zeros_like(shares(metrics))
+            state, *results = jax.lax.fori_loop(0, count, turn, start)
+            return pin(state, shardings), *results
 
         self._shardings = shardings
-        self.jitted = jax.jit(under_mesh(step), donate_argnums=self._donated)
+        self.jitted = one = jax.jit(under_mesh(step), donate_argnums=self._donated)
         self._scan = jax.jit(under_mesh(steps), donate_argnums=self._donated)
 
-    def _watched(self, call: Callable[..., Any], state: TrainState, batch: PyTree) -> Any:
+    def _watched(self, call: Callable[..., Any], state: TrainState, *batch: Any) -> Any:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""
         culprit, (latest, skipped) = state.fault.culprit, self._latest
         together = self._placement.workers is not None and jax.process_count() > 1
         if not self._options.halts or together or isinstance(culprit, jax.core.Tracer):
-            return call(state, batch)  # several processes must raise together, in `check`
+            return call(state, *batch)  # several processes must raise together, in `check`
         # The call may donate the fault. For the state that we returned last, its metrics tell.
         halted = skipped if culprit is latest else guard.has_halted(culprit)
-        result = new, metrics, *_ = call(state, batch)
+        result = new, metrics, *_ = call(state, *batch)
         if not isinstance(new.step, jax.core.Tracer):
             self._latest = new.fault.culprit, metrics["skipped"]
             if np.asarray(halted).any():

@@ -81,7 +81,7 @@ class Checkpoint:
         self._engine = engine
         # Restore before any other hook looks, and save after all have had their say.
         engine.on("start", self._start, training=True, order=-100)
-        engine.on("update", self._save_if_due, order=100)
+        engine.on("update", self._save_if_due, order=100, exact=False)
         if self._every_steps is not None:
             engine.on("update", self._save_unless_stopped, every=self._every_steps, order=100)
         engine.on("end", self._end, training=True, order=100)

@@ -22,7 +22,7 @@ class Progress:
         if not is_first():
             return
         engine.on("start", self._start, training=True)
-        engine.on("update", self._advance)
+        engine.on("update", self._advance, exact=False)
         engine.on("end_epoch", self._report, order=1)
 
     def _start(self, run: Run) -> None:
