@@ -29,9 +29,16 @@ class TextCNN(nn.Module):
 
     def forward(self, tokens: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         embedded = self.embed(tokens) * (tokens > 1)[..., None]
-        scores = self.conv(torch.tanh(self.project(embedded)).transpose(1, 2))
-        padding = torch.arange(scores.shape[2], device=DEVICE) >= lengths[:, None] - 1
-        pooled = scores.masked_fill_(padding[:, None], -torch.inf).max(2).values
+        features = torch.tanh(self.project(embedded))
+        padding = torch.arange(tokens.shape[1] - 1, device=DEVICE) >= lengths[:, None] - 1
+        if torch.compiler.is_compiling():  # Conv1d would be compiled anew for each length
+            windows = torch.cat([features[:, :-1], features[:, 1:]], 2)
+            kernel = self.conv.weight.transpose(1, 2).flatten(1)
+            scores = nn.functional.linear(windows, kernel, self.conv.bias)
+            pooled = scores.masked_fill(padding[..., None], -torch.inf).max(1).values
+        else:
+            scores = self.conv(features.transpose(1, 2))
+            pooled = scores.masked_fill_(padding[:, None], -torch.inf).max(2).values
         return self.output(torch.tanh(self.hidden(torch.tanh(pooled))))
 
 
@@ -41,6 +48,7 @@ def _tensors(load: Workload, rows: np.ndarray) -> list[torch.Tensor]:
 
 def train(load: Workload, *, by_length: bool = False, compiled: bool = False) -> Work:
     torch.set_flush_denormal(True)  # as XLA does; weights that decay would slow PyTorch down
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # it would go on eagerly, in silence
     model = TextCNN(load).to(DEVICE)
     weights = list(model.parameters())
     optimizer = torch.optim.Adam(weights, RATE, fused=True)

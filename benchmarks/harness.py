@@ -34,9 +34,15 @@ class Timing(NamedTuple):
 
 
 def race(
-    contenders: Mapping[str, Callable[[], Work]], rounds: int, tolerance: float = 1e-4
+    contenders: Mapping[str, Callable[[], Work]],
+    rounds: int,
+    tolerance: float = 1e-4,
+    busy: bool = False,
 ) -> dict[str, Timing]:
-    """Check that the contenders agree, warm each up, then time them in ``rounds`` turns."""
+    """Check that the contenders agree, warm each up, then time them in ``rounds`` turns.
+
+    With ``busy``, another process keeps one core busy during the turns.
+    """
     context = multiprocessing.get_context("spawn")
     pipes, processes, checks, first = {}, [], {}, {}
     try:
@@ -52,6 +58,9 @@ def race(
             raise AssertionError(f"the contenders do not compute the same thing: {checks}")
         seconds: dict[str, list[float]] = {name: [] for name in pipes}
         peaks = {}
+        if busy:
+            processes.append(context.Process(target=_spin))
+            processes[-1].start()
         for _ in range(rounds):
             for name, pipe in pipes.items():
                 time.sleep(0.05)  # lets the last contender's threads go to sleep
@@ -66,6 +75,11 @@ def race(
         name: Timing(times, max(first[name] - statistics.median(times), 0), peaks[name])
         for name, times in seconds.items()
     }
+
+
+def _spin() -> None:
+    while True:
+        pass
 
 
 def _serve(build: Callable[[], Work], pipe: Connection) -> None:

@@ -1,6 +1,10 @@
 """The machine's own limits, and the time from launching the command to its first step."""
 
+import csv
+import itertools
 import os
+import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -59,5 +63,31 @@ def launch(data: Path | None, scratch: str, *, cached: bool) -> Work:
         ]
         command = [sys.executable, "-c", _LAUNCH, "train", *options]
         subprocess.run(command, env=environment, check=True, capture_output=True)
+
+    return Work(run)
+
+
+def million_rows(data: Path | None, folder: Path) -> Path:
+    """A CSV file of the rows of ``data`` over and over, each time with its words in a new order."""
+    from optim_jax.data.demo import standard_library
+    from optim_jax.data.options import FileOptions
+    from optim_jax.data.reading import read_examples
+
+    examples = read_examples(data, FileOptions()) if data else standard_library()
+    rng = random.Random(0)
+    with (path := folder / "million.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        for text, labels, _ in itertools.islice(itertools.cycle(examples), 10**6):
+            words = text.split()[:40]
+            writer.writerow([" ".join(rng.sample(words, len(words))), labels[0]])
+    return path
+
+
+def one_pass(path: Path) -> Work:
+    def run() -> int:
+        find = re.compile(r"\w+|\S").findall
+        with path.open(newline="", encoding="utf-8") as file:
+            return sum(len(find(text.lower())) for text, _ in csv.reader(file))
 
     return Work(run)

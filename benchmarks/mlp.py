@@ -16,7 +16,7 @@ def _problem() -> tuple[list[np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
     return kernels, list(zip(x, x[..., : SIZES[-1]].argmax(-1), strict=True))
 
 
-def ours(steps_per_call: int) -> Work:
+def ours(watched: bool) -> Work:
     import optax
     from flax import nnx
 
@@ -29,9 +29,11 @@ def ours(steps_per_call: int) -> Work:
     engine = oj.Engine(
         forward, oj.adam(), criterion=optax.softmax_cross_entropy_with_integer_labels
     )
+    if watched:
+        engine.on("update", lambda run: None)
 
     def run() -> float:
-        return engine.train(params, batches, steps_per_call=steps_per_call).history[0]["loss"]
+        return engine.train(params, batches).history[0]["loss"]
 
     return Work(run, run)
 

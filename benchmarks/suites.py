@@ -50,7 +50,7 @@ def real_text(data: Path | None) -> tuple[str, Workload]:
     return name, Workload(np.split(corpus.tokens, corpus.starts[1:-1]), labels, len(vocabulary), 64)
 
 
-def _training(title: str, load: Workload, rounds: int) -> Race:
+def _training(title: str, load: Workload, rounds: int, busy: bool = False) -> Race:
     ragged = len(set(map(len, load.rows))) > 1
     sort = ", sorted by length" if ragged else ""
     torch = partial(_build, "cnn_torch.train", load)
@@ -61,7 +61,9 @@ def _training(title: str, load: Workload, rounds: int) -> Race:
         f"torch.compile{sort}": partial(torch, by_length=ragged, compiled=True),
         f"Flax + Optax{sort}": partial(_build, "cnn_flax.train", load),
     }
-    timings = race(contenders, rounds, 3e-2 if load.bfloat16 else 1e-3)
+    if busy and ragged:
+        del contenders["PyTorch eager"]  # it is far behind the same with sorted batches
+    timings = race(contenders, rounds, 3e-2 if load.bfloat16 else 1e-3, busy)
     return Race(title, timings, -(-len(load.rows) // load.batch_size), "step")
 
 
@@ -71,6 +73,11 @@ def epochs(options: Options) -> Iterator[Race]:
     for bfloat16 in (False, True) if options.accelerator else ():
         title = f"The same, batch 1,024, {'bfloat16' if bfloat16 else 'float32'}"
         yield _training(title, load._replace(batch_size=1024, bfloat16=bfloat16), options.rounds)
+
+
+def busy(options: Options) -> Iterator[Race]:
+    name, load = real_text(options.data)
+    yield _training(f"Original CNN on {name} with one core kept busy", load, options.rounds, True)
 
 
 def long_rows(options: Options) -> Iterator[Race]:
@@ -156,8 +163,8 @@ def rules(options: Options) -> Iterator[Race]:
 
 def small_mlp(options: Options) -> Iterator[Race]:
     contenders = {
-        "Engine, steps_per_call=64": partial(mlp.ours, 64),
-        "Engine": partial(mlp.ours, 1),
+        "Engine": partial(mlp.ours, watched=False),
+        "Engine, with a hook on every step": partial(mlp.ours, watched=True),
         "PyTorch loop": mlp.in_torch,
     }
     title = f"MLP {'-'.join(map(str, mlp.SIZES))}, batch {mlp.BATCH}"
@@ -173,5 +180,18 @@ def launch(options: Options) -> Iterator[Race]:
         yield Race("From launch to the first step", race(contenders, options.rounds), 1, "launch")
 
 
-_ALL = epochs, long_rows, transformer, prediction, engine, vocabulary, rules, small_mlp, launch
+def large_file(options: Options) -> Iterator[Race]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = machine.million_rows(options.data, Path(scratch))
+        contenders = {
+            "One Python pass that tokenizes them": partial(machine.one_pass, path),
+            "Second launch": partial(machine.launch, path, scratch, cached=True),
+        }
+        yield Race(
+            "A million rows, to the first step", race(contenders, options.rounds), 1, "launch"
+        )
+
+
+_ALL = [epochs, busy, long_rows, transformer, prediction, engine, vocabulary, rules, small_mlp]
+_ALL += [launch, large_file]
 SUITES = {suite.__name__: suite for suite in _ALL}

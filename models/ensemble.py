@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optim_jax import _checks
+from optim_jax._branches import stored
 from optim_jax.models.layers import embedding_table, linear
 from optim_jax.models.packing import END, Packed
 from optim_jax.models.text_cnn import Convolution, hide_words
@@ -72,10 +73,37 @@ class TextEnsemble(nnx.Module):
 
     def _embed(self, rows: jax.Array) -> jax.Array:
         """A word's own vector, plus its pieces' scaled to the spread of one."""
-        table, used = jnp.asarray(self.embed.embedding[...]), rows > END
-        pieces = jnp.maximum(used[:, 1:].sum(1, keepdims=True), 1)
-        weights = jnp.concatenate([used[:, :1], used[:, 1:] * pieces**-0.5], axis=1)
-        return jnp.sum(table[rows] * weights[..., None].astype(table.dtype), axis=1)
+        return _spelled(jnp.asarray(self.embed.embedding[...]), rows)
+
+
+@jax.custom_vjp
+def _spelled(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """Unrolled over a word's rows in both directions, so that their vectors are never stacked."""
+    return _spell(table, rows)[0]
+
+
+def _spell(table: jax.Array, rows: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    used = rows > END
+    scale = (jnp.maximum(used[:, 1:].sum(1, keepdims=True), 1) ** -0.5).astype(table.dtype)
+
+    def total() -> jax.Array:
+        own, *pieces = (
+            jnp.where(u[:, None], table[r], 0) for r, u in zip(rows.T, used.T, strict=True)
+        )
+        return own + scale * sum(pieces)
+
+    return stored(total), (table, jnp.where(used, rows, len(table)), scale)
+
+
+def _unspell(saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, None]:
+    table, rows, scale = saved
+    for_table, for_pieces = jnp.zeros_like(table), scale * grad
+    for i, column in enumerate(rows.T):
+        for_table = for_table.at[column].add(for_pieces if i else grad, mode="drop")
+    return for_table, None
+
+
+_spelled.defvjp(_spell, _unspell)
 
 
 def vote(log_probs: jax.Array) -> jax.Array:

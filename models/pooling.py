@@ -8,10 +8,12 @@ filter has a gradient.
 """
 
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 
+from optim_jax._branches import stored
 from optim_jax.models.packing import CHUNK, Packed
 
 _ROWS_AT_ONCE = 8
@@ -42,25 +44,30 @@ def _row_max(by_chunk: jax.Array, packed: Packed) -> jax.Array:
     return jax.ops.segment_max(by_chunk, owners, rows, indices_are_sorted=True)
 
 
+def _first_highest(scores: Iterator[jax.Array]) -> jax.Array:
+    best = next(scores)
+    best_place = jnp.zeros(best.shape, jnp.int32)
+    for place, score in enumerate(scores, 1):
+        best_place, best = jnp.where(score > best, place, best_place), jnp.maximum(best, score)
+    return best_place
+
+
 def _forward(features: jax.Array, kernel: jax.Array, packed: Packed) -> tuple[jax.Array, tuple]:
     terms = [features @ tap for tap in kernel]
     # A place past a chunk's last real window repeats that window, which changes no max.
     starts = jnp.clip(packed.counts[:, None] - 1, 0, jnp.arange(CHUNK))
     words = [jnp.take_along_axis(packed.chunks, starts + i, axis=1) for i in range(len(kernel))]
-    # Unrolled over the places, so that XLA fuses the lookups into the max and stores no scores.
-    scores = (
-        functools.reduce(
-            jnp.add, (_take(t, w[:, place]) for t, w in zip(terms, words, strict=True))
-        )
-        for place in range(CHUNK)
-    )
-    best = next(scores)
-    best_place = jnp.zeros(best.shape, jnp.int32)
-    for place, score in enumerate(scores, 1):
-        best_place, best = jnp.where(score > best, place, best_place), jnp.maximum(best, score)
-    # A compiler may compute a value anew for each use, and round it differently each time. The
-    # barrier has it stored, so that a row's max is one of the numbers that it is compared with.
-    best = jax.lax.optimization_barrier(best)
+
+    def scores() -> Iterator[jax.Array]:
+        """Unrolled over the places, so that XLA fuses the lookups into their use."""
+        for place in range(CHUNK):
+            parts = (_take(t, w[:, place]) for t, w in zip(terms, words, strict=True))
+            yield functools.reduce(jnp.add, parts)
+
+    # A row's max must be one of the very numbers that it is compared with below. The best place has
+    # lookups of its own: if the two shared them, XLA would store them all.
+    best = stored(lambda: functools.reduce(jnp.maximum, scores()))
+    best_place = _first_highest(scores())
     pooled = _row_max(best, packed)
 
     # Number each window by the place of its first token in `chunks`; the lowest at the max wins.

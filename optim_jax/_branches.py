@@ -35,6 +35,21 @@ def rarely(needed: jax.Array, compute: Callable[[], T], usual: T) -> T:
     return by_platform(lambda: jax.lax.cond(needed, compute, lambda: usual), always)
 
 
+def stored(compute: Callable[[], jax.Array]) -> jax.Array:
+    """Have ``compute()`` done once, and its result stored for all its uses.
+
+    XLA otherwise repeats cheap arithmetic in each use, may round it differently each time, and
+    stores all its inputs instead. On a CPU it ignores a barrier, but not a ``cond``.
+    """
+    compute = jax.jit(compute)
+
+    def in_a_branch() -> jax.Array:
+        unused = partial(optax.tree.zeros_like, jax.eval_shape(compute))
+        return jax.lax.cond(jax.lax.optimization_barrier(True), compute, unused)
+
+    return by_platform(in_a_branch, lambda: jax.lax.optimization_barrier(compute()))
+
+
 def when(flag: Any, change: Callable[[T], T], tree: T) -> T:
     """Return ``change(tree)`` if ``flag`` holds and otherwise ``tree``, with no copy of it.
 

@@ -1,9 +1,11 @@
 """The settings of the whole process that make training on a CPU faster. This imports no JAX."""
 
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def tune_for_cpu() -> None:
@@ -11,8 +13,10 @@ def tune_for_cpu() -> None:
 
     XLA allocates a step's scratch memory anew on each call. Above 32 MB glibc maps fresh pages for
     it every time, and faulting them in can take a third of the step. This has glibc keep up to 1 GB
-    of freed memory instead, for the rest of the process. Without glibc it does nothing.
+    of freed memory instead. It also has Python look for garbage less often, which otherwise takes
+    a good part of importing JAX and of tracing a step. Both last for the rest of the process.
     """
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if platform.libc_ver()[0] == "glibc":
         for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30):
             ctypes.CDLL(None).mallopt(option, value)

@@ -27,7 +27,8 @@ class Rule(NamedTuple):
 @functools.cache
 def rules() -> list[Rule]:
     """Every optimizer, in the registry's order."""
-    found, package = [], Path(__file__).parents[1]
+    found: list[Rule] = []
+    package = Path(__file__).parents[1]
     for path in (
         x for part in ("optimizers", "lbfgs", "pytorch") for x in package.glob(f"{part}/*.py")
     ):

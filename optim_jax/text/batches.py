@@ -1,4 +1,4 @@
-"""Packed batches of a corpus, in few enough shapes to compile once or twice."""
+"""Packed batches of a corpus, in few enough shapes to compile only a few times."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from optim_jax.models.packing import Capacity, Packed, pack_flat, pad, size_of
 from optim_jax.text.vocabulary import Corpus
 
 _PROBES = 100
+_LONG_EPOCH = 128  # batches, from which padding less repays one more compilation
 
 
 class Batcher:
@@ -34,6 +35,9 @@ class Batcher:
         # half, quarter and so on are used too, each if a tenth of the batches fit no smaller one.
         sizes = np.array(probes)[:, 1:]
         self._usual = np.maximum(sizes.mean(0) + 4 * sizes.std(0), sizes.max(0))
+        # Most batches also fit a snug number of words, and the products' cost goes by that number.
+        snug = 8 * np.ceil((sizes[:, 0].mean() + sizes[:, 0].std()) / 8)
+        self._snug = int(snug) if len(self) >= _LONG_EPOCH and snug < 0.9 * self._usual[0] else 0
         counts = Counter(self._level(probe) for probe in probes)
         self._lower = sorted(level for level, n in counts.items() if 10 * n >= len(probes))
 
@@ -52,7 +56,10 @@ class Batcher:
         packs = [self._pack(share) for share in shares]
         needed = max(self._level(size_of(packed)) for packed in packs)
         level = next((level for level in self._lower if level >= needed), max(needed, 0))
-        padded = [pad(packed, self._capacity(level)) for packed in packs]
+        capacity = self._capacity(level)
+        if level == 0 and max(len(packed.words) for packed in packs) <= self._snug:
+            capacity = capacity._replace(words=self._snug)
+        padded = [pad(packed, capacity) for packed in packs]
         real = np.concatenate([np.arange(self._rows) < len(share) for share in shares])
         labels = np.full((self.size, self._labels.shape[1]), -1, np.int32)
         labels[real] = self._labels[rows]

@@ -61,23 +61,26 @@ class SmallSteps:
         self, run: Run, batches: Iterable[PyTree], room: Callable[[], int] | None
     ) -> Iterator[Stack | PyTree]:
         """Stack batches with the first one's shapes, up to ``room()`` of them, or else singly."""
-        is_small = self._is_small.setdefault(_form(run.state), {})
+        is_small = self._is_small.setdefault(tuple(map(_kind, jax.tree.leaves(run.state))), {})
         group: list[list[Any]] = []
         usual: Any = None
         for batch in batches:
-            if (form := _form(batch)) not in is_small:
+            leaves, structure = jax.tree.flatten(batch)
+            if (form := (structure, tuple(map(_kind, leaves)))) not in is_small:
                 is_small[form] = None not in form[1] and self._pays(run.state, batch)
             usual = usual or form
             if is_small[form] and form == usual and room is not None:
                 # A source may fill the same arrays again for its next batch.
-                group.append([_kept(x) for x in jax.tree.leaves(batch)])
+                group.append(list(map(_kept, leaves)))
                 if len(group) == min(room(), LOOP_STEPS):
-                    yield from _stacked(usual[0], group)
+                    yield _stacked(usual[0], group)
                 continue
-            yield from _stacked(usual[0], group)
-            yield Stack(jax.tree.map(_stack, batch), 1) if is_small[form] else batch
+            if group:
+                yield _stacked(usual[0], group)
+            alone = (x[None] for x in leaves)
+            yield Stack(jax.tree.unflatten(structure, alone), 1) if is_small[form] else batch
         if group:
-            yield from _stacked(usual[0], group)
+            yield _stacked(usual[0], group)
 
     def _pays(self, state: TrainState, batch: PyTree) -> bool:
         """No clock decides, so runs repeat."""
@@ -96,11 +99,6 @@ def _kept(x: Any) -> Any:
     return x.copy() if isinstance(x, np.ndarray) else x
 
 
-def _form(tree: PyTree) -> tuple[Any, tuple[Any, ...]]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(map(_kind, leaves))
-
-
 def _kind(x: Any) -> Any:
     """None for a value such as a Python number, whose weak type a stack would lose."""
     is_array = isinstance(x, np.ndarray | np.generic) or (
@@ -109,13 +107,12 @@ def _kind(x: Any) -> Any:
     return (x.shape, x.dtype) if is_array else None
 
 
-def _stacked(structure: Any, group: list[list[Any]]) -> Iterator[Stack]:
+def _stacked(structure: Any, group: list[list[Any]]) -> Stack:
     """Empty ``group`` into a stack, which its last batch fills up."""
-    if steps := len(group):
-        columns = zip(*group, *group[-1:] * (LOOP_STEPS - steps), strict=True)
-        stack = Stack(structure.unflatten([_stack(*column) for column in columns]), steps)
-        group.clear()
-        yield stack
+    columns = zip(*group, *group[-1:] * (LOOP_STEPS - len(group)), strict=True)
+    stack = Stack(structure.unflatten([_stack(*column) for column in columns]), len(group))
+    group.clear()
+    return stack
 
 
 def _stack(*arrays: Any) -> Any:

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import re
 import shutil
@@ -141,6 +142,13 @@ def test_the_step_lowers_for_accelerators(data, platform):
     assert exported.platforms == (platform,)
     assert "stablehlo.dot_general" in exported.mlir_module()
     assert "stablehlo.while" not in exported.mlir_module()  # the CPU's loops are left out
+
+
+def test_the_fingerprint_is_that_which_stored_runs_have(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('text\tlabel\nsay "é" \\ 今\tü\nb\tc\n', "utf-8")
+    task = read_task(preset("default").changed(train=path, valid_fraction=0.0))
+    rows = json.dumps(['say "é" \\ 今', ["ü"]]) + json.dumps(["b", ["c"]])
+    assert task.fingerprint == hashlib.sha256(f"{rows}\n\n".encode()).hexdigest()
 
 
 def test_the_split_follows_the_seed_and_covers_every_label(data):

@@ -11,6 +11,7 @@ from optim_jax.data import reading
 from optim_jax.data.examples import Example, InputError
 from optim_jax.data.labels import collect_labels, label_ids
 from optim_jax.data.options import FileOptions
+from optim_jax.data.tables import lines_of
 
 ROWS = [
     ("Where is my card, please?", "card"),
@@ -199,3 +200,10 @@ def test_the_set_of_labels_is_checked(caplog):
         collect("aa")
     with pytest.raises(InputError, match="limit is 10,000"):
         collect(map(str, range(10_001)))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_file_of_over_a_megabyte_is_cut_only_at_its_line_ends(end, shift):
+    lines = ["x" * (2**20 - shift) + end, end, "y" + end, "z"]
+    assert list(lines_of("".join(lines))) == lines

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from optim_jax.models import TextCNN, as_function
-from optim_jax.models.ensemble import Spelled, TextEnsemble, vote
+from optim_jax.models.ensemble import Spelled, TextEnsemble, _spelled, vote
 from optim_jax.models.packing import pack
 from optim_jax.text.objective import cross_entropy
 from tests.helpers import assert_close
@@ -56,3 +56,22 @@ def test_members_draw_their_own_dropout(kind):
 def test_the_vote_is_the_normalized_geometric_mean():
     members = np.log([[[0.9, 0.1], [0.5, 0.5]]])
     assert_close(np.exp(vote(members)), np.array([[0.75, 0.25]]), 1e-6)
+
+
+def test_the_gradient_of_a_words_pieces_is_that_of_their_plain_sum(x64):
+    rng = np.random.default_rng(0)
+    table, rows, weights = (
+        rng.normal(size=(9, 4)),
+        rng.integers(9, size=(6, 5)),
+        rng.normal(size=(6, 4)),
+    )
+
+    def plain(table, rows):
+        used = rows > 1
+        scale = np.maximum(used[:, 1:].sum(1, keepdims=True), 1) ** -0.5
+        return (table[rows] * np.hstack([used[:, :1], used[:, 1:] * scale])[..., None]).sum(1)
+
+    def both(fn):
+        return jax.value_and_grad(lambda t: (fn(t, rows) * weights).sum())(jax.numpy.array(table))
+
+    assert_close(both(_spelled), both(plain), 1e-12)

@@ -1,17 +1,18 @@
 """Tokens, word vectors and batches."""
 
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from optim_jax.data.demo import standard_library
 from optim_jax.data.examples import InputError
 from optim_jax.data.vectors import read_vectors
 from optim_jax.text.batches import Batcher
-from optim_jax.text.vocabulary import Corpus, Vocabulary, normalize, tokenize
+from optim_jax.text.vocabulary import Corpus, Vocabulary, frequent_words, normalize, tokenize
 
 
 @pytest.mark.parametrize(
@@ -99,3 +100,24 @@ def test_the_built_in_data_is_large_varied_and_free_of_repeats():
     examples = standard_library()
     assert len({example.text for example in examples}) == len(examples) > 3000
     assert len({example.labels for example in examples}) >= 12
+
+
+@given(st.text(st.characters(max_codepoint=127)))
+@example("".join(map(chr, range(128))))
+def test_ascii_text_has_the_tokens_that_it_would_have_beside_other_letters(text):
+    assert [*tokenize(text), "é"] == tokenize(f"{text} é")
+
+
+def test_words_are_ranked_by_their_count_in_the_tokens_that_are_kept():
+    assert frequent_words(["c b z z", "b a", "d"], 2) == ["b", "a", "c", "d"]
+
+
+def test_a_long_epoch_pads_most_batches_to_fewer_words_and_loses_none():
+    rng = np.random.default_rng(0)
+    texts = [" ".join(map(str, rng.zipf(1.3, rng.integers(3, 30)))) for _ in range(130 * 16)]
+    corpus = Vocabulary(frequent_words(texts, 99)).encode(texts, 99)
+    batches = Batcher(corpus, np.zeros((len(texts), 1), int), 16, 2, seed=0).epoch(1)
+    sizes = Counter(len(packed.words) for packed, *_ in batches)
+    assert sizes[min(sizes)] > 0.7 * len(batches)
+    assert min(sizes) < 0.9 * sorted(sizes)[1]
+    assert sum(packed.lengths.sum() for packed, *_ in batches) == len(corpus.tokens)
