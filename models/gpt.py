@@ -28,7 +28,7 @@ class GPT(nnx.Module):
         rngs: The source of the initial weights and of dropout.
 
     >>> model = GPT(256, context=8, layers=1, heads=2, width=16, rngs=nnx.Rngs(0))
-    >>> model(jnp.array([[72, 105, 33]])).shape
+    >>> jax.eval_shape(model, jnp.array([[72, 105, 33]])).shape
     (1, 3, 256)
     """
 

@@ -9,8 +9,13 @@ from tests.commands import cli, compilation_cache, data, refused, tiny, trained 
 from tests.parameter_server import local_ray
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.
-# A GPU gives the same bits twice only with the second flag.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops")
+# A GPU gives the same bits twice only with the last flag.
+FLAGS = (
+    "backend_optimization_level=0",
+    "cpu_parallel_codegen_split_count=1",
+    "gpu_deterministic_ops",
+)
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in FLAGS))
 # The tests run on the device that JAX finds. Several processes share it, and the tolerances are
 # those of float32, not of TF32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

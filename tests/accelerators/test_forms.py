@@ -30,10 +30,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("nonfinite", ["skip", pytest.param("raise", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "case", [pytest.param(x, marks=[] if x == "overflow" else pytest.mark.slow) for x in CASES]
-)
+@pytest.mark.parametrize("nonfinite", ["skip", "raise"])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_good_tiny_huge_and_nan_steps_end_alike(case, nonfinite):
     tx, options = CASES[case]
 

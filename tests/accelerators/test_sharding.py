@@ -110,7 +110,8 @@ def test_lazy_rows_of_a_sharded_table(kind):
 
 
 @both_kinds
-@pytest.mark.parametrize("name", ["AdamW", pytest.param("LBFGS", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["AdamW", "LBFGS"])
+@pytest.mark.slow
 def test_the_converter_keeps_the_sharding(kind, name):
     weights = {"fc": {x: sharded_weights(mesh_of(kind))[x] for x in ("kernel", "bias")}}
     tx = getattr(oj.pytorch, name)(0.1)

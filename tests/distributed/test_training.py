@@ -37,6 +37,7 @@ def test_data_parallel_training_equals_one_worker(workers):
     assert many.history[1]["bytes_exchanged"] == 8 * 2 * (workers - 1) * 12
 
 
+@pytest.mark.slow
 def test_noise_in_a_data_parallel_optimizer_keeps_the_copies_equal():
     tx = optax.chain(oj.add_gradient_noise(1.0), oj.sgd(0.1))
     w = engine(tx, workers=3).train(START, BATCHES).state.params["w"]

@@ -60,6 +60,7 @@ def test_a_pytree_under_scan_moves_like_its_flat_vector_in_an_eager_loop(rule):
     assert_close(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(params)]), w, 1e-6)
 
 
+@pytest.mark.slow
 def test_vmap_over_rates_and_starts(rule):
     def run(rate, w):
         return descend(rule(rate), bowl, w, 4)[0]
@@ -81,6 +82,7 @@ def test_dtypes_are_kept_and_zero_gradients_are_harmless(rule, dtype, x64):
     assert_close(updates, params)
 
 
+@pytest.mark.slow
 def test_inject_hyperparams_changes_nothing_and_can_change_the_rate(rule):
     name = next(iter(inspect.signature(rule).parameters))
     injected = optax.inject_hyperparams(rule)(0.05)
@@ -161,7 +163,7 @@ SEARCHES = {
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name in ("adam", "pytorch.AdamW") else pytest.mark.slow)
+        pytest.param(name, marks=[] if name == "adam" else pytest.mark.slow)
         for name in RULES | SEARCHES
     ],
 )

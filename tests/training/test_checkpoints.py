@@ -36,7 +36,7 @@ def engine_with(*hooks, stop_at=None):
     return engine
 
 
-@pytest.mark.parametrize("endless", [False, True])
+@pytest.mark.parametrize("endless", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_run_stopped_in_mid_epoch_ends_as_an_unbroken_one(tmp_path, monkeypatch, endless):
     def train(engine, epochs):
         source = map(np.float32, itertools.count()) if endless else shuffled
@@ -226,6 +226,7 @@ def test_a_signal_saves_stops_and_says_so(tmp_path, number, caplog, request):
     assert f"{number.name} stopped the training after step 3" in caplog.text
 
 
+@pytest.mark.slow
 def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path, request):
     usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, usual))
