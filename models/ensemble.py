@@ -10,6 +10,7 @@ from optim_jax import _checks
 from optim_jax._branches import stored
 from optim_jax.models.layers import embedding_table, linear
 from optim_jax.models.packing import END, Packed
+from optim_jax.models.sharding import on_any_axes
 from optim_jax.models.text_cnn import Convolution, hide_words
 
 
@@ -58,6 +59,7 @@ class TextEnsemble(nnx.Module):
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
         self.word_dropout = nnx.Dropout(word_dropout, rngs=rngs if word_dropout else None)
 
+    @on_any_axes
     def __call__(self, batch: Spelled) -> jax.Array:
         members = len(self.conv)
         embedded = jnp.split(self.dropout(self._embed(batch.rows)), members, axis=1)

@@ -30,6 +30,8 @@ def rarely(needed: jax.Array, compute: Callable[[], T], usual: T) -> T:
     def always() -> T:
         return optax.tree.where(needed, compute(), usual)
 
+    if (known := _checks.known(needed)) is not None:
+        return compute() if known else usual
     if jax.sharding.get_abstract_mesh().explicit_axes:  # there JAX cannot `vmap` a `cond`
         return always()
     return by_platform(lambda: jax.lax.cond(needed, compute, lambda: usual), always)
@@ -41,11 +43,13 @@ def stored(compute: Callable[[], jax.Array]) -> jax.Array:
     XLA otherwise repeats cheap arithmetic in each use, may round it differently each time, and
     stores all its inputs instead. On a CPU it ignores a barrier, but not a ``cond``.
     """
+    if _checks.known(surely := jax.lax.optimization_barrier(True)) is not None:
+        return compute()  # outside jit, everything is stored
     compute = jax.jit(compute)
 
     def in_a_branch() -> jax.Array:
         unused = partial(optax.tree.zeros_like, jax.eval_shape(compute))
-        return jax.lax.cond(jax.lax.optimization_barrier(True), compute, unused)
+        return jax.lax.cond(surely, compute, unused)
 
     return by_platform(in_a_branch, lambda: jax.lax.optimization_barrier(compute()))
 

@@ -181,6 +181,6 @@ def test_training_goes_on_during_a_write_and_changes_nothing_in_it(tmp_path, mon
                 raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError) if fails else monkeypatch.context():
-        engine.train(np.zeros(100_000, "f4"), [None] * 8)
-    assert Store(tmp_path).numbers() == [1, 2][: 2 - fails]
+        hook.save(engine.train(np.zeros(100_000, "f4"), [None] * 8))  # after a run, it waits
+    assert Store(tmp_path).numbers() == ([1] if fails else [1, 2, 3])
     assert (Store(tmp_path).load(1).arrays["state/params"] == -2).all()

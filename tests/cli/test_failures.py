@@ -157,13 +157,12 @@ def test_ctrl_c_during_the_final_save_loses_no_run(cli, tiny, tmp_path):
     code = """if True:
         import signal, sys, orbax.checkpoint as ocp
         from optim_jax.cli import main
-        save = ocp.CheckpointManager.save
-        def interrupted(manager, *arguments, **options):
-            saved = save(manager, *arguments, **options)
-            if manager.directory.name == "model":
+        save = ocp.AsyncCheckpointer.save
+        def interrupted(writer, path, **options):
+            save(writer, path, **options)
+            if "model" in path.parts:
                 signal.raise_signal(signal.SIGINT)
-            return saved
-        ocp.CheckpointManager.save = interrupted
+        ocp.AsyncCheckpointer.save = interrupted
         sys.exit(main())
     """
     command = [sys.executable, "-c", code, *map(str, tiny), "--epochs=1", f"--out={tmp_path}"]

@@ -105,7 +105,13 @@ class RunFolder(RuleBasedStateMachine):
         """A crash is a copy of the folder as it stood, which later takes the folder's place."""
 
         def crash(_=None):
-            shutil.copytree(self.folder, crashed)
+            """A save may be under way, so copy until the folder has stood still for it."""
+            while True:
+                with contextlib.suppress(OSError):
+                    shutil.copytree(self.folder, crashed)
+                    if contents(crashed) == contents(self.folder):
+                        return
+                shutil.rmtree(crashed)
 
         if kind == "crash among files":
             return before_change(when, crash)

@@ -130,9 +130,12 @@ def test_each_row_and_filter_has_one_winner_and_a_tpus_form_agrees(width, seed, 
     def gradients(features, kernel, packed):
         return jax.grad(lambda *x: convolve_and_pool(*x, packed).sum(), (0, 1))(features, kernel)
 
+    def on_a_tpu(*arguments, default, tpu=None, cpu=None):
+        return (tpu or default)(*arguments)
+
     usual = jax.jit(gradients)(features, kernel, packed)
     assert (usual[1][:, 0] == 3).all()
-    with mock.patch("jax.lax.platform_dependent", lambda *x, tpu, **_: tpu(*x)):
+    with mock.patch("jax.lax.platform_dependent", on_a_tpu):
         dense = gradients(features, kernel, packed)
     assert_close(dense, usual, 1e-5 if dtype == "float32" else 0.2)
 

@@ -71,6 +71,7 @@ class Checkpoint:
         self._metadata = json.loads(json.dumps(metadata or {}))
         self._pending: Save | None = None
         self._copy: TrainState | None = None
+        self._is_training = False
 
     def attach(self, engine: Engine) -> None:
         """Register this hook. ``Engine(hooks=...)`` does that for you.
@@ -92,6 +93,7 @@ class Checkpoint:
         if is_first():
             run.cleanup.enter_context(locked(self._store.directory))
         run.cleanup.callback(self._leave)
+        self._is_training = True
         with failing_together(CheckpointError("another process could not read the checkpoint")):
             if (number := checkpoint_to_resume(self._store, self._resume)) is not None:
                 self._store.load_with(partial(self._restore, run), number)
@@ -147,9 +149,10 @@ class Checkpoint:
 
     def _leave(self) -> None:
         """A run that fails still finishes its last save, unless that needs the other processes."""
+        self._is_training, self._copy = False, None
         if jax.process_count() == 1:
             self.wait()
-        self._pending = self._copy = None
+        self._pending = None
 
     def save(self, run: Run) -> None:
         """Start a checkpoint, which is written while the run goes on.
@@ -177,6 +180,8 @@ class Checkpoint:
         data = run.progress() | {"has_best": "best" in trees, "metadata": self._metadata}
         self._pending = self._store.begin_save(trees, data, together=jax.process_count() > 1)
         self._saved_at = time.monotonic()
+        if not self._is_training:  # nothing else would wait for it
+            self.wait()
 
     def wait(self) -> None:
         """Wait until the latest save is on disk, and raise ``CheckpointError`` if it has failed."""
@@ -190,7 +195,7 @@ class Checkpoint:
         The write would otherwise hold on to the state's own memory, and the next step would have to
         fill new pages, which takes several times as long. An accelerator's state goes to the host.
         """
-        if any(device.platform != "cpu" for device in state.step.devices()):
+        if not self._is_training or any(x.platform != "cpu" for x in state.step.devices()):
             return state
         self._copy = _copy_into(self._copy, state)
         return self._copy
