@@ -8,7 +8,7 @@ import numpy as np
 
 import optim_jax as oj
 
-MATRICES, SIDE, STEPS, ROUNDS = 21, 2048, 30, 5
+MATRICES, SIDE, STEPS, ROUNDS = 21, 2048, 16, 3
 
 
 def main() -> None:
