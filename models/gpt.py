@@ -1,5 +1,8 @@
 """A decoder-only transformer with GPT-2's layers."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,6 +21,9 @@ class GPT(nnx.Module):
     learned, and its output layer is its token embedding. It computes in its weights' dtype, except
     that normalization and softmax have at least float32.
 
+    ``GPT.FROM_GPT2`` is the ``rename`` with which ``optim_jax.pytorch`` converts the weights of
+    Hugging Face's ``GPT2LMHeadModel``.
+
     Args:
         vocabulary: The number of token ids.
         context: The most tokens in a row.
@@ -31,6 +37,18 @@ class GPT(nnx.Module):
     >>> jax.eval_shape(model, jnp.array([[72, 105, 33]])).shape
     (1, 3, 256)
     """
+
+    FROM_GPT2: ClassVar[Mapping[str, str]] = {
+        "transformer.wte": "tokens",
+        "transformer.wpe": "positions",
+        "transformer.h.*.ln_1": "blocks/*/attention_norm",
+        "transformer.h.*.attn.c_attn": "blocks/*/query_key_value",
+        "transformer.h.*.attn.c_proj": "blocks/*/attention_output",
+        "transformer.h.*.ln_2": "blocks/*/mlp_norm",
+        "transformer.h.*.mlp.c_fc": "blocks/*/mlp_hidden",
+        "transformer.h.*.mlp.c_proj": "blocks/*/mlp_output",
+        "transformer.ln_f": "norm",
+    }
 
     def __init__(
         self,

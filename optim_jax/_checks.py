@@ -45,6 +45,11 @@ def _require(wanted: str, holds: Callable[[np.ndarray], Any], arguments: dict[st
             raise OptionError(f"{name} must be {wanted}, got {value!r}")
 
 
+def finite(**arguments: Any) -> None:
+    """Require finite numbers."""
+    _require("a finite number", np.isfinite, arguments)
+
+
 def non_negative(**arguments: Any) -> None:
     """Require finite numbers of at least 0."""
     _require("a finite number of at least 0", lambda x: (x >= 0) & np.isfinite(x), arguments)

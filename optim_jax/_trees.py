@@ -33,6 +33,12 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
+def variable_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path, less the last step, ``value``, that a Flax variable adds to it."""
+    in_variable = bool(path) and path[-1] == jax.tree_util.GetAttrKey("value")
+    return path_name(path[:-1] if in_variable else path)
+
+
 def leaf_names(tree: PyTree) -> list[str]:
     """The ``path_name`` of each leaf, in the order of ``jax.tree.leaves``."""
     return [path_name(path) for path, _ in jax.tree.leaves_with_path(tree)]

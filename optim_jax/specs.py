@@ -23,6 +23,10 @@ class TorchState(NamedTuple):
         absent: Settings that they lack, and that another optimizer's groups have.
         switches: For an array that is kept only if some setting is on, that setting.
         has_step: Whether PyTorch counts each parameter's steps.
+        step_is_tensor: Whether it keeps that count as a tensor, and not as an integer.
+        scalars: For each number that it keeps beside the count, the field of our state.
+        reduced: For an array that is a mean over one of PyTorch's axes, that axis.
+        is_elementwise: Whether the rule gives the same for any arrangement of the weights.
     """
 
     slots: Mapping[str, str]
@@ -30,6 +34,10 @@ class TorchState(NamedTuple):
     absent: set[str] = set()  # noqa: RUF012
     switches: Mapping[str, str] = {}
     has_step: bool = True
+    step_is_tensor: bool = True
+    scalars: Mapping[str, str] = {}
+    reduced: Mapping[str, int] = {}
+    is_elementwise: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +55,8 @@ class OptimizerSpec:
         adaptive: Whether it divides its steps by the gradients' size. With many workers the
             command runs such a rule on the server, unless it is one of PyTorch's.
         needs_closure: Whether it evaluates the loss itself. It then takes no schedule.
+        needs_matrices: Whether it takes no other weights. The command gives it the hidden layers'
+            matrices, and the rest to AdamW at the same rate.
         examples: Sets of arguments, besides the rate, with which the contract tests build it.
         torch: Its state in PyTorch, for one that can be converted.
     """
@@ -59,6 +69,7 @@ class OptimizerSpec:
     when_stale: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     adaptive: bool = False
     needs_closure: bool = False
+    needs_matrices: bool = False
     examples: Sequence[Mapping[str, Any]] = ({},)
     torch: TorchState | None = None
 

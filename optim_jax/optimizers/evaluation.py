@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from optim_jax._trees import PyTree, find, path_name, widen
+from optim_jax._trees import PyTree, find, variable_name, widen
 
 
 def eval_params(state: optax.OptState, params: optax.Params) -> optax.Params:
@@ -52,12 +52,12 @@ def map_weights(
     Frozen and masked weights have no entry, and stay as they are. The slot may be the one vector
     of ``optax.flatten``, and either tree may hold Flax's variables in place of arrays.
     """
-    entries = {_name(path): x for path, x in jax.tree.leaves_with_path(slot)}
-    shapes = {_name(path): jnp.shape(w) for path, w in jax.tree.leaves_with_path(params)}
+    entries = {variable_name(path): x for path, x in jax.tree.leaves_with_path(slot)}
+    shapes = {variable_name(path): jnp.shape(w) for path, w in jax.tree.leaves_with_path(params)}
     if all(shapes.get(name) == jnp.shape(x) for name, x in entries.items()):
 
         def leaf(path: Any, w: jax.Array) -> jax.Array:
-            if (x := entries.get(_name(path))) is None:
+            if (x := entries.get(variable_name(path))) is None:
                 return w
             return fn(widen(w), x).astype(jnp.result_type(w))
 
@@ -95,9 +95,3 @@ def _foreign(state: Any, params: optax.Params) -> optax.Params:
 
 def _array(variable: Any) -> jax.Array:
     return jax.tree.leaves(variable)[0]
-
-
-def _name(path: jax.tree_util.KeyPath) -> str:
-    """A leaf's path, less the last step, ``value``, that a Flax variable adds to it."""
-    in_variable = bool(path) and path[-1] == jax.tree_util.GetAttrKey("value")
-    return path_name(path[:-1] if in_variable else path)

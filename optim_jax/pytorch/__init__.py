@@ -2,11 +2,19 @@
 
 # ruff: noqa: F401
 
+from optim_jax.pytorch import lr_scheduler
+from optim_jax.pytorch.adafactor import Adafactor
+from optim_jax.pytorch.asgd import ASGD
 from optim_jax.pytorch.clipping import clip_grad_norm
-from optim_jax.pytorch.conversion.tensors import load
+from optim_jax.pytorch.conversion.files import load
 from optim_jax.pytorch.groups import param_groups
 from optim_jax.pytorch.lbfgs import LBFGS
+from optim_jax.pytorch.muon import Muon
+from optim_jax.pytorch.nadam import NAdam
 from optim_jax.pytorch.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
+from optim_jax.pytorch.radam import RAdam
+from optim_jax.pytorch.rprop import Rprop
+from optim_jax.pytorch.sparse_adam import SparseAdam
 from optim_jax.pytorch.transfer import from_torch, to_torch
 
-__all__ = sorted(name for name, value in globals().items() if callable(value))
+__all__ = sorted(["lr_scheduler", *(name for name, x in globals().items() if callable(x))])

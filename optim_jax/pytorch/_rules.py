@@ -1,5 +1,7 @@
 """The equations in which PyTorch differs from our own rules, and the options all of them share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._transformation import as_transformation
-from optim_jax._trees import PyTree, Scalar, widen
+from optim_jax._trees import PyTree, Scalar, path_name, variable_name, widen
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.adam import adam_rule
 from optim_jax.optimizers.arithmetic import (
@@ -23,6 +25,7 @@ from optim_jax.optimizers.arithmetic import (
     zero_count,
     zeros,
 )
+from optim_jax.pytorch.layout import torch_axes
 
 
 def check_flags(**flags: Any) -> None:
@@ -32,11 +35,65 @@ def check_flags(**flags: Any) -> None:
             raise OptionError(f"{name} must be True or False, got {value!r}")
 
 
+def check_numbers(length: int, **settings: Any) -> None:
+    """Require sequences of that length."""
+    for name, value in settings.items():
+        if not (isinstance(value, tuple | list) or np.ndim(value) == 1) or len(value) != length:
+            wanted = "a pair of" if length == 2 else length
+            raise OptionError(f"{name} must be {wanted} numbers, got {value!r}")
+
+
 def check_betas(betas: Any) -> None:
     """Require two numbers in [0, 1)."""
-    if not (isinstance(betas, tuple | list) or np.ndim(betas) == 1) or len(betas) != 2:
-        raise OptionError(f"betas must be a pair of numbers, got {betas!r}")
+    check_numbers(2, betas=betas)
     _checks.below_one(**{"betas[0]": betas[0], "betas[1]": betas[1]})
+
+
+def require_params(what: str, params: optax.Params | None) -> None:
+    if params is None:
+        raise ValueError(f"{what} needs the parameters: call update(grads, state, params)")
+
+
+def restricted(
+    name: str, tx: optax.GradientTransformation, to_matrices: bool = False
+) -> optax.GradientTransformation:
+    """Make ``tx`` refuse complex weights, and perhaps all but matrices, as PyTorch's does."""
+
+    def init(params: optax.Params) -> optax.OptState:
+        for path, w in jax.tree.leaves_with_path(params):
+            weight = path_name(path) or "the weight"
+            if jnp.iscomplexobj(w):
+                raise ValueError(f"{name} takes no complex numbers, but {weight} has them")
+            if to_matrices and jnp.ndim(w) != 2:
+                raise ValueError(
+                    f"{name} takes only matrices, but {weight} has shape {jnp.shape(w)}; "
+                    "give such weights another optimizer with param_groups"
+                )
+        return tx.init(params)
+
+    return as_transformation(init, tx.update)
+
+
+def map_tensors(fn: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
+    """Map ``fn(axes, leaf, *others)`` over a tree. ``axes`` are the leaf's, in PyTorch's order."""
+    return jax.tree.map_with_path(
+        lambda path, x, *rest: fn(torch_axes(variable_name(path), jnp.ndim(x)), x, *rest),
+        tree,
+        *others,
+    )
+
+
+def per_tensor(
+    rule: Callable[..., tuple[Any, ...]], grads: optax.Updates, *slots: PyTree, **scalars: Any
+) -> tuple[PyTree, ...]:
+    """As ``per_leaf``, for a rule that first takes the ``axes`` of :func:`map_tensors`."""
+    results = map_tensors(
+        lambda axes, *arrays: per_leaf(partial(rule, axes), *arrays, **scalars), grads, *slots
+    )
+    return tuple(
+        jax.tree.map(lambda _, result, i=i: result[i], grads, results)
+        for i in range(1 + len(slots))
+    )
 
 
 def as_real(x: Any) -> Any:
@@ -74,13 +131,13 @@ def with_shared_options(
     def update(
         grads: optax.Updates, state: Any, params: optax.Params | None = None
     ) -> tuple[optax.Updates, optax.OptState]:
-        if params is None and _checks.known(weight_decay) != 0:
-            raise ValueError("weight_decay needs the parameters: call update(grads, state, params)")
+        if _checks.known(weight_decay) != 0:
+            require_params("weight_decay", params)
         decays = params is not None and not _checks.is_off(weight_decay)
         slopes = jax.tree.map(lambda g: widen(as_real(-g if maximize else g)), grads)
         if decays and decoupled_rate is None:
             slopes = add_weights(slopes, weight_decay, params)
-        updates, new_state = rule.update(slopes, state)
+        updates, new_state = rule.update(slopes, state, jax.tree.map(as_real, params))
         if decays and decoupled_rate is not None:
             shrink = rate_at(decoupled_rate, state.count) * jnp.asarray(weight_decay, float)
             updates = add_weights(updates, -shrink, params)

@@ -6,13 +6,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import Scalar
+from optim_jax._patterns import matches
+from optim_jax._trees import PyTree, Scalar, path_name
 from optim_jax.distributed.methods import diloco, elastic, on_server, on_workers
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.sgd import sgd
+from optim_jax.pytorch import AdamW
+from optim_jax.pytorch.layout import is_kernel
 from optim_jax.registry import SPECS, make_optimizer
 from optim_jax.runs.names import METHODS, command_names, known_name, rules
 from optim_jax.runs.settings import Optimizer, Parallel
@@ -108,7 +112,11 @@ class OptimizerChoice:
             steps = warmup, max(updates, warmup + 1)
             shape = optax.warmup_cosine_decay_schedule(1 / (warmup + 1), 1.0, *steps)
             arguments[spec.rate] = lambda count: peak * shape(count)
-        return make_optimizer({"name": spec.name, **arguments})
+        rule = make_optimizer({"name": spec.name, **arguments})
+        if not spec.needs_matrices:
+            return rule
+        others = AdamW(arguments[spec.rate], weight_decay=arguments.get("weight_decay", 0.0))
+        return optax.partition({"matrices": rule, "others": others}, _hidden_matrices)
 
     def arguments(self) -> dict[str, Any]:
         """Return the rule's arguments: the command's defaults, with the user's laid over them."""
@@ -162,11 +170,20 @@ class OptimizerChoice:
             kind, fits = "true or false", isinstance(value, int)
         elif isinstance(default, tuple):
             kind = f"{len(default)} numbers with a comma between"
-            fits = isinstance(value, tuple | list) and all(type(x) in (int, float) for x in value)
+            allowed = {int, float, *map(type, default)}  # Adafactor's eps may hold a None
+            fits = isinstance(value, tuple | list) and all(type(x) in allowed for x in value)
         else:
             kind, fits = "one value", isinstance(value, int | float | str | None)
         if not fits:
             raise OptionError(f"--set {name} takes {kind}, got {value!r}")
+
+
+def _hidden_matrices(params: optax.Params) -> PyTree:
+    def label(path: jax.tree_util.KeyPath, w: jax.Array) -> str:
+        is_hidden = is_kernel(name := path_name(path)) and not matches(name, "output")
+        return "matrices" if is_hidden and w.ndim == 2 else "others"
+
+    return jax.tree.map_with_path(label, params)
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optim_jax.pytorch import from_torch, load, to_torch
+from optim_jax.pytorch import SGD, from_torch, load, to_torch
 from tests.helpers import assert_close
 
 W, B = np.arange(4.0).reshape(2, 2), np.array([5.0, 6.0])
@@ -146,7 +146,7 @@ def test_one_error_lists_everything():
         ({"model_state": {"fc": {"bias": B}}}, "fc/bias occurs twice"),
         ({"model": {"epoch": 3, "model": LINEAR}}, "whole checkpoint"),
         ({"model": [W, B]}, "model must be or have a state_dict"),
-        ({"optimizer": {}}, "pass .*optimizer.* tx"),
+        ({"tx": SGD()}, "(need an|pass) optimizer"),
     ],
 )
 def test_bad_input_is_named(convert, options, message):

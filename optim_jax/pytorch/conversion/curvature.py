@@ -35,7 +35,7 @@ def import_curvature(rule: Located, entries: list[Entry], mine: Mapping[str, Ent
         if whole.shape != (size,):
             raise ValueError(f"{key} has shape {whole.shape}, but the parameters need ({size},)")
         if np.count_nonzero(part := whole[positions]) != np.count_nonzero(whole):
-            others = listing(entry.name for entry in entries if entry.link.path not in mine)
+            others = listing(entry.name for entry in entries if not entry.is_in(mine))
             raise ValueError(f"PyTorch's L-BFGS history also moves some of {others}; tx must too")
         return part
 
@@ -56,7 +56,7 @@ def import_curvature(rule: Located, entries: list[Entry], mine: Mapping[str, Ent
 
 def export_curvature(
     rule: Located, entries: list[Entry], mine: Mapping[str, Entry]
-) -> dict[int, dict[str, Any]]:
+) -> dict[Any, dict[str, Any]]:
     """PyTorch's state, in NumPy arrays."""
     positions, size = _positions(rule, entries, mine)
     flat = to_flat(rule.state)
@@ -92,8 +92,8 @@ def _positions(
         raise ValueError("L-BFGS keeps one history for all of its parameters: none can be ignored")
     places, size = {}, 0
     for entry in entries:
-        path, parts = entry.link.path, 2 if entry.link.is_complex else 1
-        if path in mine:
-            places[path] = size + parts * entry.link.positions().reshape(-1, 1) + np.arange(parts)
+        parts = 2 if entry.link.is_complex else 1
+        for path, own in entry.link.positions().items() if entry.is_in(mine) else ():
+            places[path] = size + parts * own.reshape(-1, 1) + np.arange(parts)
         size += parts * math.prod(entry.link.shape)
     return np.concatenate([places[path].ravel() for path in paths]), size

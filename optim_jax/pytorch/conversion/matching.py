@@ -1,48 +1,21 @@
 """Pairing the entries of a model's ``state_dict`` with the leaves of a pytree."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
-from optim_jax._patterns import Patterns, listing, select
-from optim_jax.pytorch.conversion import tensors
+from optim_jax._patterns import Patterns, listing
+from optim_jax.pytorch.conversion import layers, naming, tensors
+from optim_jax.pytorch.conversion.links import Link, Rearrange, to_kernel, unchanged
+from optim_jax.pytorch.conversion.naming import Parts, Paths, parts
 
-Layout: TypeAlias = Callable[[np.ndarray], np.ndarray]
-
-_FLAX_NAMES = {
-    "weight": ("kernel", "embedding", "scale"),
-    "running_mean": ("mean",),
-    "running_var": ("var",),
-}
-
-
-class Link(NamedTuple):
-    """Where a PyTorch tensor of some ``shape`` lives here, and how its elements are rearranged."""
-
-    path: str
-    shape: tuple[int, ...]
-    layout: Layout
-    is_complex: bool
-
-    def to_jax(self, array: np.ndarray) -> np.ndarray:
-        return np.asarray(self.layout(array))
-
-    def to_torch(self, array: Any) -> np.ndarray:
-        array = np.asarray(array)
-        if self.layout is _unchanged:
-            return array
-        flat = np.empty(array.size, array.dtype)
-        flat[self.positions().ravel()] = array.ravel()
-        return flat.reshape(self.shape)
-
-    def positions(self) -> np.ndarray:
-        """For each element here, its flat position in the PyTorch tensor."""
-        return self.to_jax(np.arange(math.prod(self.shape)).reshape(self.shape))
+Layout: TypeAlias = Callable[[np.ndarray], Any]  # gives an array, or one for each of some paths
+_Layouts: TypeAlias = dict[str, dict[str, Rearrange]]  # by PyTorch's name, and then by path
 
 
 class Matching(NamedTuple):
@@ -59,126 +32,189 @@ def match(
     rename: Mapping[str, str],
     layouts: Mapping[str, Layout],
     ignore: Patterns,
+    as_kernels: Collection[str],
 ) -> Matching:
-    """Link ``weights`` to ``leaves``, or raise one error that lists everything that is amiss."""
-    ignored = select("ignore", ignore, [*weights, *leaves])
+    """Link ``weights`` to ``leaves``, or raise one error that lists everything that is amiss.
+
+    The tensors ``as_kernels`` have Flax's order of axes already.
+    """
+    ignored = naming.select_names("ignore", ignore, [*weights, *leaves])
     custom = {
         name: layout
         for pattern, layout in reversed(list(layouts.items()))
-        for name in select("layouts", pattern, weights)
+        for name in naming.select_names("layouts", pattern, weights)
     }
-    paths = _find_paths(list(weights), list(leaves), rename)
-    # To ignore one side of a pair is to ignore both.
-    ignored_paths = {p for p in leaves if p in ignored} | {paths[n] for n in paths if n in ignored}
-    ignored_names = {n for n in weights if n in ignored or paths.get(n) in ignored_paths}
+    shapes = {name: tuple(np.shape(value)) for name, value in weights.items()}
+    wanted = naming.spellings(weights, rename)
+    divided = _divided(custom, shapes, wanted, leaves)
+    whole = _whole(divided, custom, as_kernels, shapes, wanted, leaves)
+    packed = _packed(divided | whole, custom, shapes, wanted, leaves)
+    found = divided | whole | packed
 
-    links, problems = {}, []
-    for name, path in paths.items():
-        if name not in ignored_names:
-            transposed = _parts(path)[-1] == "kernel" and _parts(name)[-1] != "kernel"
-            layout = custom.get(name, _kernel if transposed else _unchanged)
-            is_complex = jnp.result_type(leaves[path]).kind == "c"
-            links[name] = Link(path, tuple(np.shape(weights[name])), layout, is_complex)
-            if problem := _misfit(name, links[name], leaves[path], name in custom):
-                problems.append(problem)
+    # To ignore one side of a pair is to ignore both, but one term of a sum may go alone.
+    shared = {path for name in packed if name not in ignored for path in packed[name]}
+    ignored_paths = {path for name in found if name in ignored for path in found[name]} - shared
+    ignored_paths |= {path for path in leaves if path in ignored}
+    ignored_names = {n for n in weights if n in ignored or ignored_paths & set(found.get(n, ()))}
 
-    tied = {tensors.identity(weights[name]): link for name, link in links.items()}
-    left_over = []
-    for name, value in weights.items():
-        if name in links or name in ignored_names or _parts(name)[-1] == "num_batches_tracked":
-            continue
-        if link := tied.get(tensors.identity(value)):
-            links[name] = link
-        else:
-            left_over.append(name)
+    links = {
+        name: Link(shapes[name], own, any(jnp.result_type(leaves[p]).kind == "c" for p in own))
+        for name in weights
+        if name not in ignored_names and (own := found.get(name))
+    }
+    links |= _sums(links, packed)
+    problems = [x for n in links if (x := _misfit(n, links[n], leaves, n in custom))]
+    doubt = _doubt_about_squares(links, leaves, custom)
+    left_over = _tie(weights, links, ignored_names)
 
-    taken = ignored_paths | {link.path for link in links.values()}
+    taken = ignored_paths | {path for link in links.values() for path in link.paths}
     if missing := [path for path in leaves if path not in taken]:
         problems.append(f"missing from PyTorch's weights: {listing(missing)}")
     if left_over:
         problems.append(f"left over in PyTorch's weights: {listing(left_over)}")
     if any(name.endswith("running_mean") for name in left_over):
         problems.append("running statistics belong in model_state=")
-    if missing or left_over:
+    if any(layers.is_recurrent_bias(name) and layers.twin(name) in packed for name in left_over):
+        problems.append(
+            "a GRU needs a bias on its hidden state too, which nnx.GRUCell lacks: set "
+            "cell.dense_h = nnx.Linear(hidden, 3 * hidden, rngs=rngs)"
+        )
+    elif missing or left_over:
         problems.append("pair names with rename=, or leave them out with ignore=")
     if problems:
-        raise ValueError("\n  ".join(["the weights do not match:", *problems]))
+        raise ValueError("\n  ".join(["the weights do not match:", *problems, *doubt]))
+    for message in doubt:
+        warnings.warn(message, stacklevel=4)
     return Matching(links, ignored_names, ignored_paths)
 
 
-def _unchanged(x: np.ndarray) -> np.ndarray:
-    return x
-
-
-def _kernel(x: np.ndarray) -> np.ndarray:
-    """From ``(out, in, *window)`` to ``(*window, in, out)``."""
-    return x.transpose(*range(2, x.ndim), 1, 0) if x.ndim >= 2 else x
-
-
-def _misfit(name: str, link: Link, leaf: Any, custom: bool) -> str | None:
-    if custom:
+def _divided(
+    custom: Mapping[str, Layout],
+    shapes: Mapping[str, tuple[int, ...]],
+    wanted: Mapping[str, list[Parts]],
+    leaves: Mapping[str, Any],
+) -> _Layouts:
+    """The tensors whose layouts name their leaves, from the tensor's module or one above it."""
+    paths, result = Paths(leaves), _Layouts()
+    for name, layout in custom.items():
         try:
-            positions = link.positions()
+            pieces = layout(np.broadcast_to(0, shapes[name]))
         except (ValueError, IndexError, TypeError) as error:
-            return f"the layout of {name} fails on its shape {link.shape}: {error}"
-        if not np.array_equal(np.sort(positions, axis=None), np.arange(math.prod(link.shape))):
-            return f"the layout of {name} must only rearrange its elements"
-    shape = link.to_jax(np.broadcast_to(0, link.shape)).shape
-    if shape != jnp.shape(leaf):
-        return (
-            f"{name} has shape {link.shape}, which becomes {shape}, "
-            f"but {link.path} has shape {jnp.shape(leaf)}"
-        )
-    return None
-
-
-def _parts(name: str) -> tuple[str, ...]:
-    return tuple(re.split("[./]", name))
-
-
-def _loosely(parts: tuple[str, ...]) -> tuple[str, ...]:
-    """One spelling for ``blocks/0``, linen's ``blocks_0``, and Sequential's ``blocks/layers/0``."""
-    text = re.sub(r"_(\d+)(?=_\d+|/|$)", r"/\1", "/".join(parts))
-    text = re.sub(r"(?:(?<=/)|^)layers/(?=\d+(?:/|$))", "", text)
-    return _parts(re.sub("^(params|batch_stats)/", "", text))
-
-
-def _renamed(names: list[str], rename: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """Each name in parts, with its longest prefix in ``rename`` replaced."""
-    if not all(isinstance(text, str) for pair in rename.items() for text in pair):
-        raise ValueError(f"rename must map PyTorch's names to paths here, got {rename!r}")
-    prefixes = {tuple(filter(None, _parts(old))): old for old in rename}
-    result, used = {}, set()
-    for name in names:
-        parts = _parts(name)
-        heads = [parts[:n] for n in range(len(parts) + 1) if parts[:n] in prefixes]
-        used.update(heads)
-        if heads:
-            parts = (*filter(None, _parts(rename[prefixes[heads[-1]]])), *parts[len(heads[-1]) :])
-        result[name] = parts or ("",)
-    if unused := [repr(old) for prefix, old in prefixes.items() if prefix not in used]:
-        raise ValueError(f"rename has {listing(unused)}, but PyTorch has only {listing(names)}")
+            raise ValueError(
+                f"the layout of {name} fails on its shape {shapes[name]}: {error}"
+            ) from error
+        if isinstance(pieces, tuple | list) or (isinstance(pieces, Mapping) and not pieces):
+            raise ValueError(
+                f"the layout of {name} must give an array, or a dict of paths to arrays"
+            )
+        for key in pieces if isinstance(pieces, Mapping) else ():
+            modules = (own[:n] for own in wanted[name] for n in reversed(range(len(own))))
+            options = filter(None, (paths.find(*module, *parts(str(key))) for module in modules))
+            if (path := next(options, None)) is None:
+                raise ValueError(f"the layout of {name} gives {key!r}, which is no path here")
+            result.setdefault(name, {})[path] = partial(_piece, layout, key)
     return result
 
 
-def _find_paths(names: list[str], paths: list[str], rename: Mapping[str, str]) -> dict[str, str]:
-    """The path of each name that has one. Exact spellings pair first, loose ones among the rest."""
-    wanted = _renamed(names, rename)
-    found: dict[str, str] = {}
-    spellings: tuple[Callable[[tuple[str, ...]], tuple[str, ...]], ...] = (tuple, _loosely)
-    for spell in spellings:
-        taken, free = set(found.values()), defaultdict(list)
-        for path in paths:
-            if path not in taken:
-                free[spell(_parts(path))].append(path)
-        for name, (*module, last) in wanted.items():
-            if name in found:
-                continue
-            options = free[spell((*module, last))] or [
-                path for leaf in _FLAX_NAMES.get(last, ()) for path in free[spell((*module, leaf))]
-            ]
-            if len(options) > 1:
-                raise ValueError(f"{name} could be any of {listing(options)}; choose with rename=")
-            if options:
-                found[name] = options[0]
-    return found
+def _piece(layout: Layout, key: str, tensor: np.ndarray) -> np.ndarray:
+    return layout(tensor)[key]
+
+
+def _whole(
+    done: _Layouts,
+    custom: Mapping[str, Layout],
+    as_kernels: Collection[str],
+    shapes: Mapping[str, tuple[int, ...]],
+    wanted: Mapping[str, list[Parts]],
+    leaves: Mapping[str, Any],
+) -> _Layouts:
+    """The tensors that have one leaf of their name."""
+    names = {name: own for name, own in wanted.items() if name not in done}
+    result = {}
+    for name, path in naming.find_paths(names, _free(leaves, done)).items():
+        is_ready = name in as_kernels or parts(name)[-1] == "kernel"
+        usual = unchanged if is_ready else layers.layout_of(path, shapes[name], leaves[path])
+        result[name] = {path: custom.get(name, usual)}
+    return result
+
+
+def _packed(
+    done: _Layouts,
+    custom: Collection[str],
+    shapes: Mapping[str, tuple[int, ...]],
+    wanted: Mapping[str, list[Parts]],
+    leaves: Mapping[str, Any],
+) -> _Layouts:
+    """The tensors of attention and of recurrent layers."""
+    free, result = Paths(_free(leaves, done)), {}
+    for name in (name for name in wanted if name not in done and name not in custom):
+        options = (layers.packed(own, shapes[name], free, leaves) for own in wanted[name])
+        if own := next(filter(None, options), None):
+            result[name] = own
+    return result
+
+
+def _free(leaves: Collection[str], done: _Layouts) -> list[str]:
+    taken = {path for own in done.values() for path in own}
+    return [path for path in leaves if path not in taken]
+
+
+def _sums(links: Mapping[str, Link], packed: Collection[str]) -> dict[str, Link]:
+    """Mark the pairs of biases that meet in some leaves."""
+    result = {}
+    for name in filter(layers.is_recurrent_bias, packed):
+        if name in links and (other := links.get(layers.twin(name))):
+            sums = frozenset(links[name].paths) & frozenset(other.paths)
+            is_addend = bool(sums) and parts(name)[-1].startswith("bias_hh")
+            result[name] = links[name]._replace(sums=sums, is_addend=is_addend)
+    return result
+
+
+def _tie(weights: Mapping[str, Any], links: dict[str, Link], ignored: Collection[str]) -> list[str]:
+    """Give a tensor's other names its link, and return the names that are still without one."""
+    tied = {tensors.identity(weights[name]): link for name, link in links.items()}
+    left_over = []
+    for name, value in weights.items():
+        if name in links or name in ignored or parts(name)[-1] == "num_batches_tracked":
+            continue
+        if link := tied.get(tensors.identity(value)):
+            links[name] = link
+        else:
+            left_over.append(name)
+    return left_over
+
+
+def _misfit(name: str, link: Link, leaves: Mapping[str, Any], is_custom: bool) -> str | None:
+    if is_custom:
+        positions = np.concatenate([x.ravel() for x in link.positions().values()])
+        if not np.array_equal(np.sort(positions), np.arange(math.prod(link.shape))):
+            return f"the layout of {name} must only rearrange its elements"
+    for path, piece in link.to_jax(np.broadcast_to(0, link.shape)).items():
+        if piece.shape != jnp.shape(leaves[path]):
+            return (
+                f"{name} has shape {link.shape}, which becomes {piece.shape}, "
+                f"but {path} has shape {jnp.shape(leaves[path])}"
+            )
+    return None
+
+
+def _doubt_about_squares(
+    links: Mapping[str, Link], leaves: Mapping[str, Any], custom: Collection[str]
+) -> list[str]:
+    """Where some matrices are stored as Flax's are, a square one may be too, and no shape tells."""
+    squares, ready = [], []
+    for name, link in links.items():
+        (path, layout), *others = link.layouts.items()
+        if others or len(link.shape) != 2 or parts(path)[-1] != "kernel":
+            continue
+        if link.shape[0] == link.shape[1]:
+            squares += [name] * (layout is to_kernel)
+        elif jnp.shape(leaves[path]) == link.shape and (name in custom or layout is to_kernel):
+            ready.append(name)
+    if not squares or not ready:
+        return []
+    return [
+        f"PyTorch stores {listing(ready)} as (in, out), so it may store the square "
+        f"{listing(squares)} like that too, and not as (out, in). Say which in layouts=, "
+        "with np.asarray or np.transpose"
+    ]

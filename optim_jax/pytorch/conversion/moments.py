@@ -28,10 +28,16 @@ def import_moments(rule: Located, entries: Mapping[str, Entry], resumed: bool) -
             warnings.warn(
                 f"PyTorch has no state for {listing(idle)}, so tx starts afresh there; "
                 "list what is not trained in frozen=",
-                stacklevel=4,
+                stacklevel=5,
             )
     elif hasattr(state, "history_steps"):
         state = state._replace(history_steps=jnp.asarray(steps, jnp.int32))
+    for key, field in rule.torch.scalars.items() if started else ():
+        if len(values := {float(entry.state[key]) for entry in started.values()}) > 1:
+            raise ValueError(
+                f"PyTorch's {key} differs among {listing(started)}, which are one group here"
+            )
+        state = state._replace(**{field: jnp.full_like(getattr(state, field), values.pop())})
     if rule.settings.get("lr_decay") and steps != int(state.count) and leaf_names(rule.params):
         if rule.scheduled:
             raise ValueError(
@@ -45,7 +51,7 @@ def import_moments(rule: Located, entries: Mapping[str, Entry], resumed: bool) -
             entry = started.get(path_name(path))
             if entry is None or entry.state.get(key) is None:
                 return fresh
-            value = entry.read(key)
+            value = entry.read(key, rule.torch.reduced.get(key))[path_name(path)]
             if entry.link.is_complex:
                 value = np.stack([value.real, value.imag], axis=-1)
             return tensors.to_jax(value - _offset(rule), fresh, f"{key} of {entry.name}")
@@ -60,20 +66,24 @@ def import_moments(rule: Located, entries: Mapping[str, Entry], resumed: bool) -
     )
 
 
-def export_moments(rule: Located, entries: Mapping[str, Entry]) -> dict[int, dict[str, Any]]:
+def export_moments(rule: Located, entries: Mapping[str, Entry]) -> dict[Any, dict[str, Any]]:
     """PyTorch's state for each of the rule's parameters, in NumPy arrays."""
     steps = int(getattr(rule.state, "history_steps", rule.state.count))
-    result: dict[int, dict[str, Any]] = defaultdict(dict)
+    shared: dict[str, Any] = {
+        k: np.array(getattr(rule.state, x)) for k, x in rule.torch.scalars.items()
+    }
+    if rule.torch.has_step:
+        tensor = np.array(steps, "f4" if steps <= 2**24 else "f8")
+        shared["step"] = tensor if rule.torch.step_is_tensor else steps
+    result: dict[Any, dict[str, Any]] = defaultdict(lambda: dict(shared))
     for key, field in _slots(rule, rule.settings).items() if steps else ():
-        for path, slot in jax.tree.leaves_with_path(getattr(rule.state, field)):
-            if (entry := entries.get(path_name(path))) is None:
-                continue
-            value = np.asarray(slot) + _offset(rule)
+        slot = getattr(rule.state, field)
+        leaves = dict(zip(leaf_names(slot), jax.tree.leaves(slot), strict=True))
+        for entry in {e.key: e for path, e in entries.items() if path in leaves}.values():
+            pieces = {path: np.asarray(leaves[path]) + _offset(rule) for path in entry.link.paths}
             if entry.link.is_complex:
-                value = value[..., 0] + 1j * value[..., 1]
-            if rule.torch.has_step:
-                result[entry.key]["step"] = np.array(steps, "f4" if steps <= 2**24 else "f8")
-            result[entry.key][key] = entry.link.to_torch(value)
+                pieces = {path: x[..., 0] + 1j * x[..., 1] for path, x in pieces.items()}
+            result[entry.key][key] = entry.link_of(rule.torch.reduced.get(key)).to_torch(pieces)
     return dict(result)
 
 
@@ -89,12 +99,17 @@ def _offset(rule: Located) -> float:
 
 
 def _check_keys(rule: Located, entry: Entry) -> None:
-    kind, counter = rule.kind, {"step"} if rule.torch.has_step else set()
+    kept = set(_slots(rule, entry.group))
+    if reduced := set(rule.torch.reduced):  # a matrix has those means, and a vector the others
+        kept = reduced if len(entry.link.shape) > 1 else kept - reduced
+    kept |= {*rule.torch.scalars, *["step"] * rule.torch.has_step}
     present = {key for key, value in entry.state.items() if value is not None}
-    if missing := sorted({*counter, *_slots(rule, entry.group)} - present):
+    if missing := sorted(kept - present):
         raise ValueError(f"PyTorch's state for {entry.name} lacks {listing(missing)}")
-    if unknown := sorted(present - {"step", *rule.torch.slots}):
-        raise ValueError(f"PyTorch's state for {entry.name} has {listing(unknown)}; {kind} has not")
+    if unknown := sorted(present - {"step", *rule.torch.slots, *rule.torch.scalars}):
+        raise ValueError(
+            f"PyTorch's state for {entry.name} has {listing(unknown)}; {rule.kind} has not"
+        )
 
 
 def _common_steps(rule: Located, started: Mapping[str, Entry]) -> int:
@@ -109,7 +124,8 @@ def _common_steps(rule: Located, started: Mapping[str, Entry]) -> int:
     by_steps = defaultdict(list)
     for path, entry in started.items():
         by_steps[entry.steps or max(int(rule.state.count), 1)].append(path)
-    if len(by_steps) > 1 and ("betas" in rule.settings or rule.settings.get("lr_decay")):
+    counts_matter = hasattr(rule.state, "history_steps") and rule.torch.has_step
+    if len(by_steps) > 1 and (counts_matter or rule.settings.get("lr_decay")):
         counts = "; ".join(f"{n} for {listing(paths)}" for n, paths in by_steps.items())
         raise ValueError(
             f"PyTorch's step counts differ within one group ({counts}). "

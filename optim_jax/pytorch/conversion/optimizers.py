@@ -4,23 +4,32 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optim_jax._trees import PyTree, find
-from optim_jax.pytorch.settings import listening
-from optim_jax.specs import TorchState
+from optim_jax.pytorch.conversion.tensors import plain
+from optim_jax.pytorch.lr_scheduler.base import Scheduler
+from optim_jax.pytorch.settings import is_scheduled, listening, settings_at
+from optim_jax.specs import OptimizerSpec, TorchState
 
 
 class Located(NamedTuple):
-    """One optimizer as it stands before its next step. Its ``params`` have holes for others'."""
+    """One optimizer as it stands before its next step.
 
-    kind: str
+    Its ``params`` have holes for others'. ``epoch`` is the number of its scheduler's steps.
+    """
+
+    spec: OptimizerSpec
     torch: TorchState
     settings: dict[str, Any]
     scheduled: bool
+    epoch: int
     state: Any
     params: PyTree
+
+    @property
+    def kind(self) -> str:
+        return self.spec.build.__name__
 
 
 def locate(
@@ -46,18 +55,9 @@ def locate(
                 f"a wrapper in tx rebuilds the state of {spec.name}, so it cannot be located; "
                 "convert the state of the optimizer without that wrapper"
             )
-        count = own.count.astype(int)
-        now = {name: _plain(x(count) if callable(x) else x) for name, x in settings.items()}
+        now, lr = plain(settings_at(settings, own.count)), settings["lr"]
         if now.get("max_eval", 0) is None:  # PyTorch saves the value, not the default
             now["max_eval"] = now["max_iter"] * 5 // 4
-        kind, scheduled = spec.build.__name__, callable(settings["lr"])
-        found.append(Located(kind, spec.torch, now, scheduled, own, own_params))
+        epoch = int(lr.epoch(own.count) if isinstance(lr, Scheduler) else own.count)
+        found.append(Located(spec, spec.torch, now, is_scheduled(settings), epoch, own, own_params))
     return found
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(_plain(item) for item in value)
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
-        return tuple(value.tolist()) if value.ndim else value.item()
-    return value

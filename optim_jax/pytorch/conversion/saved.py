@@ -1,8 +1,9 @@
 """Reading an optimizer's ``state_dict``: which parameter each entry is, and its settings."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +11,24 @@ import numpy as np
 from optim_jax._patterns import listing
 from optim_jax._trees import leaf_names
 from optim_jax.pytorch.conversion import tensors
-from optim_jax.pytorch.conversion.matching import Link, Matching
+from optim_jax.pytorch.conversion.layers import is_recurrent_bias, twin
+from optim_jax.pytorch.conversion.links import Link
+from optim_jax.pytorch.conversion.matching import Matching
+from optim_jax.pytorch.conversion.naming import bare
 from optim_jax.pytorch.conversion.optimizers import Located
-from optim_jax.specs import SPECS
+from optim_jax.pytorch.settings import KERNEL_CHOICES
+from optim_jax.specs import SPECS, OptimizerSpec
+
+# What a group holds beside its settings: its parameters, a label, and what schedulers note there.
+_NOT_SETTINGS = re.compile(
+    r"params|(\w+_)?names?|label|tag|(initial|max|min|swa)_lr|(base|max)_momentum"
+)
 
 
 class Entry(NamedTuple):
     """One parameter of a PyTorch optimizer."""
 
-    key: int
+    key: Hashable
     name: str
     link: Link
     group_index: int
@@ -32,34 +42,44 @@ class Entry(NamedTuple):
             return int(self.state["step"])
         return None if any(value is not None for value in self.state.values()) else 0
 
-    def read(self, key: str) -> np.ndarray:
-        """An array of the parameter's state, in the layout here."""
-        array = tensors.to_numpy(self.state[key])
-        if array.shape != self.link.shape:
+    def is_in(self, paths: Collection[str]) -> bool:
+        """Whether any of the parameter's leaves is among ``paths``."""
+        return any(path in paths for path in self.link.paths)
+
+    def suits(self, spec: OptimizerSpec) -> bool:
+        """Whether that optimizer steps on the leaves as PyTorch's does on the tensor."""
+        is_elementwise = spec.torch is not None and spec.torch.is_elementwise
+        return not self.link.sums and (is_elementwise or self.link.is_usual())
+
+    def link_of(self, reduced: int | None) -> Link:
+        """The link of an array of the state, which may be a mean over one of the tensor's axes."""
+        if reduced is None:
+            return self.link
+        shape = list(self.link.shape)
+        shape[reduced] = 1
+        return self.link.as_usual()._replace(shape=tuple(shape))
+
+    def read(self, key: str, reduced: int | None) -> dict[str, np.ndarray]:
+        """An array of the parameter's state, as a piece for each of its leaves."""
+        array, link = tensors.to_numpy(self.state[key]), self.link_of(reduced)
+        if array.shape != link.shape:
             raise ValueError(
                 f"{key} of parameter {self.key} has shape {array.shape}, "
                 f"but {self.name} has shape {self.link.shape}"
             )
-        return self.link.to_jax(array)
+        return link.to_jax(array)
 
 
-def read_entries(
-    saved: Mapping[str, Any], names: Sequence[str] | None, matching: Matching
-) -> list[Entry]:
+def read_entries(saved: Mapping[str, Any], names: Sequence[str], matching: Matching) -> list[Entry]:
     """The parameters of ``saved`` that are not ignored, in its order."""
     groups = saved["param_groups"]
     keys = [(key, i) for i, group in enumerate(groups) for key in group["params"]]
-    if names is None:
-        if not all("param_names" in group for group in groups):
-            raise ValueError(
-                "the optimizer's state_dict numbers its parameters and does not name them. Pass "
-                "the live model and optimizer, or names= with their names in the optimizer's "
-                "order: for model.parameters(), [name for name, _ in model.named_parameters()]"
-            )
-        names = [name for group in groups for name in group["param_names"]]
     if isinstance(names, str | set | frozenset) or len(names := list(names)) != len(keys):
         raise ValueError(f"names must list the optimizer's {len(keys)} parameters, got {names!r}")
-    if unknown := [n for n in names if n not in matching.links and n not in matching.ignored_names]:
+    known = [*matching.links, *matching.ignored_names]
+    spelled = {bare(name): name for name in known} | {name: name for name in known}
+    names = [spelled.get(name) or spelled.get(bare(str(name)), name) for name in names]
+    if unknown := [name for name in names if name not in spelled]:
         raise ValueError(
             f"the optimizer has {listing(map(str, unknown))}, which the model's state_dict lacks; "
             "pass names= with the names that the model uses"
@@ -71,10 +91,17 @@ def read_entries(
         for (key, i), name in zip(keys, names, strict=True)
         if name in matching.links
     ]
-    for path, count in Counter(entry.link.path for entry in entries).items():
+    uses = Counter((path, e.link.is_addend) for e in entries for path in e.link.paths)
+    for (path, _), count in uses.items():
         if count > 1:
-            twins = (entry.name for entry in entries if entry.link.path == path)
+            twins = (entry.name for entry in entries if entry.is_in([path]))
             raise ValueError(f"the optimizer has {path} more than once, as {listing(twins)}")
+    for name in (e.name for e in entries if is_recurrent_bias(e.name)):
+        if twin(name) in matching.ignored_names and twin(name) in names:
+            raise ValueError(
+                f"PyTorch trains both {name} and {twin(name)}, so their sum moves twice as fast "
+                "as either. Ignore neither and leave out tx=, for one that trains them both"
+            )
     return entries
 
 
@@ -82,7 +109,7 @@ def assign(
     rules: list[Located], entries: list[Entry], ignored_paths: Collection[str]
 ) -> list[dict[str, Entry]]:
     """For each rule, the entries of its parameters by path. Ignored parameters have none."""
-    by_path = {entry.link.path: entry for entry in entries}
+    by_path = {path: entry for entry in entries for path in entry.link.paths}
     owned = [leaf_names(rule.params) for rule in rules]
     owners = Counter(path for paths in owned for path in paths)
     if shared := [path for path, count in owners.items() if count > 1]:
@@ -95,39 +122,75 @@ def assign(
     assigned = [{path: by_path[path] for path in paths if path in by_path} for paths in owned]
     for rule, mine in zip(rules, assigned, strict=True):
         for entry in mine.values():
-            if (kind := _kind(entry.group)) != rule.kind:
-                raise ValueError(f"PyTorch trains {entry.name} with {kind}, tx with {rule.kind}")
+            _check_pair(rule, entry, mine)
     return assigned
+
+
+def _check_pair(rule: Located, entry: Entry, paths: Collection[str]) -> None:
+    name, leaves = entry.name, listing(entry.link.paths)
+    if (spec := spec_of(entry.group)) is not rule.spec:
+        kind = spec.build.__name__ if spec else "an optimizer that has no equivalent here"
+        raise ValueError(f"PyTorch trains {name} with {kind}, tx with {rule.kind}")
+    if not all(path in paths for path in entry.link.paths):
+        raise ValueError(f"{name} is one tensor in PyTorch, so {leaves} need one optimizer here")
+    if entry.link.sums:
+        one_call = "" if rule.spec.needs_closure else "leave out tx=, for one that trains both, or "
+        raise ValueError(
+            f"PyTorch trains {name} and {twin(name)}, and Flax's cell has only their sum, which "
+            f"would move half as fast. To be exact, {one_call}give the cell's layers both biases"
+        )
+    if not entry.suits(rule.spec):
+        raise ValueError(
+            f"{rule.kind} depends on the axes of {name}, which {leaves} does not show. "
+            "Leave out tx=, for one that steps on PyTorch's tensor"
+        )
 
 
 def differences(group: Mapping[str, Any], rule: Located) -> dict[str, tuple[Any, Any]]:
     """PyTorch's value and ours, for each setting in which they disagree."""
-    theirs = {"maximize": False, **group}  # older versions lack some settings
-    pairs = {
-        name: (_plain(theirs[name]), ours) for name, ours in rule.settings.items() if name in theirs
-    }
+    theirs = tensors.plain({"maximize": False, **group})  # older versions lack some settings
+    pairs = {name: (theirs[name], ours) for name, ours in rule.settings.items() if name in theirs}
     if pairs.get("weight_decay") == (0, 0):
         pairs.pop("decoupled_weight_decay", None)
 
-    def agree(name: str, a: Any, b: Any) -> bool:
-        if a is None or b is None or isinstance(a, str) or isinstance(b, str):
-            return bool(a == b)
-        if name == "lr":  # a schedule in float32 drifts, most of all near zero
-            floor = 1e-6 * float(group.get("initial_lr", 0))
-            return math.isclose(a, b, rel_tol=1e-4, abs_tol=floor)
-        return bool(np.allclose(a, b, rtol=1e-6, atol=0))
+    def agree(a: Any, b: Any) -> bool:
+        if isinstance(a, tuple) and isinstance(b, tuple):
+            return len(a) == len(b) and all(map(agree, a, b))
+        if isinstance(a, int | float) and isinstance(b, int | float):
+            return math.isclose(a, b, rel_tol=1e-6)
+        return bool(a == b)
 
-    return {name: pair for name, pair in pairs.items() if not agree(name, *pair)}
+    return {
+        name: (a, b)
+        for name, (a, b) in pairs.items()
+        if not (same_rate(a, b, theirs) if name == "lr" else agree(a, b))
+    }
 
 
-def _kind(group: Mapping[str, Any]) -> str:
+def same_rate(a: float, b: float, group: Mapping[str, Any]) -> bool:
+    """A schedule in float32 drifts, most of all near zero."""
+    return math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-6 * float(group.get("initial_lr", 0)))
+
+
+def unknown_settings(group: Mapping[str, Any], rule: Located) -> dict[str, Any]:
+    """The settings that the rule lacks, unless they are switched off."""
+    return {
+        str(name): value
+        for name, value in group.items()
+        if name not in (*rule.settings, *KERNEL_CHOICES) and not _NOT_SETTINGS.fullmatch(str(name))
+        if value is not None and value is not False
+    }
+
+
+def is_ambiguous_adam(group: Mapping[str, Any]) -> bool:
+    """Older versions of PyTorch save the same settings for Adam and for AdamW."""
+    decays = "amsgrad" in group and bool(group.get("weight_decay"))
+    return decays and "decoupled_weight_decay" not in group
+
+
+def spec_of(group: Mapping[str, Any]) -> OptimizerSpec | None:
+    """The optimizer that has these settings."""
     for spec in SPECS.values():
         if (signs := spec.torch) and signs.present <= set(group) and signs.absent.isdisjoint(group):
-            return spec.build.__name__
-    return "an optimizer that has no equivalent here"
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(_plain(item) for item in value)
-    return value.item() if tensors.is_tensor(value) else value
+            return spec
+    return None

@@ -15,9 +15,17 @@ from optim_jax._trees import leaf_names
 from optim_jax.optimizers.states import at_step, has_schedule
 from optim_jax.pytorch.conversion import tensors
 from optim_jax.pytorch.conversion.curvature import export_curvature, import_curvature
+from optim_jax.pytorch.conversion.links import Link, unchanged
 from optim_jax.pytorch.conversion.moments import export_moments, import_moments
 from optim_jax.pytorch.conversion.optimizers import Located, locate
-from optim_jax.pytorch.conversion.saved import Entry, assign, differences
+from optim_jax.pytorch.conversion.saved import (
+    Entry,
+    assign,
+    differences,
+    is_ambiguous_adam,
+    unknown_settings,
+)
+from optim_jax.pytorch.conversion.view import view_name
 
 
 def import_state(
@@ -27,29 +35,28 @@ def import_state(
     params: optax.Params,
     step: int | None,
     may_differ: Patterns,
-) -> tuple[optax.OptState, int | None]:
-    """The state of ``tx`` that continues PyTorch's run, and the step if it is known."""
-    counts = [int(entry.state["step"]) for entry in entries if "step" in entry.state]
-    step = max(counts, default=None) if step is None else step
+) -> optax.OptState:
+    """The state of ``tx`` that continues PyTorch's run after ``step`` updates."""
     fresh = tx.init(params)
     state = at_step(fresh, step or 0)
     rules = locate(tx, state, params)
+    entries = _as_seen(entries, rules)
     assigned = assign(rules, entries, ignored_paths)
     if step is None and (any(rule.scheduled for rule in rules) or has_schedule(state)):
         raise ValueError(
-            "tx has a schedule, but PyTorch's state has no step count (SGD and LBFGS keep none); "
-            "pass step= with the number of steps taken"
+            "tx has a schedule, but PyTorch's state has no step count (SGD, Muon and LBFGS keep "
+            "none); pass step= with the number of steps taken"
         )
 
     before = locate(tx, at_step(fresh, step - 1), params) if step else rules
     _check_settings(rules, before, assigned, may_differ)
     trained = {path for mine in assigned for path in mine}
-    left_over = [e.name for e in entries if e.steps != 0 and e.link.path not in trained]
+    left_over = [e.name for e in entries if e.steps != 0 and not e.is_in(trained)]
     if left_over and not any(rule.kind == "LBFGS" for rule in rules):
         warnings.warn(
             f"PyTorch's state for {listing(left_over)} is left over: "
             "no optimizer from optim_jax.pytorch trains them in tx",
-            stacklevel=3,
+            stacklevel=4,
         )
 
     resumed = any(entry.steps != 0 for entry in entries)
@@ -65,7 +72,7 @@ def import_state(
         filled[id(rule.state)] = part
     return jax.tree.map(
         lambda node: filled.get(id(node), node), state, is_leaf=lambda node: id(node) in filled
-    ), step
+    )
 
 
 def export_state(
@@ -76,13 +83,17 @@ def export_state(
     state: optax.OptState,
     params: optax.Params,
     example: Any,
-) -> dict[str, Any]:
-    """A ``state_dict`` with the groups of ``saved``, and our settings and history."""
+) -> tuple[dict[str, Any], dict[int, int]]:
+    """A ``state_dict`` with the groups of ``saved``, and our settings and history.
+
+    The second result has the scheduler's epoch for the index of each group that ``tx`` trains.
+    """
     _check_structure(state, jax.eval_shape(tx.init, params))
     rules = locate(tx, state, params)
+    entries = _as_seen(entries, rules)
     groups = copy.deepcopy(list(saved["param_groups"]))
     leaders: dict[int, tuple[str, Located]] = {}
-    history: dict[int, dict[str, Any]] = {}
+    history: dict[Any, dict[str, Any]] = {}
     for rule, mine in zip(rules, assign(rules, entries, ignored_paths), strict=True):
         for entry in mine.values():
             name, leader = leaders.setdefault(entry.group_index, (entry.name, rule))
@@ -107,7 +118,19 @@ def export_state(
         return tensors.from_numpy(x, example) if isinstance(x, np.ndarray) else x
 
     states = {key: jax.tree.map(tensor, history[key]) for key in sorted(history)}
-    return {"state": states, "param_groups": groups}
+    epochs = {index: rule.epoch for index, (_, rule) in leaders.items()}
+    return {"state": states, "param_groups": groups}, epochs
+
+
+def _as_seen(entries: list[Entry], rules: list[Located]) -> list[Entry]:
+    """Link each tensor that a rule sees whole, through a view, to its place in that view."""
+    seen = {path for rule in rules for path in leaf_names(rule.params)}
+    return [
+        entry._replace(link=Link(entry.link.shape, {name: unchanged}, entry.link.is_complex))
+        if (name := view_name(entry.link)) in seen
+        else entry
+        for entry in entries
+    ]
 
 
 def _check_settings(
@@ -116,11 +139,12 @@ def _check_settings(
     assigned: list[dict[str, Entry]],
     may_differ: Patterns,
 ) -> None:
-    changed = select("may_differ", may_differ, {key: 0 for r in rules for key in r.settings})
-    problems = []
+    groups = (entry.group for mine in assigned for entry in mine.values())
+    known = {str(key): 0 for own in (*(rule.settings for rule in rules), *groups) for key in own}
+    changed, problems, doubtful = select("may_differ", may_differ, known), [], []
     for rule, earlier, mine in zip(rules, before, assigned, strict=True):
         for index, group in {entry.group_index: entry.group for entry in mine.values()}.items():
-            names = listing(entry.name for entry in mine.values() if entry.group_index == index)
+            names = listing({e.name: 0 for e in mine.values() if e.group_index == index})
             # A run may be saved before or after scheduler.step().
             stale = differences(group, earlier)
             problems += [
@@ -128,9 +152,22 @@ def _check_settings(
                 for name, (theirs, ours) in differences(group, rule).items()
                 if name in stale and name not in changed
             ]
+            problems += [
+                f"{name} is {value!r} in PyTorch, and {rule.kind} here has no such setting"
+                for name, value in unknown_settings(group, rule).items()
+                if name not in changed
+            ]
+            if is_ambiguous_adam(group) and "decoupled_weight_decay" not in changed:
+                doubtful.append(names)
     if problems:
         advice = "build tx with PyTorch's settings, or name those that you change in may_differ="
         raise ValueError("\n  ".join(["the settings do not match:", *problems, advice]))
+    if doubtful:
+        warnings.warn(
+            f"this older file does not tell Adam from AdamW for {listing(doubtful)}, whose decays "
+            "differ. Check tx, and say so with may_differ='decoupled_weight_decay'",
+            stacklevel=5,
+        )
 
 
 def _check_structure(state: optax.OptState, fresh: optax.OptState) -> None:

@@ -1,7 +1,6 @@
-"""The only code that touches PyTorch: its files and its tensors."""
+"""Between PyTorch's tensors and arrays."""
 
-import os
-import pickle
+import math
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -10,43 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_jax._files import local_path
 from optim_jax._sharding import put, sharding_of
-
-
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read a file written by ``torch.save`` onto the CPU, without running any code in it.
-
-    This is ``torch.load`` with ``weights_only=True``, so the file may hold only tensors, numbers,
-    strings and containers of them. It needs the ``torch`` extra.
-
-    Args:
-        path: The file.
-
-    Returns:
-        Whatever was saved.
-    """
-    try:
-        import torch
-    except ImportError as error:
-        raise ImportError(f"reading {path} needs PyTorch: pip install '.[torch]'") from error
-    with local_path(path).open("rb") as file:
-        try:
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise ValueError(
-                f"{path} is damaged, or holds Python objects that only running its code could "
-                "rebuild; save model.state_dict() and optimizer.state_dict(), not the objects"
-            ) from error
-        except MemoryError:
-            raise
-        except Exception as error:  # damage surfaces as almost any type
-            raise ValueError(f"{path} is damaged, or was not written by torch.save") from error
 
 
 def is_tensor(x: Any) -> bool:
     """Whether ``x`` is PyTorch's. Whoever holds a tensor has already imported PyTorch."""
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def plain(setting: Any) -> Any:
+    """A setting with Python's numbers for tensors and arrays, and with tuples for lists."""
+    if type(setting) is dict:
+        return {name: plain(value) for name, value in setting.items()}
+    if isinstance(setting, tuple | list):
+        return tuple(map(plain, setting))
+    if is_tensor(setting) or isinstance(setting, jax.Array | np.ndarray | np.generic):
+        return setting.item() if math.prod(setting.shape) == 1 else plain(setting.tolist())
+    return setting
 
 
 def to_numpy(x: Any) -> np.ndarray:
@@ -56,7 +35,8 @@ def to_numpy(x: Any) -> np.ndarray:
         if x.is_floating_point() and x.element_size() < 4:  # NumPy has no bfloat16
             x = x.float()
         x = x.numpy(force=True)
-    return np.array(x)
+    x = np.array(x)
+    return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
 
 
 def to_jax(array: np.ndarray, example: Any, name: str) -> jax.Array:

@@ -1,0 +1,115 @@
+"""Building the transformation that goes on as PyTorch's optimizers would."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import optax
+
+from optim_jax._patterns import listing
+from optim_jax._trees import PyTree, leaf_names, path_name
+from optim_jax.pytorch.clipping import clip_grad_norm
+from optim_jax.pytorch.conversion.links import Link
+from optim_jax.pytorch.conversion.saved import Entry, is_ambiguous_adam, spec_of
+from optim_jax.pytorch.conversion.tensors import plain
+from optim_jax.pytorch.conversion.view import view_name, with_view
+from optim_jax.specs import OptimizerSpec
+
+_FROZEN = "frozen"
+
+
+def require_pytorchs_own(optimizers: Sequence[Any]) -> None:
+    """Another library's optimizer may have the settings and the state of one of PyTorch's."""
+    for kind in (type(x) for x in optimizers if hasattr(x, "step")):
+        if not kind.step.__module__.startswith("torch.optim."):
+            raise ValueError(f"{kind.__name__} has a step of its own, with no equivalent here")
+
+
+def build(
+    model: Any,
+    entries: Sequence[Entry],
+    links: Collection[Link],
+    params: PyTree,
+    schedules: Mapping[int, optax.Schedule],
+    max_norm: float | None,
+) -> optax.GradientTransformation:
+    """One optimizer for each group and step count. What PyTorch does not train stays as it is."""
+    paths = leaf_names(params)
+    entries = _trained(model, [e for e in entries if set(e.link.paths) <= set(paths)])
+    if not entries:
+        raise ValueError("PyTorch's optimizer trains none of the parameters")
+    if _spec(entries[0]).needs_closure:
+        _check_lbfgs(entries, paths, max_norm)
+        return _optimizer(entries[0], schedules)
+
+    viewed = [link for link in links if link.sums and set(link.paths) <= set(paths)]
+    viewed += [e.link for e in entries if not e.link.sums and not e.suits(_spec(e))]
+    seen = {view_name(link): link for link in viewed}
+    hidden = {path for link in viewed for path in link.paths}
+    labels = dict.fromkeys([*seen, *(path for path in paths if path not in hidden)], _FROZEN)
+    optimizers, keys = {}, sorted({(e.group_index, e.steps or 0) for e in entries})
+    for entry in entries:
+        label = f"group_{keys.index((entry.group_index, entry.steps or 0)):0{len(str(len(keys)))}}"
+        if label not in optimizers:
+            optimizers[label] = _optimizer(entry, schedules)
+        own = [name] if (name := view_name(entry.link)) in seen else entry.link.paths
+        labels |= dict.fromkeys(own, label)
+
+    def label_tree(tree: PyTree) -> PyTree:
+        return jax.tree.map_with_path(lambda path, _: labels[path_name(path)], tree)
+
+    stages = [] if max_norm is None else [clip_grad_norm(max_norm)]
+    if _FROZEN in labels.values():
+        optimizers[_FROZEN] = optax.set_to_zero()
+        if stages:  # PyTorch has no gradients there, so they are no part of the norm
+            others = dict.fromkeys(optimizers, optax.identity())
+            stages.insert(0, optax.partition(others | {_FROZEN: optimizers[_FROZEN]}, label_tree))
+    tx, *more = optimizers.values()
+    tx = optax.partition(optimizers, label_tree) if more else tx
+    tx = optax.chain(*stages, tx) if stages else tx
+    return with_view(tx, list(seen.values())) if seen else tx
+
+
+def _trained(model: Any, entries: Sequence[Entry]) -> list[Entry]:
+    """Only a live model tells a parameter that is frozen from one that is about to be trained."""
+    if hasattr(model, "named_parameters"):
+        still = {
+            n for n, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad
+        }
+        return [entry for entry in entries if entry.name not in still]
+    started = {e.group_index for e in entries if e.steps != 0 and not _spec(e).needs_closure}
+    if idle := [
+        p for e in entries if e.steps == 0 and e.group_index in started for p in e.link.paths
+    ]:
+        raise ValueError(
+            f"PyTorch has no state for {listing(idle)}, though it has for their group. List them "
+            "in frozen=, or pass the live model"
+        )
+    return list(entries)
+
+
+def _spec(entry: Entry) -> OptimizerSpec:
+    if (spec := spec_of(entry.group)) is None:
+        settings = listing(str(key) for key in entry.group if key != "params")
+        raise ValueError(f"an optimizer with {settings} has no equivalent here")
+    return spec
+
+
+def _optimizer(entry: Entry, schedules: Mapping[int, optax.Schedule]) -> Any:
+    if is_ambiguous_adam(entry.group):
+        raise ValueError(
+            "this older file does not tell Adam from AdamW. Set decoupled_weight_decay in each of "
+            "its param_groups, to True for AdamW, or pass tx="
+        )
+    spec = _spec(entry)
+    settings = {name: plain(x) for name, x in entry.group.items() if name in spec.parameters}
+    return spec.build(**settings | {"lr": schedules.get(entry.group_index, settings["lr"])})
+
+
+def _check_lbfgs(entries: Sequence[Entry], paths: Sequence[str], max_norm: float | None) -> None:
+    """L-BFGS evaluates the loss itself, so nothing can stand between it and the parameters."""
+    if max_norm is not None or len({entry.group_index for entry in entries}) > 1:
+        raise ValueError("LBFGS goes with neither max_norm= nor another optimizer")
+    trained = {path for entry in entries for path in entry.link.paths}
+    if rest := [path for path in paths if path not in trained]:
+        raise ValueError(f"PyTorch's LBFGS does not train {listing(rest)}: list them in frozen=")

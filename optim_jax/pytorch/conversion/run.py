@@ -1,0 +1,145 @@
+"""A PyTorch run, matched to the leaves here, and the way of its optimizers to either side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import optax
+
+from optim_jax._patterns import Patterns, as_tuple, listing, select, trainable
+from optim_jax._trees import PyTree, leaf_names
+from optim_jax.pytorch.conversion import building, layers, scheduling, sources, tensors, weights
+from optim_jax.pytorch.conversion.checkpoint import Checkpoint
+from optim_jax.pytorch.conversion.matching import Layout, match
+from optim_jax.pytorch.conversion.ordering import parameter_names
+from optim_jax.pytorch.conversion.saved import read_entries
+from optim_jax.pytorch.conversion.states import export_state, import_state
+from optim_jax.pytorch.conversion.view import with_addends
+
+
+class MatchedModel:
+    """A model in any of its forms, with the link of each of its tensors."""
+
+    def __init__(
+        self,
+        model: Any,
+        params: optax.Params,
+        model_state: PyTree,
+        rename: Mapping[str, str] | None,
+        layouts: Mapping[str, Layout] | None,
+        ignore: Patterns,
+    ) -> None:
+        self.source = sources.opened(model)
+        self.weights = sources.weights_of(self.source)
+        self.leaves = weights.leaves_of(params, model_state)
+        ready = layers.stored_as_kernels(self.source, self.weights)
+        self.matching = match(self.weights, self.leaves, rename or {}, layouts or {}, ignore, ready)
+        self.links = self.matching.links
+
+    def parameter_shapes(self, params: optax.Params) -> dict[str, tuple[int, ...]]:
+        """The tensors that may be parameters, with only the first name of a tied one."""
+        paths, first = set(leaf_names(params)), dict[Any, Any]()
+        for name, tensor in self.weights.items():
+            is_linked = name in self.links and not paths.isdisjoint(self.links[name].paths)
+            if is_linked or (name in self.matching.ignored_names and hasattr(tensor, "shape")):
+                first.setdefault(tensors.identity(tensor), (name, tuple(tensor.shape)))
+        return dict(first.values())
+
+    def batches(self) -> int | None:
+        """The most batches that any batch normalization has counted."""
+        counts = (x for name, x in self.weights.items() if name.endswith("num_batches_tracked"))
+        return max(map(int, counts), default=0) or None
+
+
+class MatchedOptimizers:
+    """A checkpoint's optimizers, with an entry for each of their parameters."""
+
+    def __init__(
+        self,
+        model: MatchedModel,
+        checkpoint: Checkpoint,
+        params: optax.Params,
+        frozen: Patterns,
+        names: Sequence[str] | None,
+    ) -> None:
+        self._model, self._checkpoint = model, checkpoint
+        self._saved = sources.saved_optimizers(checkpoint.optimizers)
+        self._whole = sources.merged(self._saved)
+        still = select("frozen", frozen, leaf_names(params))
+        # What an optimizer is given, with None for frozen parameters and for integers.
+        self._params = trainable(params, still)
+        if names is None:
+            idle = {name for name, link in model.links.items() if still.issuperset(link.paths)}
+            shapes = model.parameter_shapes(params)
+            names = parameter_names(model.source, checkpoint, self._whole, shapes, idle)
+        self._entries = read_entries(self._whole, names, model.matching)
+
+    def to_jax(
+        self,
+        tx: optax.GradientTransformation | None,
+        scheduler: Any,
+        step: int | None,
+        steps_per_epoch: int | None,
+        max_norm: float | None,
+        may_differ: Patterns,
+    ) -> tuple[optax.GradientTransformation, optax.OptState, int | None]:
+        """``tx`` or else the one that PyTorch's run describes, its state, and the step."""
+        model, checkpoint = self._model, self._checkpoint
+        if step is None:
+            counts = (int(entry.state["step"]) for entry in self._entries if "step" in entry.state)
+            step = max(counts, default=checkpoint.step)
+        keeps_rate = "lr" in as_tuple("may_differ", may_differ)
+        given = [] if scheduler is None else sources.as_list(scheduler)
+        if scheduler is None and tx is None and not keeps_rate:
+            given = list(checkpoint.schedulers())
+        schedules: dict[int, optax.Schedule] = {}
+        if tx is None or step is None:
+            has_history = bool(self._whole["state"])
+            known = step, steps_per_epoch, checkpoint.steps_per_epoch, model.batches(), has_history
+            schedules, step = scheduling.import_schedules(
+                given, checkpoint.optimizers, self._saved, scheduling.Progress(*known)
+            )
+        if tx is None:
+            self._require_whole_run(schedules, keeps_rate)
+            bound = checkpoint.max_norm if max_norm is None else max_norm
+            links = model.links.values()
+            tx = building.build(model.source, self._entries, links, self._params, schedules, bound)
+        ignored = model.matching.ignored_paths
+        state = import_state(self._entries, ignored, tx, self._params, step, may_differ)
+        return tx, with_addends(state, weights.addends_of(model.weights, model.links)), step
+
+    def to_torch(
+        self, tx: optax.GradientTransformation, state: optax.OptState, scheduler: Any
+    ) -> tuple[list[Any], list[Any]]:
+        """The ``state_dict`` of each optimizer and of each scheduler."""
+        model, checkpoint = self._model, self._checkpoint
+        example = next((model.weights[name] for name in model.links), None)
+        whole, epochs = export_state(
+            self._whole,
+            self._entries,
+            model.matching.ignored_paths,
+            tx,
+            state,
+            self._params,
+            example,
+        )
+        optimizers = sources.separated(whole, self._saved)
+        given = checkpoint.schedulers() if scheduler is None else sources.as_list(scheduler)
+        return optimizers, scheduling.export_schedulers(
+            given, checkpoint.optimizers, optimizers, epochs
+        )
+
+    def _require_whole_run(self, schedules: Mapping[int, Any], keeps_rate: bool) -> None:
+        """Refuse to build ``tx`` where a part of the run is not told."""
+        building.require_pytorchs_own(self._checkpoint.optimizers)
+        unscheduled = (e.group for e in self._entries if e.group_index not in schedules)
+        if not keeps_rate and any("initial_lr" in group for group in unscheduled):
+            raise ValueError(
+                "PyTorch's optimizer has a scheduler, as its initial_lr shows. Pass it as "
+                "scheduler=, or pass may_differ='lr' to go on at the current rate"
+            )
+        ignored = self._model.matching.ignored_paths
+        if untold := [path for path in leaf_names(self._params) if path in ignored]:
+            raise ValueError(
+                f"nothing tells how to train {listing(untold)}, which ignore= leaves out. "
+                "Pass tx=, or list them in frozen="
+            )

@@ -1,0 +1,158 @@
+"""Which scheduler serves which of the optimizers' groups, and how its steps relate to theirs."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import optax
+
+from optim_jax.pytorch.conversion import schedulers, sources
+from optim_jax.pytorch.conversion.saved import same_rate
+from optim_jax.pytorch.conversion.tensors import plain
+from optim_jax.pytorch.lr_scheduler.base import Stretched
+
+
+class Progress(NamedTuple):
+    """What is known of how far a run is.
+
+    Attributes:
+        step: The number of updates.
+        steps_per_epoch: The updates for each step of the scheduler, as the caller gives them.
+        epoch_length: The updates in an epoch, as a checkpoint gives them.
+        batches: The number of batches that a batch normalization has counted.
+        has_history: Whether the optimizer has any state.
+    """
+
+    step: int | None
+    steps_per_epoch: int | None
+    epoch_length: int | None
+    batches: int | None
+    has_history: bool
+
+
+def import_schedules(
+    given: Sequence[Any],
+    optimizers: Sequence[Any],
+    saved: Sequence[Mapping[str, Any]],
+    progress: Progress,
+) -> tuple[dict[int, optax.Schedule], int | None]:
+    """The schedule over updates of each group that has one, and the step if it is known."""
+    indices, result = sources.group_indices(saved), {}
+    if given and all(map(callable, given)):
+        if len(given) not in (1, count := indices[-1].stop):
+            raise ValueError(f"scheduler lists {len(given)} schedules for {count} groups")
+        own = [_stretched(schedule, progress.steps_per_epoch or 1, 0) for schedule in given]
+        return {index: own[index % len(own)] for index in range(count)}, progress.step
+    for owner, members in _by_optimizer(given, optimizers).items():
+        state = _as_one([schedulers.describe(member) for member in members.values()])
+        found = schedulers.schedules(state, saved[owner]["param_groups"])
+        step, steps, lead = _pace(schedulers.epoch_of(state), progress)
+        progress = progress._replace(step=step)
+        for index, schedule in zip(indices[owner], found, strict=True):
+            result[index] = _stretched(schedule, steps, lead)
+    return result, progress.step
+
+
+def export_schedulers(
+    given: Sequence[Any],
+    optimizers: Sequence[Any],
+    exported: Sequence[Mapping[str, Any]],
+    epochs: Mapping[int, int],
+) -> list[dict[str, Any] | None]:
+    """Each scheduler's ``state_dict`` at the epoch that ``epochs`` gives for its groups.
+
+    This also moves the rate of any group in ``exported`` that has no epoch, as nothing trains it.
+    """
+    indices, result = sources.group_indices(exported), {}
+    for owner, members in _by_optimizer(given, optimizers).items():
+        groups = exported[owner]["param_groups"]
+        if len(own := {epochs[i] for i in indices[owner] if i in epochs}) != 1:
+            raise ValueError(f"a scheduler has one epoch, but tx has {sorted(own)} for its groups")
+        state, epoch = _as_one([schedulers.describe(x) for x in members.values()]), own.pop()
+        with contextlib.suppress(schedulers.UnreadableScheduler):
+            found = schedulers.schedules(state, groups)
+            for index, group, schedule in zip(indices[owner], groups, found, strict=True):
+                rate = float(schedule(epoch))
+                if index not in epochs:
+                    group["lr"] = rate
+                elif not same_rate(rate, group["lr"], group):
+                    raise ValueError(
+                        f"after {epoch} steps the scheduler has lr={rate}, but tx {group['lr']}. "
+                        "Pass the scheduler that tx follows. If it steps once an epoch, tx needs "
+                        "a schedule from lr_scheduler.per_epoch"
+                    )
+        for place, member in members.items():
+            saved = member if isinstance(member, Mapping) else member.state_dict()
+            result[place] = schedulers.moved(saved, epoch, [plain(x["lr"]) for x in groups])
+    return [result.get(place) for place in range(len(given))]
+
+
+def _by_optimizer(given: Sequence[Any], optimizers: Sequence[Any]) -> dict[int, dict[int, Any]]:
+    """For the index of each optimizer, its schedulers by their places in ``given``."""
+    result: dict[int, dict[int, Any]] = {}
+    for place, source in enumerate(given):
+        if (scheduler := sources.unwrapped(sources.opened(source), "scheduler")) is None:
+            continue
+        own = sources.unwrapped(getattr(scheduler, "optimizer", None), "optimizer")
+        owners = [index for index, optimizer in enumerate(optimizers) if optimizer is own]
+        if not owners and own is not None and all(hasattr(x, "step") for x in optimizers):
+            raise ValueError("the scheduler belongs to another optimizer")
+        if not owners and len(optimizers) not in (1, len(given)):
+            raise ValueError(
+                f"saved schedulers do not name their optimizers: pass scheduler= with one, or "
+                f"None, for each of the {len(optimizers)}"
+            )
+        result.setdefault(owners[0] if owners else place % len(optimizers), {})[place] = scheduler
+    return result
+
+
+def _as_one(states: list[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """Schedulers that step one optimizer in turn act as a ``ChainedScheduler`` of them does."""
+    return states[0] if len(states) == 1 else {"_schedulers": states}
+
+
+def _stretched(schedule: optax.Schedule, steps: int, lead: int) -> optax.Schedule:
+    return schedule if (steps, lead) == (1, 0) else Stretched(schedule, steps, lead)
+
+
+def _pace(epoch: int, progress: Progress) -> tuple[int, int, int]:
+    """The step, the updates for each of the scheduler's steps, and by how many it is ahead."""
+    step = _step_without_count(epoch, progress) if progress.step is None else progress.step
+
+    def fits(steps: int | None) -> bool:
+        """A run may be saved before or after ``scheduler.step()``."""
+        return steps is not None and epoch in (step // steps, (step - 1) // steps)
+
+    if (steps := progress.steps_per_epoch) is None:
+        per_update = epoch == step or (fits(1) and epoch > 0 and not fits(progress.epoch_length))
+        steps = 1 if per_update else progress.epoch_length
+    elif steps == 1 and not fits(1):
+        return step, 1, epoch - step
+    if steps is None or not fits(steps):
+        raise ValueError(
+            f"the scheduler has stepped {epoch} times and the optimizer {step} times. Pass "
+            "steps_per_epoch= with the number of updates between two steps of the scheduler"
+            + (f", which {steps} is not" if progress.steps_per_epoch else "")
+        )
+    return step, steps, 0
+
+
+def _step_without_count(epoch: int, progress: Progress) -> int:
+    """SGD, Muon and LBFGS count no steps. Batch normalization does, if the model has any."""
+    steps, batches = progress.steps_per_epoch, progress.batches
+    if steps is not None:
+        fits = steps > 1 and batches and epoch in (batches // steps, (batches - 1) // steps)
+        return batches if fits and batches else epoch * steps
+    advice = "Pass steps_per_epoch= with the number of updates between two of its steps, or 1"
+    if not epoch and not progress.has_history:
+        return 0
+    if batches is None:
+        warnings.warn(
+            "the optimizer counts no steps, so the scheduler is taken to step with every update. "
+            + advice,
+            stacklevel=6,
+        )
+    elif batches > max(epoch + 1, 1.5 * epoch):
+        raise ValueError(f"the scheduler has stepped {epoch} times in {batches} batches. {advice}")
+    return epoch

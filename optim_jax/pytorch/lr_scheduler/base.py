@@ -1,0 +1,147 @@
+"""What the schedulers share. As in PyTorch, an epoch is one step of a scheduler."""
+
+import abc
+import dataclasses
+import numbers
+from typing import Any, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_jax import _checks
+from optim_jax._trees import Scalar
+from optim_jax.errors import OptionError
+
+
+@dataclass_transform(eq_default=False)
+class Scheduler(abc.ABC):
+    """An Optax schedule. A subclass's fields are its arguments.
+
+    Attributes:
+        lr: The base rate.
+        last_epoch: The epoch before the schedule's first.
+    """
+
+    lr: Any
+    last_epoch: int
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, eq=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.last_epoch, numbers.Integral) or self.last_epoch < -1:
+            raise OptionError(f"last_epoch must be -1 or a later epoch, got {self.last_epoch!r}")
+        self.prepare()
+
+    def __call__(self, count: Any) -> jax.Array:
+        return jnp.asarray(self.rate(self.epoch(count)), float)
+
+    def epoch(self, count: Any) -> jax.Array:
+        """The epoch after ``count`` updates."""
+        return jnp.asarray(count).astype(int) + (self.last_epoch + 1)
+
+    @property
+    def momentum(self) -> optax.Schedule | None:
+        """The schedule of the momentum, if this one cycles it."""
+        if not self.cycles_momentum():
+            return None
+        return lambda count: jnp.asarray(self.momentum_at(self.epoch(count)), float)
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Check the arguments, and compute whatever can be known before the first call."""
+
+    @abc.abstractmethod
+    def rate(self, epoch: jax.Array) -> Scalar:
+        """The rate in ``epoch``, if no other scheduler changes it."""
+
+    def cycles_momentum(self) -> bool:
+        """Whether there is a :meth:`momentum_at`."""
+        return False
+
+    def momentum_at(self, epoch: jax.Array) -> Scalar:
+        """The momentum in ``epoch``."""
+        raise NotImplementedError
+
+    # PyTorch's schedulers act on the optimizer's current rate, which matters once they are
+    # combined. These two methods say how. By default a scheduler overwrites the rate.
+
+    def first(self, rate: Scalar) -> Scalar:
+        """What creating the scheduler makes of an optimizer's ``rate``."""
+        return self.rate(jnp.asarray(0))
+
+    def change(self, epochs: np.ndarray) -> tuple[Any, Any]:
+        """The ``a`` and ``b`` with which the step into each epoch makes a rate ``a * rate + b``."""
+        return 0.0, np.asarray(self.rate(jnp.asarray(epochs)), np.float64)
+
+
+def check_base_rate(lr: Any) -> None:
+    if hasattr(lr, "param_groups") or hasattr(lr, "update"):
+        raise OptionError("a scheduler takes the base rate, such as 0.1, in place of the optimizer")
+    _checks.non_negative(lr=lr)
+
+
+def power(base: Scalar, exponent: jax.Array) -> jax.Array:
+    """``base**exponent``. Rounding 0.9999 to float32 first would spoil its high powers."""
+    exponent = exponent.astype(float)
+    if isinstance(base, numbers.Real) and base > 0:
+        return jnp.exp(exponent * float(np.log(float(base))))
+    return jnp.asarray(base, float) ** exponent
+
+
+def share(epoch: jax.Array, total: Scalar) -> jax.Array:
+    """``epoch / total``, in the widest floating type."""
+    return epoch.astype(float) / jnp.asarray(total, float)
+
+
+def falling_cosine(progress: jax.Array) -> jax.Array:
+    """``(1 + cos(pi * progress)) / 2``, in a form that keeps its precision near zero."""
+    return jnp.sin(jnp.pi / 2 * (1 - progress)) ** 2
+
+
+class Stretched(Scheduler):
+    """A schedule that steps once in ``steps`` updates, and is ``lead`` of its own steps ahead."""
+
+    schedule: optax.Schedule
+    steps: int
+    lead: int = 0
+    last_epoch = -1
+
+    def prepare(self) -> None:
+        if not callable(self.schedule):
+            raise OptionError(f"schedule must be a function of the step, got {self.schedule!r}")
+        _checks.counting(steps_per_epoch=self.steps)
+
+    def epoch(self, count: Any) -> jax.Array:
+        epoch = jnp.maximum(super().epoch(count) // int(self.steps) + self.lead, 0)
+        return self.schedule.epoch(epoch) if isinstance(self.schedule, Scheduler) else epoch
+
+    def rate(self, epoch: jax.Array) -> Scalar:
+        return (self.schedule.rate if isinstance(self.schedule, Scheduler) else self.schedule)(
+            epoch
+        )
+
+    def cycles_momentum(self) -> bool:
+        return isinstance(self.schedule, Scheduler) and self.schedule.cycles_momentum()
+
+    def momentum_at(self, epoch: jax.Array) -> Scalar:
+        return self.schedule.momentum_at(epoch)
+
+
+def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> optax.Schedule:
+    """Step a schedule once an epoch, and not with every update.
+
+    Args:
+        schedule: Any schedule. If it cycles the momentum, so does the result.
+        steps_per_epoch: The number of updates in an epoch.
+
+    Returns:
+        A schedule over updates.
+
+    >>> halving = per_epoch(lambda epoch: 0.5**epoch, steps_per_epoch=2)
+    >>> [float(halving(count)) for count in range(5)]
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
+    return Stretched(schedule, steps_per_epoch)
