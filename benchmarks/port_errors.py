@@ -35,6 +35,10 @@ PYTORCH = [
         "rmsprop(0.001, 0.99, centered=True, momentum=0.9)",
     ),
     ("LBFGS(0.02, max_iter=1)", "lbfgs(0.02, 100, linesearch=None)"),
+    ("NAdam(0.01)", "nadam(0.01)"),
+    ("RAdam(0.01)", "radam(0.01)"),
+    ("Rprop(0.001)", "rprop(0.001)"),
+    ("Adafactor(0.01)", "adafactor(0.01)"),
 ]
 
 # The original, the number of its case in tests/reference/rules.json, and the Optax port.
@@ -191,6 +195,7 @@ def show(header, rows):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
+    torch.set_default_dtype(torch.float64)  # NAdam keeps a scalar in it
     print(f"PyTorch {torch.__version__}, JAX {jax.__version__}, Optax {optax.__version__}\n")
     show(["`torch.optim` and `oj.pytorch`", "Error", "Optax port", "Error"], pytorch_rows())
     show(["Original", "`oj`", "Error", "Optax port", "Error"], torch7_rows())

@@ -47,7 +47,15 @@ def test_training_ones_own_model_with_a_hook_takes_under_15_lines():
 
 
 def test_every_public_name_has_a_docstring():
-    for module in (oj, oj.hooks, oj.metrics, oj.pytorch, oj.models, oj.text):
+    for module in (
+        oj,
+        oj.hooks,
+        oj.metrics,
+        oj.pytorch,
+        oj.pytorch.lr_scheduler,
+        oj.models,
+        oj.text,
+    ):
         assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax._sharding import zeros_like
-from optim_jax._trees import find
+from optim_jax._trees import find, is_hole
 from optim_jax.optimizers.evaluation import eval_params as eval_params  # also importable here
 
 
@@ -101,11 +101,16 @@ def _map_counts(visit: Callable[[Any, str], Any], state: optax.OptState) -> opta
         node = type(node)(*(_map_counts(visit, child) for child in node))
         if isinstance(node, optax.MultiStepsState):
             return visit(node, "gradient_step")
-        averages = (jnp.issubdtype(jnp.result_type(x), jnp.inexact) for x in jax.tree.leaves(node))
+        averages = map(_is_average, jax.tree.leaves(node, is_leaf=is_hole))
         counts = "count" in node._fields and (_holds_rate(node) or not any(averages))
         return visit(node, "count") if counts else node
 
     return jax.tree.map(descend, state, is_leaf=lambda node: hasattr(node, "_fields"))
+
+
+def _is_average(leaf: Any) -> bool:
+    """A hole stands for the average of a weight that belongs to another group."""
+    return is_hole(leaf) or jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
 def _holds_rate(node: Any) -> bool:

@@ -1,7 +1,7 @@
 """What every rule promises, whatever its equation."""
 
 import inspect
-from functools import partial
+from functools import partial, wraps
 
 import chex
 import jax
@@ -15,14 +15,42 @@ from optim_jax.registry import SPECS
 from tests import meshes
 from tests.helpers import assert_close, descend
 
+
+def on_matrices(build):
+    """Let a rule that takes only matrices see each weight as one."""
+
+    @wraps(build)
+    def built(*arguments, **options):
+        tx, lift = build(*arguments, **options), partial(jax.tree.map, jnp.atleast_2d)
+
+        def update(grads, state, params=None, **_):
+            updates, state = tx.update(lift(grads), state, lift(params))
+            return jax.tree.map(
+                lambda u, g: u if g.ndim == 2 else u[(0,) * (2 - g.ndim)], updates, grads
+            ), state
+
+        return optax.GradientTransformationExtraArgs(lambda params: tx.init(lift(params)), update)
+
+    return built
+
+
 # Each entry takes the learning rate as its first argument.
 RULES = {
-    "-".join([name, *options]): partial(spec.build, **options)
+    "-".join([name, *options]): partial(
+        on_matrices(spec.build) if spec.needs_matrices else spec.build, **options
+    )
     for name, spec in SPECS.items()
     for options in spec.examples
     if not spec.needs_closure
 }
 PYTORCH_RULES = [name for name in RULES if name.startswith("pytorch.")]
+# These depend on a whole row or matrix, and take no complex numbers.
+BY_TENSOR = [x for x in RULES if (spec := SPECS[x.split("-")[0]].torch) and not spec.is_elementwise]
+
+
+def without(*names):
+    kept = [x for x in RULES if x not in names and x.split("-")[0] not in names]
+    return pytest.mark.parametrize("rule", kept, indirect=True)
 
 
 @pytest.fixture(params=RULES)
@@ -49,6 +77,7 @@ def test_the_defaults_descend(rule):
     assert 0 < oj.eval_params(state, w) < 1
 
 
+@without(*BY_TENSOR)
 def test_a_pytree_under_scan_moves_like_its_flat_vector_in_an_eager_loop(rule):
     tx = rule(0.05)
     w = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree())])
@@ -96,6 +125,7 @@ def test_inject_hyperparams_changes_nothing_and_can_change_the_rate(rule):
     assert_close(jax.tree.map(lambda u: 2 * u, half), full, rtol=1e-6)
 
 
+@without("pytorch.ASGD", "pytorch.Rprop")  # PyTorch's read their rate a step late, and only once
 def test_a_schedule_starts_at_step_zero(rule):
     tx, w = rule(lambda count: jnp.where(count == 1, 0.1, 0.0)), jnp.ones(2)
     first, state = tx.update(w, tx.init(w), w)
@@ -130,7 +160,7 @@ def test_a_cleared_state_acts_like_a_new_one_with_the_old_count(rule):
     assert_close(tx.update(params, cleared, params), tx.update(params, fresh, params))
 
 
-@pytest.mark.parametrize("rule", [x for x in RULES if x not in PYTORCH_RULES], indirect=True)
+@without(*PYTORCH_RULES)
 def test_complex_parameters_turn_with_their_phase(rule):
     tx, w, phase = rule(0.05), jnp.array([1.0, -2.0]), np.complex64(0.6 + 0.8j)
     real, _ = tx.update(w, tx.init(w), w)
@@ -138,7 +168,13 @@ def test_complex_parameters_turn_with_their_phase(rule):
     assert_close(turned, phase * real, 1e-6)
 
 
-@pytest.mark.parametrize("rule", PYTORCH_RULES, indirect=True)
+@pytest.mark.parametrize("rule", BY_TENSOR, indirect=True)
+def test_complex_parameters_are_refused_as_in_pytorch(rule):
+    with pytest.raises(ValueError, match="takes no complex numbers"):
+        rule(0.05).init(jnp.array([1j]))
+
+
+@pytest.mark.parametrize("rule", [x for x in PYTORCH_RULES if x not in BY_TENSOR], indirect=True)
 def test_complex_parameters_are_pairs_of_reals_as_in_pytorch(rule):
     tx, w, z = rule(0.05), jnp.array([1.0, -2.0]), jnp.array(1.0 - 2.0j)
     pair, _ = tx.update(w, tx.init(w), w)

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 from optim_jax import pytorch
+from optim_jax.registry import SPECS
 from tests.helpers import assert_close
 from tests.pytorch import problem
 from tests.pytorch.problem import (
@@ -78,7 +79,7 @@ def random_settings(name, seed):
     return {"lr": between(1e-3, 1e-2), **shared, **own[name]}
 
 
-@pytest.mark.parametrize("name", [*NAMES, "LBFGS"])
+@pytest.mark.parametrize("name", [x[8:] for x in SPECS if x.startswith("pytorch.")])
 def test_signatures_are_pytorchs(torch, name):
     ours, theirs = (
         [(p.name, p.default, p.kind) for p in inspect.signature(factory).parameters.values()]
@@ -304,10 +305,10 @@ def test_live_objects_need_no_names_and_are_not_aliased(torch):
 
 @pytest.mark.parametrize("name", ["NAdam", "RAdam", "ASGD", "Rprop", "Adafactor", "SparseAdam"])
 @pytest.mark.parametrize("ours", ["Adam", "Adamax"])
-def test_other_optimizers_are_refused(torch, name, ours):
+def test_another_optimizers_state_is_refused(torch, name, ours):
     model = torch_model()
     optimizer = getattr(torch.optim, name)(model.parameters())
-    with pytest.raises(ValueError, match="no equivalent"):
+    with pytest.raises(ValueError, match=f"with {name}, tx with {ours}"):
         pytorch.from_torch(model, optimizer, params=template(), tx=getattr(pytorch, ours)())
 
 

@@ -27,7 +27,7 @@ def here(tensors):
     tree = {}
     for name, tensor in tensors.items():
         _, leaf, axes = WEIGHTS[name]
-        tree.setdefault(name.split(".")[0], {})[leaf] = np.array(tensor).transpose(axes)
+        tree.setdefault(name.split(".")[0], {})[leaf] = tensor.numpy().transpose(axes).copy()
     return tree
 
 
@@ -74,7 +74,9 @@ def runs(name, settings):
             for k, w in tensors.items():
                 grad = sign * masks[k] * (w - targets[k])
                 w.grad = grad.to_sparse(1) if name == "SparseAdam" else grad
-            return sign * sum((masks[k] * (w - targets[k]) ** 2).sum() for k, w in tensors.items()) / 2
+            return (
+                sign * sum((masks[k] * (w - targets[k]) ** 2).sum() for k, w in tensors.items()) / 2
+            )
 
         optimizer.step(closure)
         params, state = step(params, state, here(targets), here(masks))

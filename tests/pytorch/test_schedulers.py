@@ -66,6 +66,7 @@ def test_a_slow_decay_keeps_float32s_precision():
     assert_close(rate, 0.99999**300_000, rtol=2e-6)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 50), st.integers(2, 10), st.integers(1, 5))
 def test_a_restart_falls_on_its_very_epoch(first, times, restarts):
     schedule = lr_scheduler.CosineAnnealingWarmRestarts(1.0, first, times)

@@ -98,13 +98,17 @@ class MatchedOptimizers:
             schedules, step = scheduling.import_schedules(
                 given, checkpoint.optimizers, self._saved, scheduling.Progress(*known)
             )
+        advice = "build tx with PyTorch's settings, or name those that you change in may_differ="
         if tx is None:
+            advice = "name those that may be left behind in may_differ="
+            if schedules:  # a saved CyclicLR does not even show that it had a scale_fn
+                advice += ". If the rate differs, pass the live scheduler, or the schedule itself"
             self._require_whole_run(schedules, keeps_rate)
             bound = checkpoint.max_norm if max_norm is None else max_norm
             links = model.links.values()
             tx = building.build(model.source, self._entries, links, self._params, schedules, bound)
         ignored = model.matching.ignored_paths
-        state = import_state(self._entries, ignored, tx, self._params, step, may_differ)
+        state = import_state(self._entries, ignored, tx, self._params, step, may_differ, advice)
         return tx, with_addends(state, weights.addends_of(model.weights, model.links)), step
 
     def to_torch(

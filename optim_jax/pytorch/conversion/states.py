@@ -35,8 +35,12 @@ def import_state(
     params: optax.Params,
     step: int | None,
     may_differ: Patterns,
+    advice: str,
 ) -> optax.OptState:
-    """The state of ``tx`` that continues PyTorch's run after ``step`` updates."""
+    """The state of ``tx`` that continues PyTorch's run after ``step`` updates.
+
+    ``advice`` ends the error about settings that differ.
+    """
     fresh = tx.init(params)
     state = at_step(fresh, step or 0)
     rules = locate(tx, state, params)
@@ -49,7 +53,7 @@ def import_state(
         )
 
     before = locate(tx, at_step(fresh, step - 1), params) if step else rules
-    _check_settings(rules, before, assigned, may_differ)
+    _check_settings(rules, before, assigned, may_differ, advice)
     trained = {path for mine in assigned for path in mine}
     left_over = [e.name for e in entries if e.steps != 0 and not e.is_in(trained)]
     if left_over and not any(rule.kind == "LBFGS" for rule in rules):
@@ -138,6 +142,7 @@ def _check_settings(
     before: list[Located],
     assigned: list[dict[str, Entry]],
     may_differ: Patterns,
+    advice: str,
 ) -> None:
     groups = (entry.group for mine in assigned for entry in mine.values())
     known = {str(key): 0 for own in (*(rule.settings for rule in rules), *groups) for key in own}
@@ -160,7 +165,6 @@ def _check_settings(
             if is_ambiguous_adam(group) and "decoupled_weight_decay" not in changed:
                 doubtful.append(names)
     if problems:
-        advice = "build tx with PyTorch's settings, or name those that you change in may_differ="
         raise ValueError("\n  ".join(["the settings do not match:", *problems, advice]))
     if doubtful:
         warnings.warn(

@@ -78,7 +78,7 @@ class Scheduler(abc.ABC):
 
 
 def check_base_rate(lr: Any) -> None:
-    if hasattr(lr, "param_groups") or hasattr(lr, "update"):
+    if hasattr(lr, "param_groups") or isinstance(lr, optax.GradientTransformation):
         raise OptionError("a scheduler takes the base rate, such as 0.1, in place of the optimizer")
     _checks.non_negative(lr=lr)
 

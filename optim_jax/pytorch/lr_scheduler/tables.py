@@ -76,7 +76,8 @@ def _traced(function: Callable[[Any], Any]) -> Callable[[jax.Array], jax.Array] 
     for dtype in float, int:  # floats first: JAX's integers overflow, and have no negative powers
 
         def traced(epoch: jax.Array, dtype: type = dtype) -> jax.Array:
-            return jnp.vectorize(lambda x: jnp.asarray(function(x), float))(epoch.astype(dtype))
+            each = jnp.vectorize(lambda x: jnp.asarray(function(x), float))
+            return each(jnp.asarray(epoch).astype(dtype))
 
         with contextlib.suppress(Exception):  # code for plain numbers fails on a tracer in any way
             jax.eval_shape(traced, jax.ShapeDtypeStruct((), jnp.int32))
