@@ -171,6 +171,20 @@ def small_mlp(options: Options) -> Iterator[Race]:
     yield Race(title, race(contenders, 3 * options.rounds, 1e-3), mlp.STEPS, "step")
 
 
+def loader(options: Options) -> Iterator[Race]:
+    steps, in_memory = 100, partial(_build, "loading.train", None)
+    wait = race({"A step, to set the loader's wait": partial(in_memory, steps)}, 3)
+    wait = next(iter(wait.values())).median / steps
+    contenders = {
+        "Batches in memory": partial(in_memory, steps),
+        "The loader alone": partial(_build, "loading.alone", wait, steps),
+        "Through the loader": partial(_build, "loading.train", wait, steps),
+        "Through a plain iterator over it": partial(_build, "loading.train", wait, steps, True),
+    }
+    title = "A wide MLP, and a DataLoader that waits as long as a step takes"
+    yield Race(title, race(contenders, 3 * options.rounds), steps, "step")
+
+
 def launch(options: Options) -> Iterator[Race]:
     with tempfile.TemporaryDirectory() as scratch:
         contenders = {
@@ -193,5 +207,5 @@ def large_file(options: Options) -> Iterator[Race]:
 
 
 _ALL = [epochs, busy, long_rows, transformer, prediction, engine, vocabulary, rules, small_mlp]
-_ALL += [launch, large_file]
+_ALL += [loader, launch, large_file]
 SUITES = {suite.__name__: suite for suite in _ALL}

@@ -1,16 +1,21 @@
-"""From a Flax NNX module to a pure function of plain dicts, which cross ``jit`` far faster."""
+"""From a Flax module to a pure function of plain dicts, which cross ``jit`` far faster."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx
 
 from optim_jax._trees import PyTree
+from optim_jax.models import linen_bridge
+from optim_jax.models.calling import call, modes
 
 
-def as_function(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
+def as_function(
+    model: nnx.Module | linen.Module, example: Any = None, *, seed: int = 0
+) -> tuple[Callable[..., Any], PyTree, PyTree]:
     """Split ``model`` into ``forward``, ``params`` and ``model_state``, as ``Engine`` takes them.
 
     ``forward(params, inputs, *, key=None, training=False)`` calls the model, with its dropout
@@ -18,8 +23,15 @@ def as_function(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
     batch statistics; then ``forward`` also takes ``model_state=`` and returns
     ``(output, model_state)``. ``nnx.update(model, params)`` puts trained weights back.
 
+    A dict of inputs goes by keyword if the model has arguments of those names, and a tuple by
+    position if the model needs several. A linen module is told its mode through an argument or a
+    field named ``train``, ``training``, ``is_training``, ``deterministic`` or
+    ``use_running_average``. An NNX module is given such an argument if it has no default.
+
     Args:
-        model: Any NNX module that is called with one input. It is not changed.
+        model: Any NNX or linen module. It is not changed.
+        example: For a linen module, an input from which to make its weights, or its variables.
+        seed: The source of those weights.
 
     Returns:
         ``forward``, ``params`` and ``model_state``.
@@ -28,6 +40,20 @@ def as_function(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
     >>> sorted(params), forward(params, jnp.ones((5, 3))).shape
     (['bias', 'kernel'], (5, 2))
     """
+    if isinstance(model, linen.Module):
+        stateful, params, model_state = linen_bridge.split(model, example, seed)
+    else:
+        stateful, params, model_state = _split(model)
+
+    def stateless(
+        params: PyTree, inputs: Any, *, key: jax.Array | None = None, training: bool = False
+    ) -> Any:
+        return stateful(params, inputs, model_state=None, key=key, training=training)[0]
+
+    return stateless if model_state is None else stateful, params, model_state
+
+
+def _split(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
     graph, *states = nnx.split(nnx.clone(model), nnx.Param, nnx.RngState, ...)
     weights, _, rest = states
 
@@ -46,16 +72,12 @@ def as_function(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
         (module.train if training else module.eval)()
         if key is not None:
             _reseed(module, key)
-        output = module(inputs)
+        signature = inspect.signature(module)
+        needed = (name for name, x in signature.parameters.items() if x.default is x.empty)
+        output = call(module, signature, inputs, **modes(needed, training))
         return output, nnx.to_pure_dict(nnx.state(module, nnx.Not((nnx.Param, nnx.RngState))))
 
-    def stateless(
-        params: PyTree, inputs: Any, *, key: jax.Array | None = None, training: bool = False
-    ) -> Any:
-        return stateful(params, inputs, model_state=None, key=key, training=training)[0]
-
-    model_state = nnx.to_pure_dict(rest) or None
-    return stateless if model_state is None else stateful, nnx.to_pure_dict(weights), model_state
+    return stateful, nnx.to_pure_dict(weights), nnx.to_pure_dict(rest) or None
 
 
 def _reseed(module: nnx.Module, key: jax.Array) -> None:

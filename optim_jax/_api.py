@@ -26,11 +26,13 @@ from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import train_on_ray
 from optim_jax.registry import make_optimizer
 from optim_jax.training import hooks, metrics
+from optim_jax.training.averaging import EMA, SWA
 from optim_jax.training.build import make_train_step
 from optim_jax.training.engine import Engine
 from optim_jax.training.events import Replace, Trace
 from optim_jax.training.guard import NonFiniteError
 from optim_jax.training.run import Run
+from optim_jax.training.scaling import LossScale
 from optim_jax.training.state import TrainState
 from optim_jax.training.step import TrainStep
 from optim_jax.transforms.clipping import clip_by_global_norm

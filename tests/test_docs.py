@@ -18,6 +18,7 @@ def code_of(page):
 
 def marks_of(page):
     signs = {"import torch": "torch", "train_on_ray": "ray", "oj.compare": "slow", "GPT(": "slow"}
+    signs["ignite"] = "frameworks"
     return [getattr(pytest.mark, mark) for sign, mark in signs.items() if sign in code_of(page)]
 
 
@@ -62,3 +63,10 @@ def test_every_public_name_has_a_docstring():
 def test_the_manual_warns_against_reduce_on_plateau_in_the_step():
     text = " ".join((ROOT / "docs/from-torch.md").read_text("utf-8").split())
     assert "Do not give `reduce_on_plateau` to `make_train_step`" in text
+
+
+def test_the_ported_script_is_no_longer_than_ignites():
+    text = (ROOT / "docs/porting-a-script.md").read_text("utf-8")
+    _, ignite, ours = re.findall(r"```python\n(.*?)```", text, re.S)
+    assert len(ours) < len(ignite)
+    assert len(ours.splitlines()) <= len(ignite.splitlines())

@@ -10,7 +10,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar, widen
-from optim_jax.optimizers.arithmetic import zeros
+from optim_jax.optimizers.arithmetic import adjusted_rates, zeros
 from optim_jax.optimizers.evaluation import without_lookahead
 
 
@@ -128,7 +128,8 @@ class DiLoCo(Method):
         return without_lookahead(after.inner, optax.tree.add(_wide(params), step))
 
     def serve(self, server: ServerState, push: PyTree) -> tuple[ServerState, PyTree]:
-        return super().serve(server, optax.tree.sub(server.center, push))
+        with adjusted_rates(None):  # the run's learning rate is the workers'
+            return super().serve(server, optax.tree.sub(server.center, push))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,6 +71,15 @@ def highest(*values: int) -> list[int]:
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+
+
+def from_each(data: Any) -> list[Any]:
+    """Every process's JSON data, in their order. All must call this together."""
+    if jax.process_count() == 1:
+        return [data]
+    text = json.dumps(data).encode()
+    padded = np.frombuffer(text.ljust(highest(len(text))[0]), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """What every update rule needs: zeroed state, the current rate, and a map over leaves."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -11,6 +13,9 @@ from optim_jax import _checks
 from optim_jax._sharding import zeros_like
 from optim_jax._transformation import as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
+
+_Adjust = Callable[[jax.Array], jax.Array]
+_adjust: ContextVar[_Adjust | None] = ContextVar("adjust", default=None)
 
 
 def zero_count() -> jax.Array:
@@ -59,12 +64,31 @@ def rate_at(
     learning_rate: optax.ScalarOrSchedule, count: jax.Array, lr_decay: Scalar = 0
 ) -> jax.Array:
     """The rate after ``count`` steps: ``learning_rate / (1 + count * lr_decay)``."""
-    # The widest integer: dividing an int32 gives float32 even when float64 is switched on.
-    value = learning_rate(count.astype(int)) if callable(learning_rate) else learning_rate
-    rate = jnp.asarray(value, float)
+    rate = value_at(learning_rate, count)
+    if (adjust := _adjust.get()) is not None:
+        rate = adjust(rate)
     if _checks.is_off(lr_decay):
         return rate
     return rate / (1 + count.astype(float) * jnp.asarray(lr_decay, float))
+
+
+def value_at(setting: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
+    """A number, or a schedule's value after ``count`` steps."""
+    # The widest integer: dividing an int32 gives float32 even when float64 is switched on.
+    return jnp.asarray(setting(count.astype(int)) if callable(setting) else setting, float)
+
+
+@contextlib.contextmanager
+def adjusted_rates(adjust: _Adjust | None) -> Iterator[None]:
+    """Have each rule that is traced meanwhile step at ``adjust(rate)``, or with None at its own.
+
+    This reaches the rules inside any chain or wrapper, which an argument would not.
+    """
+    token = _adjust.set(adjust)
+    try:
+        yield
+    finally:
+        _adjust.reset(token)
 
 
 def bias_correction(decay: Scalar, steps: jax.Array) -> jax.Array:

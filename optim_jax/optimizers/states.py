@@ -39,12 +39,12 @@ def clear_history(state: optax.OptState) -> optax.OptState:
     """
 
     def is_ours(node: Any) -> bool:
-        return hasattr(node, "clear_history") or _is_rule(node)
+        return hasattr(node, "clear_history") or is_rule(node)
 
     def clear(node: Any) -> Any:
         if hasattr(node, "clear_history"):
             return node.clear_history()
-        if _is_rule(node):
+        if is_rule(node):
             cleared = jax.tree.map(zeros_like, node)
             return cleared._replace(count=node.count, last_rate=node.last_rate)
         return node
@@ -55,19 +55,24 @@ def clear_history(state: optax.OptState) -> optax.OptState:
 def last_rate(state: optax.OptState) -> jax.Array | None:
     """The rate of the latest update, or before any of the first. None if it is not recorded.
 
-    With several rules, as in parameter groups, it is the first one's. It includes the factor of
-    Optax's ``reduce_on_plateau``.
+    With several rules, as in parameter groups, it is the first one's.
     """
+    return next(iter(last_rates(state)), None)
+
+
+def last_rates(state: optax.OptState) -> list[jax.Array]:
+    """Each rate that ``state`` records, with the factor of Optax's ``reduce_on_plateau`` in it."""
 
     def is_injected(node: Any) -> bool:
         return "learning_rate" in getattr(node, "hyperparams", ())
 
-    for part in find(state, lambda node: _is_rule(node) or is_injected(node)):
-        rate = part.last_rate if _is_rule(part) else part.hyperparams["learning_rate"]
+    rates = []
+    for part in find(state, lambda node: is_rule(node) or is_injected(node)):
+        rate = part.last_rate if is_rule(part) else part.hyperparams["learning_rate"]
         for plateau in find(state, lambda x: isinstance(x, optax.contrib.ReduceLROnPlateauState)):
             rate = rate * plateau.scale
-        return jnp.asarray(rate, jnp.float32)
-    return None
+        rates.append(jnp.asarray(rate, jnp.float32))
+    return rates
 
 
 def at_step(state: optax.OptState, step: Any, *, schedules_only: bool = False) -> optax.OptState:
@@ -78,7 +83,7 @@ def at_step(state: optax.OptState, step: Any, *, schedules_only: bool = False) -
     """
 
     def move(node: Any, field: str) -> Any:
-        if schedules_only and not (_is_rule(node) or node._fields == ("count",)):
+        if schedules_only and not (is_rule(node) or node._fields == ("count",)):
             return node
         return node._replace(**{field: jnp.full_like(getattr(node, field), step)})
 
@@ -114,8 +119,9 @@ def _is_average(leaf: Any) -> bool:
 
 
 def _holds_rate(node: Any) -> bool:
-    return _is_rule(node) or hasattr(node, "hyperparams")
+    return is_rule(node) or hasattr(node, "hyperparams")
 
 
-def _is_rule(node: Any) -> bool:
+def is_rule(node: Any) -> bool:
+    """Whether ``node`` is the state of one of our own rules."""
     return isinstance(node, tuple) and hasattr(node, "last_rate")

@@ -99,7 +99,8 @@ def train_on_ray(
         metadata: JSON data to store in each checkpoint and snapshot.
         model_state: The model's initial state, such as batch statistics.
         seed: The source of dropout and noise, of which each worker draws its own.
-        **options: Any other argument of :func:`make_train_step` but ``lazy``.
+        **options: Any other argument of :func:`make_train_step` but ``lazy``, ``average``,
+            ``loss_scale`` and ``adjustable_rate``.
 
     Returns:
         The finished :class:`RayRun`.
@@ -116,6 +117,8 @@ def train_on_ray(
     _checks.positive(test_seconds=test_seconds, checkpoint_seconds=checkpoint_seconds)
     if options.get("lazy"):
         raise ValueError("lazy updates do not go with workers, whose rows differ")
+    for name in filter(options.get, ("average", "loss_scale", "adjustable_rate")):
+        raise ValueError(f"{name} does not work on Ray, whose checkpoints do not hold its state")
     if patience is not None and valid is None:
         raise ValueError("patience needs valid batches")
     if resume is not False and directory is None:

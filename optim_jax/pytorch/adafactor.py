@@ -28,7 +28,7 @@ class AdafactorState(NamedTuple):
 
 @torch_optimizer(
     adaptive=True,
-    defaults={"lr": 3e-2},
+    defaults={"lr": 0.1},
     examples=[{"weight_decay": 0.1}],
     torch=TorchState(
         {"row_var": "row_mean_square", "col_var": "column_mean_square", "variance": "mean_square"},

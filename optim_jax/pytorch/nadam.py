@@ -35,6 +35,7 @@ class NAdamState(NamedTuple):
 
 @torch_optimizer(
     adaptive=True,
+    defaults={"lr": 4e-3},
     examples=[{"weight_decay": 0.1, "decoupled_weight_decay": True}],
     torch=TorchState(
         {"exp_avg": "mean", "exp_avg_sq": "mean_square"},

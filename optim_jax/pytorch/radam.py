@@ -23,7 +23,7 @@ from optim_jax.specs import TorchState
 
 @torch_optimizer(
     adaptive=True,
-    defaults={"lr": 8e-3},
+    defaults={"lr": 1.6e-2},
     examples=[{"weight_decay": 0.1}],
     torch=TorchState(
         {"exp_avg": "mean", "exp_avg_sq": "mean_square"},

@@ -27,7 +27,7 @@ class RpropState(NamedTuple):
 
 @torch_optimizer(
     adaptive=True,
-    defaults={"lr": 1e-2, "etas": (0.9, 1.1), "step_sizes": (1e-4, 1e-3)},
+    defaults={"lr": 1e-2, "etas": (0.9, 1.1), "step_sizes": (1e-3, 3e-3)},
     torch=TorchState({"prev": "previous_grad", "step_size": "step_size"}, present={"etas"}),
 )
 def Rprop(

@@ -13,7 +13,7 @@ import optax
 from optim_jax import specs
 from optim_jax._trees import PyTree
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.arithmetic import rate_at, zero_count
+from optim_jax.optimizers.arithmetic import value_at, zero_count
 from optim_jax.pytorch._rules import check_numbers
 from optim_jax.pytorch.conversion.tensors import is_tensor
 from optim_jax.pytorch.lr_scheduler.base import Scheduler
@@ -97,9 +97,9 @@ def is_scheduled(settings: dict[str, Any]) -> bool:
 def settings_at(settings: dict[str, Any], count: jax.Array) -> dict[str, Any]:
     """The settings after ``count`` steps, with a number in the place of each schedule."""
     if callable(momentum := _momentum(settings)):
-        settings = _with_momentum(settings, rate_at(momentum, count))
+        settings = _with_momentum(settings, value_at(momentum, count))
     lr = settings["lr"]
-    return settings | {"lr": rate_at(lr, count) if callable(lr) else lr}
+    return settings | {"lr": value_at(lr, count) if callable(lr) else lr}
 
 
 def _numbers(setting: Any) -> Any:

@@ -17,7 +17,7 @@ from optim_jax.specs import TorchState
 
 @torch_optimizer(
     adaptive=True,
-    defaults={"lr": 2e-3},
+    defaults={"lr": 4e-3},
     torch=TorchState(
         {"exp_avg": "mean", "exp_avg_sq": "mean_square"},
         present={"betas", "eps"},

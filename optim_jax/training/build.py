@@ -9,12 +9,15 @@ import optax
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
 from optim_jax.optimizers import evaluation
+from optim_jax.training.averaging import Average
+from optim_jax.training.batches import BatchForm
 from optim_jax.training.events import TracedHook
 from optim_jax.training.lazy import Select
-from optim_jax.training.metrics import Metric
+from optim_jax.training.measures import Metric
 from optim_jax.training.objective import Objective
 from optim_jax.training.options import StepOptions
 from optim_jax.training.placement import OneWorker, WorkerAxis
+from optim_jax.training.scaling import LossScale
 from optim_jax.training.step import TrainStep
 
 
@@ -38,6 +41,11 @@ def make_train_step(
     workers: int | None = None,
     full_precision: PyTree = (),
     eval_params: Callable[[optax.OptState, optax.Params], optax.Params] = evaluation.eval_params,
+    target: str | None = None,
+    ignore_index: int | None = None,
+    average: Average | None = None,
+    loss_scale: LossScale | bool = False,
+    adjustable_rate: bool = False,
 ) -> TrainStep:
     """Build a jitted step: gradient, then penalties, noise, clipping and the optimizer.
 
@@ -51,8 +59,8 @@ def make_train_step(
             ``model_state``, in which case it returns ``(result, new_model_state)``.
         optimizer: Any Optax optimizer. One that takes a closure, such as L-BFGS, is given it.
         criterion: ``criterion(output, targets)``, a loss for the batch or for each example. With
-            it ``fn(params, inputs)`` is the model, and a batch is ``(inputs, targets)`` or
-            ``(inputs, targets, weights)``.
+            it ``fn(params, inputs)`` is the model, and a batch is ``(inputs, targets)``,
+            ``(inputs, targets, weights)``, or a dict with the targets among the inputs.
         metrics: Named functions of ``(output, targets)``, as in ``optim_jax.metrics``.
         l1: The L1 coefficient, or one for each module, as in :func:`add_l2`.
         l2: The same for L2.
@@ -82,6 +90,14 @@ def make_train_step(
             as in ``frozen``: ``["target"]`` in a dict, or ``(False, True)`` for a pair.
         eval_params: A function of the optimizer's state and the trainable weights that gives the
             weights to validate and save. The default is :func:`optim_jax.eval_params`.
+        target: The key of the targets in a batch that is a dict, unless it is ``labels``,
+            ``label``, ``targets``, ``target`` or ``y``. The rest of the dict is the model's input,
+            or if that is one entry, its value.
+        ignore_index: A target, such as -100, that counts in neither the loss nor any metric.
+        average: An :class:`EMA` or :class:`SWA` of the weights, which is validated and saved.
+        loss_scale: True or a :class:`LossScale` for dynamic loss scaling, which float16 needs. An
+            overflow is then a skipped step, whatever ``nonfinite`` says.
+        adjustable_rate: Let ``step.scale_rate`` change the optimizer's rate.
 
     Returns:
         A :class:`TrainStep`. Call its ``init`` once, and then the step itself on each batch.
@@ -94,9 +110,12 @@ def make_train_step(
     """
     if nonfinite not in ("raise", "skip"):
         raise OptionError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
+    form = BatchForm(target, ignore_index)
     objective = Objective(
-        fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision
+        fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision, form
     )
     placement = OneWorker() if workers is None else WorkerAxis(workers)
     stages = l1, l2, noise, clip_norm, frozen, lazy or {}, accumulate, nonfinite == "raise"
-    return TrainStep(StepOptions(objective, optimizer, placement, *stages, eval_params), donate)
+    scaling = LossScale() if loss_scale is True else loss_scale or None
+    extras = eval_params, average, scaling, adjustable_rate
+    return TrainStep(StepOptions(objective, optimizer, placement, *stages, *extras), donate)

@@ -1,4 +1,4 @@
-"""The ten events, and what a hook inside the step sees and returns."""
+"""The events, and what a hook inside the step sees and returns."""
 
 import dataclasses
 import difflib
@@ -10,7 +10,7 @@ import optax
 
 from optim_jax._trees import PyTree
 
-HOST_EVENTS = ("start", "start_epoch", "sample", "update", "end_epoch", "end")
+HOST_EVENTS = ("start", "start_epoch", "sample", "update", "end_epoch", "record", "end")
 # Each traced event, with the field of `Trace` that its hooks may replace.
 TRACED_EVENTS = {
     "forward": "output",

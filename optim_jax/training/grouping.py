@@ -35,10 +35,12 @@ def memory_traffic(lowered: jax.stages.Lowered) -> float:
     return cost.get("bytes accessed", math.inf)
 
 
-def grouped(batches: Iterable[PyTree], size: int) -> Iterator[Stack | PyTree]:
-    """A stack wherever ``size`` batches in a row have one shape, and otherwise each by itself."""
+def grouped(
+    batches: Iterable[PyTree], size: int, room: Callable[[], int]
+) -> Iterator[Stack | PyTree]:
+    """A stack wherever ``size`` batches have one shape and ``room()``, and else each by itself."""
     batches = iter(batches)
-    while group := list(itertools.islice(batches, size)):
+    while group := list(itertools.islice(batches, min(size, room()))):
         stacked = None
         if len(group) == size > 1:
             with contextlib.suppress(ValueError, TypeError):  # their shapes differ

@@ -82,8 +82,10 @@ def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
                 "and a run on Ray in its folder model/"
             )
         return Snapshot(weights | first("model_state", "best/1", "model_state"), saved.data)
-    # The engine stores the weights to evaluate apart only if they differ from the state's.
+    # The engine stores the model to evaluate apart only if it may differ from the state's.
     weights = first("params", "weights", "state/params", "params")
-    state = first("model_state", "state/model_state", "model_state")
-    state = {path: saved.mean_over_workers(x) for path, x in state.items()}
+    own = first("model_state", "state/model_state")
+    state = first("model_state", "model_state") or {
+        path: saved.mean_over_workers(x) for path, x in own.items()
+    }
     return Snapshot(weights | state, saved.data)

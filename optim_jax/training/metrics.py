@@ -1,37 +1,32 @@
 """Metrics for a criterion's inputs: functions of a batch's ``(output, targets)``.
 
-A metric returns a value per example, which is averaged, or a :class:`Tally`, which is counted.
+A metric returns a value per example, which is averaged, or a :class:`Tally`, which is counted. A
+:class:`SetMetric`, such as F1, is computed from all examples together.
 
 A single score for each example is the logit of label 1 against label 0. An example with a NaN among
 its scores has no prediction, and counts as wrong.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
-
 import jax
 import jax.numpy as jnp
 
 from optim_jax import _checks
+from optim_jax.training.measures import Metric, SetMetric, Tally, prepared
+from optim_jax.training.set_metrics import f1, perplexity, precision, recall, roc_auc
 
-__all__ = ["Tally", "accuracy", "accuracy_any", "confusion_matrix", "top_k_accuracy"]
-
-
-class Tally(NamedTuple):
-    """A metric returns this to count examples in a table, in place of averaging them.
-
-    Examples whose cell lies outside the table are not counted.
-
-    Attributes:
-        cell: For each axis of the table, every example's index along it.
-        shape: The table's shape.
-    """
-
-    cell: tuple[jax.Array, ...]
-    shape: tuple[int, ...]
-
-
-Metric: TypeAlias = Callable[[Any, Any], jax.Array | Tally]
+__all__ = [
+    "SetMetric",
+    "Tally",
+    "accuracy",
+    "accuracy_any",
+    "confusion_matrix",
+    "f1",
+    "perplexity",
+    "precision",
+    "recall",
+    "roc_auc",
+    "top_k_accuracy",
+]
 
 
 def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -47,7 +42,7 @@ def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     >>> accuracy(jnp.array([[0.0, 1.0], [0.0, 1.0]]), jnp.array([1, 0])).tolist()
     [True, False]
     """
-    scores, labels, predicts = _prepared(logits, labels)
+    scores, labels, predicts = prepared(logits, labels)
     return predicts & (scores.argmax(-1) == labels)
 
 
@@ -65,7 +60,7 @@ def accuracy_any(logits: jax.Array, labels: jax.Array) -> jax.Array:
     >>> accuracy_any(logits, jnp.array([[0, 2], [1, -1]])).tolist()
     [True, False]
     """
-    scores, _, predicts = _prepared(logits, labels[..., 0])
+    scores, _, predicts = prepared(logits, labels[..., 0])
     return predicts & (scores.argmax(-1, keepdims=True) == labels).any(-1)
 
 
@@ -84,7 +79,7 @@ def top_k_accuracy(k: int) -> Metric:
     _checks.counting(k=k)
 
     def metric(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        scores, labels, predicts = _prepared(logits, labels)
+        scores, labels, predicts = prepared(logits, labels)
         _, best = jax.lax.top_k(scores, min(k, scores.shape[-1]))
         return predicts & (best == labels[..., None]).any(-1)
 
@@ -104,20 +99,6 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Tally:
     >>> confusion_matrix(jnp.zeros((8, 3)), jnp.zeros(8, int)).shape
     (3, 3)
     """
-    scores, labels, predicts = _prepared(logits, labels)
+    scores, labels, predicts = prepared(logits, labels)
     cell = labels.astype(jnp.int32), jnp.where(predicts, scores.argmax(-1), -1)
     return Tally(cell, (scores.shape[-1],) * 2)
-
-
-def _prepared(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A score for each label, a label for each example, and whether its scores are numbers."""
-    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
-    if logits.shape[-1:] == (1,):
-        labels = labels[..., 0] if labels.shape == logits.shape else labels
-        logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
-    if labels.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"scores of shape {logits.shape} need one label id each, in shape "
-            f"{logits.shape[:-1]}; got labels of shape {jnp.shape(labels)}"
-        )
-    return logits, labels, ~jnp.isnan(logits).any(-1)

@@ -11,9 +11,9 @@ import optax
 
 from optim_jax._patterns import spread
 from optim_jax._trees import PyTree, widen
+from optim_jax.training.batches import BatchForm
 from optim_jax.training.events import TRACED_EVENTS, Replace, Trace, TracedHook, check_event
-from optim_jax.training.metrics import Metric, Tally
-from optim_jax.training.totals import over_batch
+from optim_jax.training.measures import Measured, Metric, Tally, over_batch
 
 _OFFERED = ("key", "model_state", "training")
 _REPORTED = ("loss", "penalty", "grad_norm", "learning_rate", "skipped", "examples", "epoch")
@@ -38,23 +38,37 @@ class Objective:
         hooks: Mapping[str, Sequence[TracedHook]],
         compute_dtype: jax.typing.DTypeLike | None,
         full_precision: PyTree,
+        form: BatchForm,
     ) -> None:
         for event in hooks:
             check_event(event, traced=True)
         if metrics and criterion is None:
             raise ValueError("metrics need a criterion; a loss function returns (loss, metrics)")
+        if form != BatchForm() and criterion is None:
+            raise ValueError("target and ignore_index need a criterion")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype!r}")
         self.fn, self.criterion, self.metrics, self.hooks = fn, criterion, metrics, hooks
-        self.compute_dtype, self.full_precision = compute_dtype, full_precision
+        self.compute_dtype, self.full_precision, self.form = compute_dtype, full_precision, form
         self.keywords = _wanted_keywords(fn)
         self.replaces_gradients = False  # known once the step has been traced
 
     def evaluate(self, trace: Trace, model_state: PyTree, key: jax.Array) -> Outcome:
         """The forward pass and the criterion."""
-        output, (model_state, metrics) = self._forward(trace, model_state, key)
+        output, (model_state, metrics) = self._forward(
+            trace, model_state, key, self._inputs(trace.batch)
+        )
         loss, metrics = self._criterion(dataclasses.replace(trace, output=output), metrics)
         return Outcome(loss, metrics, model_state)
+
+    def predict(self, trace: Trace, model_state: PyTree, key: jax.Array) -> PyTree:
+        """The model's output, for a batch that may lack its targets."""
+        if self.criterion is None:
+            raise ValueError(
+                "only a model can predict, and a loss function is none: give Engine the model and "
+                "criterion=, or pass model="
+            )
+        return self._forward(trace, model_state, key, self.form.inputs(trace.batch))[0]
 
     def differentiate(
         self,
@@ -63,16 +77,18 @@ class Objective:
         key: jax.Array,
         trainable: optax.Params,
         with_frozen: Callable[[optax.Params], optax.Params],
+        scale: jax.Array | None,
     ) -> tuple[Outcome, optax.Updates]:
         """As :meth:`evaluate`, with the gradient for ``trainable``.
 
         The model and the criterion are differentiated apart, which exposes the gradient between
-        them to hooks and costs nothing once compiled.
+        them to hooks and costs nothing once compiled. The model's backward pass runs on ``scale``
+        times that gradient.
         """
 
         def forward(trainable: optax.Params) -> tuple[PyTree, Any]:
             at = dataclasses.replace(trace, params=with_frozen(trainable))
-            return self._forward(at, model_state, key)
+            return self._forward(at, model_state, key, self._inputs(trace.batch))
 
         def criterion(output: PyTree, trainable: optax.Params) -> tuple[jax.Array, Any]:
             at = dataclasses.replace(trace, output=output, params=with_frozen(trainable))
@@ -85,7 +101,8 @@ class Objective:
 
         trace = dataclasses.replace(trace, output=output, loss=loss, output_grad=output_grad)
         trace, metrics = self._fire("backward_criterion", trace, metrics)
-        (grads,) = backward(trace.output_grad)
+        (grads,) = backward(_times(trace.output_grad, scale))
+        grads = _times(grads, None if scale is None else 1 / scale)
         if self.hooks.get("forward_criterion"):  # such a hook may add a term in the weights
             grads = optax.tree.add(grads, direct)
         # For complex weights JAX's gradient is the conjugate of the direction of ascent.
@@ -93,8 +110,12 @@ class Objective:
         trace, metrics = self._fire("backward", trace, metrics)
         return Outcome(loss, metrics, new_model_state), trace.grads
 
-    def _forward(self, trace: Trace, model_state: PyTree, key: jax.Array) -> tuple[PyTree, Any]:
-        inputs = trace.batch if self.criterion is None else _unpack(trace.batch)[0]
+    def _inputs(self, batch: PyTree) -> PyTree:
+        return batch if self.criterion is None else self.form.parts(batch).inputs
+
+    def _forward(
+        self, trace: Trace, model_state: PyTree, key: jax.Array, inputs: PyTree
+    ) -> tuple[PyTree, Any]:
         offered = {"key": key, "model_state": model_state, "training": trace.training}
         output = self.fn(
             self._narrow(trace.params),
@@ -117,7 +138,7 @@ class Objective:
     def _criterion(self, trace: Trace, metrics: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
         losses, weights, counted = trace.output, None, trace.batch
         if self.criterion is not None:
-            _, targets, weights = _unpack(trace.batch)
+            _, targets, weights = self.form.parts(trace.batch)
             losses, reported = _loss_and_metrics(self.criterion(trace.output, targets))
             measured = {
                 name: over_batch(metric(trace.output, targets), weights, f"the metric {name!r}")
@@ -176,13 +197,12 @@ def _wanted_keywords(fn: Callable[..., Any]) -> list[str]:
     ]
 
 
-def _unpack(batch: PyTree) -> tuple[PyTree, PyTree, jax.Array | None]:
-    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-        raise TypeError(
-            "with a criterion, a batch is (inputs, targets) or (inputs, targets, weights), "
-            f"not this {type(batch).__name__}"
-        )
-    return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+def _times(tree: PyTree, factor: Any) -> PyTree:
+    def scaled(x: jax.Array) -> jax.Array:
+        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+        return (widen(x) * factor).astype(x.dtype) if is_inexact else x
+
+    return tree if factor is None else jax.tree.map(scaled, tree)
 
 
 def _loss_and_metrics(result: Any) -> tuple[jax.Array, dict[str, Any]]:
@@ -194,7 +214,7 @@ def _loss_and_metrics(result: Any) -> tuple[jax.Array, dict[str, Any]]:
 
 def _reported(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: over_batch(value, None) if isinstance(value, Tally) else value
+        name: over_batch(value, None) if isinstance(value, Tally | Measured) else value
         for name, value in metrics.items()
     }
 

@@ -9,9 +9,14 @@ import optax
 from optim_jax import _checks, _patterns
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
+from optim_jax.training.averaging import Average, Averaged
+from optim_jax.training.extras import StepState, extras_of
 from optim_jax.training.lazy import Select
 from optim_jax.training.objective import Objective
 from optim_jax.training.placement import Placement
+from optim_jax.training.rates import RateFactor
+from optim_jax.training.scaling import LossScale, first_scale
+from optim_jax.training.state import TrainState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +35,15 @@ class StepOptions:
     accumulate: int
     halts: bool
     eval_params: Callable[[optax.OptState, optax.Params], optax.Params]
+    average: Average | None
+    loss_scale: LossScale | None
+    adjustable_rate: bool
 
     def __post_init__(self) -> None:
+        if not isinstance(self.average, Average | None):
+            raise TypeError(f"average must be EMA(decay) or SWA(), got {self.average!r}")
+        if not isinstance(self.loss_scale, LossScale | None):
+            raise TypeError(f"loss_scale must be True or a LossScale, got {self.loss_scale!r}")
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise TypeError(f"optimizer must have init and update, got {self.optimizer!r}")
         for name in ("l1", "l2"):
@@ -42,6 +54,27 @@ class StepOptions:
         _checks.counting(accumulate=self.accumulate)
         if self.lazy and (self.accumulate > 1 or self.placement.workers is not None):
             raise OptionError("lazy updates go with neither accumulate nor workers")
+
+    def wanted(self, extras: StepState) -> set[str]:
+        """The options that such a state must have. A rate that has been lowered stays so."""
+        flags = {
+            "rate_factor": self.adjustable_rate or extras.rate_factor is not None,
+            "weight_average": self.average,
+            "loss_scale": self.loss_scale,
+        }
+        return {name for name, flag in flags.items() if flag}
+
+    def completed(self, state: TrainState) -> TrainState:
+        """Return ``state`` with what the options keep in it, starting what it lacks afresh."""
+        own, rate, average, scale = extras = extras_of(state)
+        if self.adjustable_rate and rate is None:
+            rate = RateFactor.first(own)
+        if self.average and average is None:
+            average = Averaged.empty(self.trainable(state.params), state.model_state)
+        if self.loss_scale and scale is None:
+            scale = first_scale(self.loss_scale)
+        whole = StepState(own, rate, average, scale).only(self.wanted(extras))
+        return state._replace(opt_state=whole.packed())
 
     def trainable(self, params: optax.Params) -> optax.Params:
         """Return ``params`` with None in the place of each frozen weight."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._branches import rarely
+from optim_jax._branches import rarely, when
 from optim_jax._patterns import with_frozen
 from optim_jax._sharding import like
 from optim_jax._trees import PyTree
@@ -18,11 +18,14 @@ from optim_jax.errors import OptionError
 from optim_jax.optimizers.states import last_rate
 from optim_jax.training import foreign, guard
 from optim_jax.training.accumulation import Accumulated
+from optim_jax.training.averaging import Averaged
 from optim_jax.training.commit import Weights, commit
 from optim_jax.training.events import Trace
+from optim_jax.training.extras import StepState, extras_of
 from optim_jax.training.lazy import UsedRows
 from optim_jax.training.objective import Outcome
 from optim_jax.training.options import StepOptions
+from optim_jax.training.scaling import LEAST_SCALE, ScaleState, next_scale
 from optim_jax.training.state import TrainState
 from optim_jax.transforms.clipping import Norm, clip, global_norm
 from optim_jax.transforms.noise import add_noise, as_key
@@ -39,6 +42,8 @@ class Pipeline:
     """
 
     def __init__(self, options: StepOptions, state: TrainState, batch: PyTree) -> None:
+        self._extras = extras_of(state)
+        state = state._replace(opt_state=self._extras.optimizer_state)
         self._rows, self._whole_state = UsedRows(options.lazy, state.params, batch), state
         self._state = state = self._rows.cut(state)
         self._options, self._placement = options, options.placement
@@ -64,25 +69,34 @@ class Pipeline:
         # Neither is ever negative. But both read the weights, and only an update that waits for
         # them may overwrite those; otherwise XLA works on a copy.
         usable &= ~((culprit < 0) | (penalties < 0))
-        accumulated, due = self._count_batch((batch_grads, outcome.loss, examples), usable)
+        overflows = self._overflows(outcome.loss, norm)
+        accumulated, is_full = self._count_batch(
+            (batch_grads, outcome.loss, examples), usable, overflows
+        )
+        due, scale = self._scale_loss(is_full, overflows)
         new, spoilt = self._update(grads, norm, loss + penalties, usable, due)
 
         model_state = optax.tree.where(usable & ~spoilt.any(), outcome.model_state, new.model_state)
         new = new._replace(model_state=model_state, accumulated=accumulated)
+        if overflows is not None:
+            new, usable = guard.record(new, overflows, culprit, halts=False), usable | overflows
         new = guard.record(new, ~usable, culprit, self._options.halts)
         new = guard.record_update(new, due, usable & spoilt, self._options.halts)
 
         metrics = {"loss": outcome.loss, "penalty": penalties, "grad_norm": norm.value}
-        if (rate := last_rate(new.opt_state)) is not None:
-            metrics["learning_rate"] = rate
+        metrics |= self._settings(new.opt_state)
         metrics |= {"skipped": new.skipped > state.skipped, **outcome.metrics}
         new = new._replace(step=state.step + 1, batch=state.batch + 1)
-        return like(self._rows.paste(self._whole_state, new), self._whole_state), metrics
+        new = like(self._rows.paste(self._whole_state, new), self._whole_state)
+        average = self._average(new, due & ~spoilt.any())
+        extras = StepState(new.opt_state, self._extras.rate_factor, average, scale)
+        return new._replace(opt_state=extras.packed()), metrics
 
     def _gradient(self, params: optax.Params) -> tuple[Outcome, optax.Updates, jax.Array]:
         """Return the batch's outcome, its gradient, and the total weight of its examples."""
+        scale = None if self._extras.loss_scale is None else self._extras.loss_scale.scale
         outcome, grads = self._options.objective.differentiate(
-            self._trace, self._state.model_state, self._model_key, params, self._with_frozen
+            self._trace, self._state.model_state, self._model_key, params, self._with_frozen, scale
         )
         loss, examples = outcome.loss, outcome.metrics["examples"]
         if not self._exchanges:
@@ -118,9 +132,26 @@ class Pipeline:
         diagnose = partial(guard.diagnose, state.params, grads, loss)
         return usable, rarely(self._placement.agreed(~usable), diagnose, jnp.int32(0))
 
-    def _count_batch(self, batch: PyTree, usable: jax.Array) -> tuple[Accumulated | None, Any]:
+    def _overflows(self, loss: jax.Array, norm: Norm) -> jax.Array | None:
+        """With loss scaling, whether the step is not finite and a lower scale may mend that."""
+        if (scaling := self._extras.loss_scale) is None:
+            return None
+        may_shrink = (scaling.scale > LEAST_SCALE) & ~guard.has_halted(self._state.fault.culprit)
+        return may_shrink & ~guard.is_usable(loss, norm, None)
+
+    def _scale_loss(self, is_full: Any, overflows: Any) -> tuple[Any, ScaleState | None]:
+        """Return whether to update, as one overflow spoils all its batches, and the next scale."""
+        if (old := self._extras.loss_scale) is None or self._options.loss_scale is None:
+            return is_full, old
+        is_sound = self._exchanges or self._placement.agreed(~(overflows | old.has_overflowed))
+        return is_full & is_sound, next_scale(self._options.loss_scale, old, overflows, is_full)
+
+    def _count_batch(
+        self, batch: PyTree, usable: jax.Array, overflows: jax.Array | None
+    ) -> tuple[Accumulated | None, Any]:
         """Return what is left to wait for a later update, and whether one is due now."""
-        counts = self._exchanges or self._placement.agreed(usable)
+        is_taken = usable if overflows is None else usable | overflows
+        counts = self._exchanges or self._placement.agreed(is_taken)
         if (before := self._state.accumulated) is None:
             return None, counts
         pending = optax.tree.where(counts, before.add(*_or_zeros(usable, batch)), before)
@@ -142,16 +173,16 @@ class Pipeline:
             norm = norm._replace(scaled=scaled)
 
         def apply(
-            old: Weights, grads: optax.Updates, value: jax.Array, epoch: jax.Array
+            old: Weights, grads: optax.Updates, value: jax.Array, epoch: jax.Array, factor: Any
         ) -> Weights:
-            updates, opt_state = foreign.update(
-                options.optimizer, grads, old.opt_state, old.params, value, closures, epoch
-            )
+            arguments = grads, old.opt_state, old.params, value, closures, epoch
+            call = partial(foreign.update, options.optimizer, *arguments)
+            updates, opt_state = call() if factor is None else factor.update(call, old.opt_state)
             new = Weights(optax.apply_updates(old.params, updates), opt_state)
             return jax.tree.map(_cast_like, new, old)
 
         def update(old: Weights, grads: optax.Updates) -> Weights:
-            arguments = old, self._clip(grads, norm), value, state.epoch
+            arguments = old, self._clip(grads, norm), value, state.epoch, self._extras.rate_factor
             return foreign.with_any_axes(apply, *arguments, model=old)
 
         (params, opt_state), spoilt = commit(
@@ -166,6 +197,27 @@ class Pipeline:
         flags = with_frozen(jax.tree.map(lambda _: False, state.params), flags)
         new = state._replace(params=self._with_frozen(params), opt_state=opt_state)
         return new, jnp.array(jax.tree.leaves(flags))
+
+    def _average(self, new: TrainState, has_updated: jax.Array) -> Averaged | None:
+        """Take the new weights into the average, if there is one and that is due."""
+        if (old := self._extras.weight_average) is None or (rule := self._options.average) is None:
+            return old
+        due = self._placement.agreed(rule.is_due(new.step, has_updated))
+
+        def add(old: Averaged, due: Any = True) -> Averaged:
+            weights = self._options.eval_params(new.opt_state, self._options.trainable(new.params))
+            return like(rule.add(old, weights, new.model_state, due), old)
+
+        return add(old, due) if rule.every in (None, 1) else when(due, add, old)
+
+    def _settings(self, opt_state: optax.OptState) -> dict[str, jax.Array]:
+        """The rate and the loss's scale in this step, as far as there are any to tell."""
+        factor, scaling, settings = self._extras.rate_factor, self._extras.loss_scale, {}
+        if (rate := last_rate(opt_state)) is not None:
+            settings["learning_rate"] = rate if factor is None else factor.shown(opt_state, rate)
+        elif factor is not None:
+            settings["learning_rate_factor"] = factor.factor
+        return settings if scaling is None else settings | {"loss_scale": scaling.scale}
 
     # For the optimizers that look at the batch again, at other weights.
 

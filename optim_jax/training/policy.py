@@ -1,6 +1,7 @@
 """The decisions that every training loop shares: the engine, ``compare`` and the run on Ray."""
 
 import math
+import re
 import signal
 import warnings
 from collections.abc import Iterable, Mapping
@@ -15,15 +16,23 @@ Record: TypeAlias = dict[str, Any]
 
 _UNSHOWN = {"epoch", "step", "examples", "valid_examples", "seconds", "seconds_per_batch"}
 _UNSHOWN |= {"grad_norm", "learning_rate", "examples_per_second", "bytes_exchanged"}
+_UNSHOWN |= {"learning_rate_factor", "loss_scale", "unscheduled"}
+
+
+def direction(metric: str) -> Literal["min", "max"] | None:
+    """Whether a low or a high value is good, as far as a metric's name tells."""
+    if ("loss" in metric) != ("accuracy" in metric):
+        return "min" if "loss" in metric else "max"
+    words = set(re.split(r"[\W_]", metric.lower()))
+    is_low, is_high = "perplexity" in words, bool(words & {"f1", "precision", "recall", "auc"})
+    return None if is_low == is_high else "min" if is_low else "max"
 
 
 class Monitor:
-    """Judges records by one metric. A loss or an accuracy needs no ``mode``."""
+    """Judges records by one metric. One whose :func:`direction` is known needs no ``mode``."""
 
     def __init__(self, metric: str, mode: Literal["min", "max"] | None) -> None:
-        if mode is None and ("loss" in metric) != ("accuracy" in metric):
-            mode = "min" if "loss" in metric else "max"
-        if mode not in ("min", "max"):
+        if (mode := mode or direction(metric)) not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max' for {metric!r}, got {mode!r}")
         self.metric, self.sign = metric, 1 if mode == "max" else -1
 
@@ -43,13 +52,21 @@ class Monitor:
             best = record if self.improves(record, best, min_delta) else best
         return best
 
-    def reason_to_stop(self, epochs_since_best: int, patience: int | None) -> str | None:
+    def reason_to_stop(
+        self, since_best: int, patience: int | None, unit: str = "epochs"
+    ) -> str | None:
         """Say why the run should stop early, if its patience is used up."""
-        reason = f"{self.metric} has not improved for {epochs_since_best} epochs"
-        return reason if patience and epochs_since_best >= patience else None
+        reason = f"{self.metric} has not improved for {since_best} {unit}"
+        return reason if patience and since_best >= patience else None
+
+    def value(self, record: Record) -> float:
+        """The metric in ``record``, or NaN if it has none."""
+        if isinstance(value := record.get(self.metric, math.nan), list):
+            raise ValueError(f"{self.metric} is a list, and only one number can be watched")
+        return float(value)
 
     def _score(self, record: Record) -> float:
-        value = record.get(self.metric, math.nan)
+        value = self.value(record)
         return -math.inf if math.isnan(value) else self.sign * value
 
 
@@ -64,13 +81,20 @@ def prefixed(prefix: str, scores: Mapping[str, Any]) -> Record:
     return {f"{prefix}_{name}": value for name, value in scores.items()}
 
 
-def progress_line(record: Record, epochs: int, names: Iterable[str] | None = None) -> str:
-    """Format the metrics ``names`` of a record. Without names, all its plain numbers are shown."""
+def progress_line(
+    record: Record, epochs: int, names: Iterable[str] | None = None, steps: int | None = None
+) -> str:
+    """Format the metrics ``names`` of a record. Without names, all its plain numbers are shown.
+
+    With ``steps``, which is 0 if they are not limited, the line also has the step.
+    """
     if names is None:
         plain = (x for x, value in record.items() if isinstance(value, int | float))
         shown = (x for x in plain if record[x] or x not in ("penalty", "skipped"))
         names = sorted(shown, key=lambda x: (x.startswith("valid_"), not x.endswith("loss")))
-    parts = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}"]
+    parts = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}"] if epochs else []
+    if steps is not None:
+        parts.append(f"step {record['step']:>{len(str(steps))}}" + f"/{steps}" * bool(steps))
     for name in (x for x in names if x in record and x not in _UNSHOWN):
         form = ".2%" if "accuracy" in name else "" if isinstance(record[name], int) else "#.4g"
         parts.append(f"{name} {record[name]:{form}}")

@@ -3,15 +3,25 @@
 import contextlib
 import dataclasses
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
 import optax
 
 from optim_jax._trees import PyTree
+from optim_jax.distributed.processes import from_each
+from optim_jax.errors import CheckpointError
+from optim_jax.training.encoding import decode, encode
 from optim_jax.training.state import TrainState
 from optim_jax.training.totals import Totals
 
-_COUNTERS = ("epoch", "step", "batches", "seconds", "best_epoch")
+_COUNTERS = ("epoch", "step", "batches", "seconds", "best_epoch", "best_step")
+
+
+def _no_position() -> None:
+    return None
 
 
 @dataclasses.dataclass
@@ -24,24 +34,31 @@ class Run:
         training: False during evaluation.
         state: The training state; a hook may replace it. The next step reuses its memory, so
             copy what you keep. None when bare weights are evaluated.
-        totals: The sums of the metrics of this epoch or evaluation so far.
-        epochs: The number of the last epoch.
+        totals: The sums of the metrics since the latest record.
+        epochs: The number of the last epoch, or 0 if only ``steps`` limits the run.
         epoch: The current epoch, from 1.
         step: Training batches taken so far.
         batches: Batches finished in this epoch or evaluation.
         total_batches: How many there will be, if that is known.
         batch: The current batch; a ``sample`` hook may replace it.
         metrics: The latest batch's metrics, on the device.
-        history: A dict for each finished epoch, with the means of the metrics, the validation's
-            as ``valid_*``, and ``epoch``, ``step``, ``seconds``, ``seconds_per_batch`` and
+        history: A record for each finished epoch, and for each ``valid_every`` or ``log_every``
+            steps. It has the means of the metrics since the one before, the validation's as
+            ``valid_*``, and ``epoch``, ``step``, ``seconds``, ``seconds_per_batch`` and
             ``examples_per_second``. An evaluation has one dict at its end.
         best_params: The weights that ``KeepBest`` has kept.
         best_model_state: The model state that goes with them.
         best_epoch: The epoch that they are from.
         stopped: The reason given to :meth:`stop`.
-        seconds: The time spent in this epoch so far.
+        seconds: The time spent since the latest record.
         restored: Whether the run goes on from a checkpoint.
         cleanup: An ``ExitStack`` that closes when the run ends, even by an exception.
+        best_step: The step after which the best weights were kept.
+        steps: The number of the last step, or 0 if only ``epochs`` limits the run.
+        valid_every: The steps between validations, if they do not follow the epochs.
+        hook_state: Whatever hooks want to find again after a resume, each under a key of its own:
+            numbers, text and small arrays, in lists, tuples and dicts.
+        data_position: A function that tells where the batches have got to, for :meth:`progress`.
     """
 
     training: bool
@@ -62,6 +79,11 @@ class Run:
     restored: bool = False
     cleanup: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     best_epoch: int | None = None
+    best_step: int | None = None
+    steps: int = 0
+    valid_every: int | None = None
+    hook_state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    data_position: Callable[[], dict[str, Any] | None] = _no_position
 
     def stop(self, reason: str = "stopped by a hook") -> None:
         """Take no further step. The ``end`` hooks still run.
@@ -75,11 +97,18 @@ class Run:
         """Describe the run apart from its arrays, for a checkpoint.
 
         Returns:
-            JSON data with the counters, the history and the sums of the current epoch.
+            JSON data with the counters, the history, the sums since its latest record, the hooks'
+            state and the position in the batches.
         """
         history = json.loads(json.dumps(self.history, default=lambda array: array.tolist()))
         counters = {name: getattr(self, name) for name in _COUNTERS}
-        return counters | {"history": history, "totals": self.totals.dump()}
+        try:
+            hooks = encode(self.hook_state)
+        except TypeError as error:
+            raise CheckpointError(f"run.hook_state cannot be saved: {error}") from error
+        positions = from_each(_encoded(self.data_position()))
+        rest = {"totals": self.totals.dump(), "hooks": hooks, "positions": positions}
+        return counters | {"history": history} | rest
 
     def restore(self, state: TrainState, progress: dict[str, Any]) -> None:
         """Go on from a checkpoint. Call this in a ``start`` hook.
@@ -91,6 +120,18 @@ class Run:
         vars(self).update({name: progress.get(name) for name in _COUNTERS})
         self.state, self.history, self.restored = state, progress["history"], True
         self.totals.load(progress["totals"])
+        self.hook_state = dict(decode(progress.get("hooks", [])))
+        if len(positions := progress.get("positions", ())) == jax.process_count():
+            self.data_position = partial(decode, positions[jax.process_index()])
 
     def __repr__(self) -> str:
         return f"Run(epoch={self.epoch}, step={self.step}, stopped={self.stopped!r})"
+
+
+def _encoded(position: dict[str, Any] | None) -> Any:
+    """A loader whose state holds objects is replayed, as one without a state is."""
+    try:
+        return encode(position)
+    except TypeError:
+        assert position is not None
+        return encode(position | {"at": position["at"][:2]})

@@ -8,27 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_jax import _sharding
+from optim_jax import _checks
 from optim_jax._patterns import with_frozen
 from optim_jax._sharding import (
     auto_shardings,
     is_on_mesh,
-    like_weights,
-    pin,
     put,
     sharding_of,
-    under_mesh,
 )
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
-from optim_jax.training import foreign, guard
-from optim_jax.training.accumulation import Accumulated
+from optim_jax.optimizers.states import last_rates
+from optim_jax.training import guard
 from optim_jax.training.events import Trace
+from optim_jax.training.extras import StepState, extras_of
 from optim_jax.training.options import StepOptions
-from optim_jax.training.pipeline import Pipeline
-from optim_jax.training.state import Fault, TrainState
-from optim_jax.training.totals import Totals, shares
+from optim_jax.training.programs import Programs
+from optim_jax.training.rates import RateFactor
+from optim_jax.training.state import TrainState
+from optim_jax.training.totals import Totals
 from optim_jax.transforms.noise import as_key, key_data
 
 
@@ -46,13 +45,10 @@ class TrainStep:
 
     def __init__(self, options: StepOptions, donate: bool) -> None:
         self._options, self._placement = options, options.placement
-        self.accumulate, each = options.accumulate, options.placement.map
+        self.accumulate, self._programs = options.accumulate, Programs(options, donate)
         self._latest: tuple[Any, Any] = None, None
-        self._donated = (0,) if donate else ()
+        self._has_extras = bool(options.wanted(StepState(None)))
         self._compile_for(None)
-        self._init = jax.jit(each(self._first_state, None))
-        self._eval_model = jax.jit(each(self._model_to_evaluate))
-        self._evaluate = jax.jit(self._evaluation)
 
     def init(
         self, params: optax.Params, *, model_state: PyTree = None, seed: int | jax.Array = 0
@@ -69,7 +65,23 @@ class TrainStep:
         """
         if (model_state is not None) and "model_state" not in self._options.objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
-        state = self._init(params, model_state, key_data(seed))
+        state = self._programs.init(params, model_state, key_data(seed))
+        self._follow(state)
+        return state
+
+    def adopt(self, state: TrainState) -> TrainState:
+        """Fit a state from elsewhere to this step's options. Each step does so by itself.
+
+        Args:
+            state: A state that may lack the average, the loss's scale or the rate's factor.
+
+        Returns:
+            The same state, in which those start afresh.
+        """
+        if self._has_extras or isinstance(state.opt_state, StepState):
+            extras = extras_of(state)
+            if extras.options() != self._options.wanted(extras):
+                state = self._programs.complete(state)
         self._follow(state)
         return state
 
@@ -83,7 +95,7 @@ class TrainStep:
         Returns:
             The next state, and the batch's metrics as arrays on the device.
         """
-        self._follow(state)
+        state = self.adopt(state)
         return self._watched(self.jitted, state, self._placement.split(batch, state))
 
     def scan(
@@ -101,7 +113,7 @@ class TrainStep:
         """
         if self._placement.workers is not None:
             raise ValueError("steps_per_call cannot be used with workers")
-        self._follow(state)
+        state = self.adopt(state)
         stacked = [len(x) for x in jax.tree.leaves(batches)]
         steps = min(stacked, default=0) if steps is None else steps
         if not 0 < steps <= min(stacked, default=steps):
@@ -138,7 +150,79 @@ class TrainStep:
         Returns:
             The loss, ``examples`` and your own metrics, as arrays on the device.
         """
-        return self._evaluate(params, model_state, np.int32(epoch), np.int32(step), batch)
+        return self._programs.evaluate(params, model_state, np.int32(epoch), np.int32(step), batch)
+
+    def predict(
+        self,
+        params: optax.Params,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        epoch: int = 0,
+        step: int = 0,
+    ) -> PyTree:
+        """Run the model on one batch in evaluation mode. The step must have a criterion.
+
+        Args:
+            params: As in :meth:`evaluate`.
+            batch: The model's input, or a batch as in training.
+            model_state: As in :meth:`evaluate`.
+            epoch: As in :meth:`evaluate`.
+            step: As in :meth:`evaluate`.
+
+        Returns:
+            The model's output, on the device.
+        """
+        return self._programs.predict(params, model_state, np.int32(epoch), np.int32(step), batch)
+
+    def model_state_after(
+        self, params: optax.Params, batch: PyTree, model_state: PyTree, seed: int = 0
+    ) -> PyTree:
+        """Run the model in training mode, for its effect on the model state. This is not compiled.
+
+        Args:
+            params: The weights.
+            batch: A training batch.
+            model_state: The model state before it.
+            seed: The source of dropout.
+
+        Returns:
+            The model state after it.
+        """
+        trace = Trace(True, jnp.int32(0), jnp.int32(0), params, batch)
+        key = jax.random.fold_in(as_key(key_data(0)), seed)
+        return self._options.objective.evaluate(trace, model_state, key).model_state
+
+    def learning_rates(self, state: TrainState) -> list[float]:
+        """Read the optimizer's current rates. This waits for the device.
+
+        Args:
+            state: Any state of this step.
+
+        Returns:
+            One for each group of parameters, or none if the optimizer hides its rate.
+        """
+        own, factor, *_ = extras_of(state)
+        rates = [x if factor is None else factor.shown(own, x) for x in last_rates(own)]
+        return [float(np.ravel(rate)[0]) for rate in gather(rates)]
+
+    def scale_rate(self, state: TrainState, factor: float, floor: float = 0.0) -> TrainState:
+        """Multiply the learning rate from now on, on top of any schedule.
+
+        Args:
+            state: A state of a step that has ``adjustable_rate=True``.
+            factor: A factor from 0 to 1, which joins the earlier ones.
+            floor: The rate below which these factors take none.
+
+        Returns:
+            The same state with the new rate.
+        """
+        _checks.up_to_one(factor=factor)
+        _checks.non_negative(floor=floor)
+        if (extras := extras_of(state := self.adopt(state))).rate_factor is None:
+            raise ValueError("scale_rate needs a step that has adjustable_rate=True")
+        new, own = extras.rate_factor.times(RateFactor(factor, floor), extras.optimizer_state)
+        return state._replace(opt_state=extras._replace(optimizer_state=own, rate_factor=new))
 
     def eval_model(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         """Copy the model to evaluate or save. Later steps leave the copy intact.
@@ -149,7 +233,7 @@ class TrainStep:
         Returns:
             The weights and the model state. With workers they are the centre and the mean.
         """
-        return self._placement.first(self._eval_model(state))
+        return self._placement.first(self._programs.eval_model(state))
 
     def eval_params(self, state: TrainState) -> optax.Params:
         """Copy the weights to evaluate or save.
@@ -227,7 +311,7 @@ class TrainStep:
         Returns:
             Empty totals. ``add(metrics)`` adds a step's, and ``result()`` gives the means.
         """
-        return Totals(self._placement.total)
+        return Totals(self._placement.total, self._options.objective.metrics)
 
     def traffic(self, state: TrainState) -> dict[str, int]:
         """Count what the workers have sent to each other so far.
@@ -266,28 +350,8 @@ class TrainStep:
             self._compile_for(shardings)
 
     def _compile_for(self, shardings: Any) -> None:
-        mapped = self._placement.map(self._step)
-
-        def step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-            state, metrics = mapped(state, batch)
-            return pin(state, shardings), metrics
-
-        def steps(state: TrainState, batches: PyTree, count: jax.Array) -> tuple[Any, ...]:
-            def take(i: Any, state: TrainState) -> tuple[TrainState, dict[str, Any]]:
-                return one(state, jax.tree.map(lambda x: x[i], batches))
-
-            def turn(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-                state, metrics = take(i, carry[0])
-                return state, metrics, optax.tree.add(carry[2], shares(metrics))
-
-            metrics = optax.tree.zeros_like(jax.eval_shape(take, 0, state)[1])
-            start = state, metrics, optax.tree.zeros_like(shares(metrics))
-            state, *results = jax.lax.fori_loop(0, count, turn, start)
-            return pin(state, shardings), *results
-
         self._shardings = shardings
-        self.jitted = one = jax.jit(under_mesh(step), donate_argnums=self._donated)
-        self._scan = jax.jit(under_mesh(steps), donate_argnums=self._donated)
+        self.jitted, self._scan = self._programs.steps(shardings)
 
     def _watched(self, call: Callable[..., Any], state: TrainState, *batch: Any) -> Any:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""
@@ -303,50 +367,3 @@ class TrainStep:
             if np.asarray(halted).any():
                 self.check(new)
         return result
-
-    # The traced functions.
-
-    @under_mesh
-    def _first_state(self, params: optax.Params, model_state: PyTree, key: jax.Array) -> TrainState:
-        params, zero = _strong(params), jnp.zeros([], jnp.int32)
-        trainable = self.trainable(params)
-        self._options.coefficients(params)  # a misspelt module fails here, not at the first step
-        state = TrainState(
-            params=params,
-            opt_state=like_weights(foreign.init(self._options.optimizer, trainable), trainable),
-            model_state=model_state,
-            key=key,
-            step=zero,
-            epoch=zero + 1,
-            batch=zero,
-            skipped=zero,
-            accumulated=Accumulated.empty(trainable) if self.accumulate > 1 else None,
-            fault=Fault(zero, zero),
-        )
-        return self._placement.start(_strong(state))
-
-    def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-        return Pipeline(self._options, state, batch).run()
-
-    @under_mesh
-    def _model_to_evaluate(self, state: TrainState) -> tuple[optax.Params, PyTree]:
-        weights = self._options.eval_params(state.opt_state, self.trainable(state.params))
-        model_state, _ = self._placement.average(state.model_state, jnp.float32(1))
-        model = _strong((self.with_frozen(state.params, weights), model_state))
-        return _sharding.like(model, (state.params, state.model_state))
-
-    @under_mesh
-    def _evaluation(
-        self, params: PyTree, model_state: PyTree, epoch: jax.Array, step: jax.Array, batch: PyTree
-    ) -> dict[str, Any]:
-        trace = Trace(False, epoch, step, params, batch)
-        outcome = self._options.objective.evaluate(trace, model_state, as_key(key_data(0)))
-        return {"loss": outcome.loss, **outcome.metrics}
-
-
-def _strong(tree: PyTree) -> PyTree:
-    """Copy ``tree`` without weak types, which would cost a second compilation.
-
-    No two leaves of the copy share a buffer, so all of them can be donated.
-    """
-    return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), tree)

@@ -1,63 +1,26 @@
-"""Reducing metrics over a batch, and adding batches up without waiting for the device."""
+"""Adding batches' metrics up without waiting for the device."""
 
-from collections.abc import Callable
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_jax._sharding import automatically
 from optim_jax._trees import widen
 from optim_jax.distributed.workers import gather
-from optim_jax.training.metrics import Tally
+from optim_jax.training.encoding import decode, encode
+from optim_jax.training.measures import Counts, Rows, SetMetric, Sums
 
 # Sums move to the host's float64 this often, long before float32 stops counting exactly.
 _BATCHES_ON_DEVICE = 1024
 
 
-class Counts(NamedTuple):
-    """A batch's metric that is summed over batches, not averaged."""
-
-    table: jax.Array
-
-
-def over_batch(value: Any, weights: jax.Array | None, source: str = "") -> jax.Array | Counts:
-    """The weighted mean of per-example values, or a tally's counts. Weight 0 hides any value.
-
-    ``source`` names the function that gave ``value``, for errors.
-    """
-    if isinstance(value, Tally):
-        amounts = 1.0 if weights is None else _aligned(weights, value.cell[0])
-        return Counts(automatically(partial(_counted, value.shape), value.cell, amounts))
-    value = widen(value)
-    if weights is None:
-        return value.mean()
-    if value.ndim == 0 and weights.ndim:
-        raise ValueError(
-            f"the batch has weights, but {source} returns one number, to which they cannot be "
-            "applied: return a value for each example"
-        )
-    weights = _aligned(weights, value).astype(value.dtype)
-    total = weights.sum()
-    return jnp.sum(jnp.where(weights != 0, value, 0) * weights) / jnp.where(total == 0, 1, total)
-
-
-def _counted(shape: tuple[int, ...], cell: tuple[jax.Array, ...], amounts: Any) -> jax.Array:
-    cells = jnp.zeros(shape, jnp.float32).at[cell]
-    return cells.add(amounts, mode="drop", wrap_negative_indices=False)
-
-
-def _aligned(weights: jax.Array, value: jax.Array) -> jax.Array:
-    if weights.shape != value.shape[: weights.ndim]:
-        raise ValueError(f"weights of shape {weights.shape} for values of shape {value.shape}")
-    leading = tuple(range(weights.ndim))
-    return jax.lax.broadcast_in_dim(weights.astype(jnp.float32), value.shape, leading)
-
-
 def shares(metrics: dict[str, Any]) -> dict[str, Any]:
-    """One batch's share of the sums. A skipped batch adds only to ``skipped``."""
+    """One batch's share of the sums. A skipped batch adds only to ``skipped``. Rows have none."""
     skipped = metrics.get("skipped", jnp.zeros_like(metrics["examples"], bool))
     examples = jnp.where(skipped, 0, metrics["examples"])
 
@@ -66,17 +29,43 @@ def shares(metrics: dict[str, Any]) -> dict[str, Any]:
         return jnp.where(weight == 0, 0, widen(value) * weight)
 
     parts = {
-        name: Counts(share(value.table, 1.0 - skipped))
-        if isinstance(value, Counts)
+        name: jax.tree.map(lambda table: share(table, 1.0 - skipped), value)
+        if isinstance(value, Counts | Sums)
         else share(value, examples)
         for name, value in metrics.items()
+        if not isinstance(value, Rows)
     }
     return parts | {"examples": Counts(examples), "skipped": Counts(widen(skipped))}
 
 
+def no_sums(metrics: dict[str, Any], batches: int) -> dict[str, Any]:
+    """Where a compiled loop adds up so many batches with such metrics. It stacks their rows."""
+    stack = partial(jax.tree.map, lambda x: jnp.zeros((batches, *x.shape), x.dtype))
+    return jax.tree.map(jnp.zeros_like, shares(metrics)) | stack(_rows_of(metrics))
+
+
+def with_batch(sums: dict[str, Any], metrics: dict[str, Any], number: jax.Array) -> dict[str, Any]:
+    """Add the batch with this number to :func:`no_sums`."""
+    result = {name: jax.tree.map(jnp.add, sums[name], x) for name, x in shares(metrics).items()}
+    for name, rows in _rows_of(metrics).items():
+        rows = dataclasses.replace(rows, weights=rows.weights * ~metrics["skipped"])
+        result[name] = jax.tree.map(lambda stack, x: stack.at[number].set(x), sums[name], rows)
+    return result
+
+
+def _rows_of(metrics: dict[str, Any]) -> dict[str, Rows]:
+    return {name: value for name, value in metrics.items() if isinstance(value, Rows)}
+
+
+def _sum(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """A loss function may make its ``SetMetric`` anew each time that it is traced."""
+    same = {k: Sums(x.tables, other[k].metric) for k, x in one.items() if isinstance(x, Sums)}
+    return jax.tree.map(jnp.add, one | same, other)
+
+
 _first = jax.jit(shares)
-_add = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, shares(new)), donate_argnums=0)
-_add_sums = jax.jit(lambda sums, new: jax.tree.map(jnp.add, sums, new), donate_argnums=0)
+_add = jax.jit(lambda sums, new: _sum(sums, shares(new)), donate_argnums=0)
+_add_sums = jax.jit(_sum, donate_argnums=0)
 
 
 def on_host(sums: Any) -> Any:
@@ -85,37 +74,50 @@ def on_host(sums: Any) -> Any:
 
 
 class Totals:
-    """Example-weighted means and plain counts over many batches' metrics.
+    """Example-weighted means, plain counts and metrics of the whole set over many batches.
 
     ``fetch`` brings a pytree of sums to the host, and adds up the workers' if there are several.
+    ``metrics`` has those by name that :meth:`load` may bring sums for.
     """
 
-    def __init__(self, fetch: Callable[[Any], Any] = on_host) -> None:
+    def __init__(
+        self, fetch: Callable[[Any], Any] = on_host, metrics: Mapping[str, Any] | None = None
+    ) -> None:
         self._fetch = fetch
+        self._metrics = {k: x for k, x in (metrics or {}).items() if isinstance(x, SetMetric)}
         self._device: dict[str, Any] | None = None
-        self._batches = 0
-        self._host: dict[str, dict[str, Any]] = {"means": {}, "counts": {}}
+        self._kept: list[str] = []
+        self.load({"means": {}, "counts": {}})
 
     def add(self, metrics: dict[str, Any]) -> None:
-        self._device = _first(metrics) if self._device is None else _add(self._device, metrics)
+        if self._device is None:
+            self._device = _first(metrics)
+            self._kept = list(_rows_of(metrics))
+        else:
+            self._device = _add(self._device, metrics)
+        for name in self._kept:
+            self._waiting.append((name, metrics[name], metrics.get("skipped", False)))
         self._count(1)
 
     def add_sums(self, sums: dict[str, Any], batches: int) -> None:
         """Add the summed ``shares`` of several batches."""
+        if rows := _rows_of(sums):
+            self._kept, sums = list(rows), {k: x for k, x in sums.items() if k not in rows}
+            self._waiting += [(name, x, False) for name, x in rows.items()]
         self._device = sums if self._device is None else _add_sums(self._device, sums)
         self._count(batches)
 
     def add_on_host(self, sums: dict[str, Any]) -> None:
         """The same, for sums that have left the device."""
         for name, value in sums.items():
-            own = self._host["counts" if isinstance(value, Counts) else "means"]
-            value = value.table if isinstance(value, Counts) else value
-            own[name] = np.add(own.get(name, 0.0), np.asarray(value, np.float64))
-
-    def _count(self, batches: int) -> None:
-        self._batches += batches
-        if self._batches >= _BATCHES_ON_DEVICE:
-            self._drain()
+            if isinstance(value, Sums):
+                self._metrics[name], own, tables = value.metric, self._sets[name], value.tables
+            elif isinstance(value, Counts):
+                own, tables = self._host["counts"], {name: value.table}
+            else:
+                own, tables = self._host["means"], {name: value}
+            for key, table in tables.items():
+                own[key] = np.add(own.get(key, 0.0), np.asarray(table, np.float64))
 
     def result(self) -> dict[str, Any]:
         """Numbers, and nested lists for arrays. Waits for the device."""
@@ -123,24 +125,55 @@ class Totals:
         counts = self._host["counts"]
         examples = counts.get("examples") or np.nan
         means = {name: np.divide(x, examples).tolist() for name, x in self._host["means"].items()}
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            for name, arguments in (self._sets | self._joined()).items():
+                if name in self._metrics:
+                    means[name] = np.asarray(self._metrics[name].finish(**arguments)).tolist()
         return means | {name: _whole(np.asarray(x)).tolist() for name, x in counts.items()}
 
-    def dump(self) -> dict[str, dict[str, Any]]:
+    def dump(self) -> dict[str, Any]:
         """The sums so far, as JSON data for :meth:`load`."""
         self._drain()
-        return {
+        plain = {
             kind: {name: np.asarray(x).tolist() for name, x in sums.items()}
             for kind, sums in self._host.items()
         }
+        wholes = {"sets": self._sets, "rows": self._joined()}
+        return plain | {kind: encode(own) for kind, own in wholes.items() if own}
 
-    def load(self, dumped: dict[str, dict[str, Any]]) -> None:
-        self._device, self._host = None, dumped
+    def load(self, dumped: dict[str, Any]) -> None:
+        self._device, self._batches = None, 0
+        self._waiting: list[tuple[str, Rows, Any]] = []
+        self._host = {kind: dumped[kind] for kind in ("means", "counts")}
+        self._sets: dict[str, dict[str, Any]] = defaultdict(dict, decode(dumped.get("sets", [])))
+        rows = dict(decode(dumped.get("rows", [])))
+        self._rows = defaultdict(list, {name: [values] for name, values in rows.items()})
+
+    def _count(self, batches: int) -> None:
+        while len(self._waiting) > 8 * len(self._kept):  # the device has long finished the first
+            self._take_rows(*self._waiting.pop(0))
+        self._batches += batches
+        if self._batches >= _BATCHES_ON_DEVICE:
+            self._drain()
 
     def _drain(self) -> None:
-        if self._device is None:
-            return
-        self.add_on_host(self._fetch(self._device))
+        while self._waiting:
+            self._take_rows(*self._waiting.pop(0))
+        if self._device is not None:
+            self.add_on_host(self._fetch(self._device))
         self._device, self._batches = None, 0
+
+    def _take_rows(self, name: str, rows: Rows, skipped: Any) -> None:
+        rows, skipped = on_host((rows, skipped))
+        counts = ((rows.weights != 0).T & np.logical_not(skipped)).T
+        values = rows.values | {"weights": rows.weights.astype(np.float64)}
+        self._metrics[name] = rows.metric
+        self._rows[name].append({key: x[counts] for key, x in values.items()})
+
+    def _joined(self) -> dict[str, dict[str, np.ndarray]]:
+        for parts in self._rows.values():
+            parts[:] = [{key: np.concatenate([x[key] for x in parts]) for key in parts[0]}]
+        return {name: parts[0] for name, parts in self._rows.items()}
 
 
 def _whole(x: np.ndarray) -> np.ndarray:

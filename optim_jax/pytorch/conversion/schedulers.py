@@ -109,8 +109,8 @@ def moved(state: Mapping[str, Any], epoch: int, rates: Sequence[float]) -> dict[
 def _kind(state: Mapping[str, Any]) -> str:
     if "patience" in state:
         raise UnreadableScheduler(
-            "ReduceLROnPlateau follows a metric, and so is no schedule. To go on at its current "
-            "rate, leave out scheduler= and pass may_differ='lr'"
+            "ReduceLROnPlateau follows a metric, and so is no schedule. Leave out scheduler=, "
+            "and give the engine the hook optim_jax.hooks.ReduceLROnPlateau.from_torch(scheduler)"
         )
     if (kind := state.get("class")) in (*_SAVED, "MultiplicativeLR"):
         return kind

@@ -44,7 +44,7 @@ def read(folder: Path) -> Checkpoint:
     if others := [f"{k}={arguments[k]}" for k, x in _NOT_IN_TX.items() if arguments.get(k, x) != x]:
         warnings.warn(
             f"the Trainer had {listing(others)}, which your loss or your loop must do too",
-            stacklevel=5,
+            stacklevel=4,
         )
     optimizer, state = files.load(folder / "optimizer.pt"), files.read_json(folder / needed[1])
     for group in optimizer.get("param_groups", ()) if kind.startswith("adamw") else ():

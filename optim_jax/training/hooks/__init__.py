@@ -2,6 +2,7 @@
 
 from optim_jax.training.hooks.checkpoint import Checkpoint
 from optim_jax.training.hooks.logs import JsonLines, TensorBoard
+from optim_jax.training.hooks.plateau import ReduceLROnPlateau
 from optim_jax.training.hooks.progress import Progress
 from optim_jax.training.hooks.selection import EarlyStopping, KeepBest
 from optim_jax.training.loading import load_model, load_params
@@ -12,6 +13,7 @@ __all__ = [
     "JsonLines",
     "KeepBest",
     "Progress",
+    "ReduceLROnPlateau",
     "TensorBoard",
     "load_model",
     "load_params",

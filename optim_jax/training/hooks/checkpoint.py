@@ -22,6 +22,7 @@ from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError
 from optim_jax.training.engine import Engine
+from optim_jax.training.extras import extras_of
 from optim_jax.training.loading import load_params as load_params  # also importable here
 from optim_jax.training.policy import checkpoint_to_resume, report_signal
 from optim_jax.training.run import Run
@@ -114,7 +115,10 @@ class Checkpoint:
         # With only their shapes kept, the devices never hold two states.
         model = jax.tree.map(_described, self._engine.step.eval_model(run.state))
         run.state = jax.tree.map(_described, run.state)
-        run.restore(saved.fill("state", run.state), saved.data)
+        extras = extras_of(run.state)  # an option that has been turned on since starts afresh
+        stored = [name for name in extras.options() if saved.part(f"state/opt_state/{name}", name)]
+        state = saved.fill("state", run.state._replace(opt_state=extras.only(stored).packed()))
+        run.restore(self._engine.step.adopt(state), saved.data)
         if saved.data["has_best"]:
             run.best_params, run.best_model_state = saved.fill("best", model)
 
@@ -174,7 +178,9 @@ class Checkpoint:
         trees: dict[str, Any] = {"state": self._staged(run.state)}
         if run.best_params is not None:
             trees["best"] = run.best_params, run.best_model_state
-        weights = step.eval_params(run.state)
+        weights, model_state = step.eval_model(run.state)
+        if extras_of(run.state).weight_average is not None:
+            trees["model_state"] = model_state
         if run.state.step.ndim or not _are_equal(weights, params):
             trees["weights"] = weights
         data = run.progress() | {"has_best": "best" in trees, "metadata": self._metadata}

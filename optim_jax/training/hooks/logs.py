@@ -1,4 +1,4 @@
-"""Hooks that write each epoch's metrics to files."""
+"""Hooks that write the run's records to files."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from optim_jax.training.run import Run
 
 
 class JsonLines:
-    """Write each epoch's record of ``run.history`` as a line of JSON. NaN becomes null.
+    """Write each record of ``run.history`` as a line of JSON. NaN becomes null.
 
     A run that carries on from a checkpoint or a state replaces the lines of the epochs that it
     repeats. A new run refuses a file that has lines, unless ``overwrite`` is set.
@@ -36,7 +36,7 @@ class JsonLines:
         if not is_first():
             return
         engine.on("start", self._start, training=True)
-        engine.on("end_epoch", self._append, order=1)  # after hooks that add to the record
+        engine.on("record", self._append, order=1)  # after hooks that add to the record
 
     def _start(self, run: Run) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ class JsonLines:
 
 
 class TensorBoard:
-    """Log each epoch's numbers for TensorBoard, against the step. Needs the extra of that name.
+    """Log each record's numbers for TensorBoard, against the step. Needs the extra of that name.
 
     Args:
         directory: The folder for the event files.
@@ -79,7 +79,7 @@ class TensorBoard:
         if not is_first():
             return
         engine.on("start", self._start, training=True)
-        engine.on("end_epoch", self._write, order=1)
+        engine.on("record", self._write, order=1)
 
     def _start(self, run: Run) -> None:
         self._writer = run.cleanup.enter_context(self._open(run.step))

@@ -11,7 +11,7 @@ from optim_jax.training.run import Run
 
 
 class Progress:
-    """Print each epoch's results to standard output, with a bar on standard error meanwhile."""
+    """Print each record's results to standard output, with a bar on standard error meanwhile."""
 
     def attach(self, engine: Engine) -> None:
         """Register this hook. ``Engine(hooks=...)`` does that for you.
@@ -23,7 +23,7 @@ class Progress:
             return
         engine.on("start", self._start, training=True)
         engine.on("update", self._advance, exact=False)
-        engine.on("end_epoch", self._report, order=1)
+        engine.on("record", self._report, order=1)
 
     def _start(self, run: Run) -> None:
         from rich import console, progress
@@ -45,10 +45,10 @@ class Progress:
         if not (self._bar.console.is_terminal or self._bar.console.is_jupyter):
             return
         if self._task is None:
-            title = f"epoch {run.epoch}/{run.epochs}"
-            self._task = self._bar.add_task(title, total=run.total_batches)
+            title = "step" if run.steps else f"epoch {run.epoch}/{run.epochs}"
+            self._task = self._bar.add_task(title, total=run.steps or run.total_batches)
             self._bar.start()
-        self._bar.update(self._task, completed=run.batches)
+        self._bar.update(self._task, completed=run.step if run.steps else run.batches)
 
     def _hide(self) -> None:
         if self._task is not None:
@@ -59,4 +59,8 @@ class Progress:
 
     def _report(self, run: Run) -> None:
         self._hide()
-        print_or_stop(progress_line(run.history[-1], run.epochs))
+        epochs = [record["epoch"] for record in run.history[-2:]]
+        by_steps = run.steps or run.batches or epochs == [run.epoch] * 2
+        print_or_stop(
+            progress_line(run.history[-1], run.epochs, steps=run.steps if by_steps else None)
+        )

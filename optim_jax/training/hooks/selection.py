@@ -1,4 +1,4 @@
-"""Hooks that watch one metric from epoch to epoch.
+"""Hooks that watch one metric from record to record.
 
 They keep nothing of their own but read the run, so a resumed run decides as an unbroken one would.
 """
@@ -17,10 +17,10 @@ class EarlyStopping:
     """Stop the run when a metric no longer improves.
 
     Args:
-        metric: The name of a figure in the epochs' records.
-        patience: How many epochs may pass without an improvement.
+        metric: The name of a figure in the records.
+        patience: How many records with that figure may pass without an improvement.
         min_delta: A gain of no more than this is no improvement.
-        mode: Whether a low or a high value is good. A loss or an accuracy needs none.
+        mode: Whether a low or a high value is good. The usual metrics' names tell that.
     """
 
     def __init__(
@@ -42,26 +42,27 @@ class EarlyStopping:
             engine: The engine to register with.
         """
         engine.on("start", self._decide, training=True)
-        _after_epochs(engine, self._monitor, self._decide)
+        on_records(engine, self._monitor, self._decide)
 
     def _decide(self, run: Run) -> None:
-        history = [record for record in run.history if self._monitor.metric in record]
+        history = [x for x in run.history if self._monitor.metric in x and "unscheduled" not in x]
         best = self._monitor.best(history, self._min_delta)
-        since = history[-1]["epoch"] - best["epoch"] if best else len(history)
-        if reason := self._monitor.reason_to_stop(since, self._patience):
+        since = next((i for i, x in enumerate(reversed(history)) if x is best), len(history))
+        unit = "records" if run.valid_every or run.batches else "epochs"
+        if reason := self._monitor.reason_to_stop(since, self._patience, unit):
             run.stop(reason)
 
 
 class KeepBest:
     """Keep the weights of the epoch with the best metric as ``run.best_params``.
 
-    Its model state is kept as ``run.best_model_state``, and its number as ``run.best_epoch``.
-    Checkpoints include all three. Added to a run that had it off, it chooses among the epochs whose
-    weights still exist.
+    Its model state is kept as ``run.best_model_state``, and its place as ``run.best_epoch`` and
+    ``run.best_step``. Checkpoints include them all. Added to a run that had it off, it chooses
+    among the epochs whose weights still exist.
 
     Args:
-        metric: The name of a figure in the epochs' records.
-        mode: Whether a low or a high value is good. A loss or an accuracy needs none.
+        metric: The name of a figure in the records.
+        mode: Whether a low or a high value is good. The usual metrics' names tell that.
     """
 
     def __init__(
@@ -79,29 +80,49 @@ class KeepBest:
         def keep(run: Run) -> None:
             if self._monitor.improves(run.history[-1], _kept(run)):
                 run.best_params, run.best_model_state = engine.step.eval_model(run.state)
-                run.best_epoch = run.history[-1]["epoch"]
+                run.best_epoch, run.best_step = run.history[-1]["epoch"], run.history[-1]["step"]
 
         def take_over(run: Run) -> None:
             if (best := self._monitor.best(run.history)) is None:
                 return
             if run.best_params is not None and run.best_epoch is None:  # before format 3
                 run.best_epoch = best["epoch"]
-            if run.batches == 0:  # the state is still that of the latest epoch's end
+            if run.history[-1]["step"] == run.step:  # the state is still the latest record's
                 keep(run)
             if self._monitor.improves(best, _kept(run)):
                 epoch = best["epoch"]
                 log.warning("epoch %d was the best so far, but its weights were not kept", epoch)
 
         engine.on("start", take_over, training=True)
-        _after_epochs(engine, self._monitor, keep)
+        on_records(engine, self._monitor, keep)
 
 
 def _kept(run: Run) -> Record | None:
-    return next((x for x in reversed(run.history) if x["epoch"] == run.best_epoch), None)
+    key, place = ("epoch", run.best_epoch) if run.best_step is None else ("step", run.best_step)
+    return next((x for x in reversed(run.history) if x[key] == place), None)
 
 
-def _after_epochs(engine: Engine, monitor: Monitor, action: Callable[[Run], None]) -> None:
-    """Act as soon as the epoch's record has the metric, which another hook may add."""
-    engine.on("end_epoch", lambda run: action(run) if monitor.metric in run.history[-1] else None)
-    engine.on("end_epoch", lambda run: monitor.require(run.history[-1]), order=99)
-    engine.on("end_epoch", action, order=99)
+def on_records(engine: Engine, monitor: Monitor, action: Callable[[Run], None]) -> None:
+    """Act once on each record that has the metric, as soon as it does: a hook may add it."""
+    has_acted = False
+
+    def early(run: Run) -> None:
+        nonlocal has_acted
+        if has_acted := monitor.metric in run.history[-1]:
+            action(run)
+
+    def late(run: Run) -> None:
+        record = run.history[-1]
+        is_validated = "valid_loss" in record and monitor.metric.startswith("valid_")
+        if is_validated or not (run.batches or run.valid_every):
+            monitor.require(record)
+        if not has_acted and monitor.metric in record:
+            action(run)
+
+    def at_end(run: Run) -> None:
+        if run.history and not run.stopped and all(monitor.metric not in x for x in run.history):
+            monitor.require(run.history[-1])
+
+    engine.on("record", early)
+    engine.on("record", late, order=99)
+    engine.on("end", at_end, training=True, order=101)  # after the last checkpoint

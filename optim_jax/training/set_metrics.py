@@ -1,0 +1,189 @@
+"""Precision, recall, F1, ROC AUC and perplexity of a whole set, as scikit-learn defines them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_jax._trees import widen
+from optim_jax.errors import OptionError
+from optim_jax.training.measures import SetMetric, Tally, prepared
+
+Mean: TypeAlias = Literal["macro", "micro", "weighted", "binary"] | None
+_MEANS = ("macro", "micro", "weighted", "binary", None)
+_Ratio: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def precision(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
+    """Make the metric that gives the share of a label's predictions that are right.
+
+    Args:
+        average: As in :func:`f1`.
+        ignore_index: As in :func:`f1`.
+
+    Returns:
+        A :class:`SetMetric`.
+    """
+    return _of_counts(lambda hits, said, true: (hits, said), average, ignore_index)
+
+
+def recall(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
+    """Make the metric that gives the share of a label's examples that are found.
+
+    Args:
+        average: As in :func:`f1`.
+        ignore_index: As in :func:`f1`.
+
+    Returns:
+        A :class:`SetMetric`.
+    """
+    return _of_counts(lambda hits, said, true: (hits, true), average, ignore_index)
+
+
+def f1(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
+    """Make the metric that gives the harmonic mean of precision and recall.
+
+    It takes logits with a label id for each example. If the targets have the logits' own shape,
+    they are flags for any number of labels, and a logit above 0 predicts one. 0/0 counts as 0.
+
+    Args:
+        average: ``"macro"`` for the mean over the labels that occur or are predicted,
+            ``"weighted"`` for their mean by examples, ``"micro"`` to count all labels together,
+            ``"binary"`` for label 1 of two, or None for a list with each label's.
+        ignore_index: A target, such as -100, whose examples do not count.
+
+    Returns:
+        A :class:`SetMetric`.
+    """
+    return _of_counts(lambda hits, said, true: (2 * hits, said + true), average, ignore_index)
+
+
+def roc_auc(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
+    """Make the metric that gives the exact area under the ROC curve.
+
+    It takes what :func:`f1` does, and keeps every example's scores on the host. With two labels it
+    is that of label 1. With more, each label is ranked against the rest by its probability. One
+    that has no positive or no negative example gets NaN, and is left out of a mean.
+
+    Args:
+        average: As in :func:`f1`.
+        ignore_index: As in :func:`f1`.
+
+    Returns:
+        A :class:`SetMetric`.
+    """
+    _check_average(average)
+
+    def measure(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+        if _has_flags(logits, targets):
+            flags = jnp.where(_counts(targets, ignore_index), widen(targets) > 0.5, -1)
+            return {"scores": widen(logits), "flags": flags, "rows": flags.max(-1)}
+        scores, labels, _ = _with_labels(widen(logits), targets)
+        ids = jnp.arange(scores.shape[-1])
+        if len(ids) == 2:  # the difference, since a probability would round to 1
+            scores, ids = scores[..., 1:] - scores[..., :1], ids[1:]
+        else:
+            scores = jax.nn.log_softmax(scores)
+        flags = jnp.where(_counts(labels, ignore_index)[..., None], labels[..., None] == ids, -1)
+        return {"scores": scores, "flags": flags.astype(jnp.int8), "rows": flags.max(-1)}
+
+    def finish(scores: np.ndarray, flags: np.ndarray, rows: Any, weights: np.ndarray) -> Any:
+        positive, negative = (weights[:, None] * (flags == x) for x in (1, 0))
+        if average == "micro":
+            return _area(scores.ravel(), positive.ravel(), negative.ravel())
+        areas = np.array(list(map(_area, scores.T, positive.T, negative.T)))
+        if average is None or np.isnan(scores).any():
+            return areas if average is None else np.nan
+        if average == "binary" and len(areas) > 1:
+            raise ValueError(f"average='binary' needs two labels, but there are {len(areas)}")
+        known = ~np.isnan(areas)
+        shares = positive.sum(0)[known] if average == "weighted" else None
+        return np.average(areas[known], weights=shares) if known.any() else np.nan
+
+    return SetMetric(measure, finish, keep=True)
+
+
+def perplexity(*, ignore_index: int | None = None) -> SetMetric:
+    """Make the metric that gives the exponential of the mean cross-entropy of all tokens.
+
+    Args:
+        ignore_index: A target, such as -100, whose tokens do not count.
+
+    Returns:
+        A :class:`SetMetric`.
+    """
+
+    def measure(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+        scores, labels, _ = prepared(widen(logits), targets)
+        is_right = labels[..., None] == jnp.arange(scores.shape[-1])
+        losses = jax.nn.logsumexp(scores, -1) - jnp.where(is_right, scores, 0).sum(-1)
+        losses, counts = jnp.where(is_right.any(-1), losses, jnp.nan), _counts(labels, ignore_index)
+        return {"loss": jnp.where(counts, losses, 0), "tokens": counts}
+
+    return SetMetric(measure, lambda loss, tokens: np.exp(loss / tokens))
+
+
+def _of_counts(ratio: _Ratio, average: Mean, ignore_index: int | None) -> SetMetric:
+    _check_average(average)
+
+    def finish(hits: np.ndarray, said: np.ndarray, true: np.ndarray, flags: Any = None) -> Any:
+        above, below = ratio(hits, said, true)
+        if average == "micro":
+            return above.sum() / (below.sum() or 1)
+        each = above / np.where(below == 0, 1, below)
+        if average is None:
+            return each
+        if average == "binary":
+            if len(each) != 2:
+                raise ValueError(f"average='binary' needs two labels, but there are {len(each)}")
+            return each[1]
+        occurs = (said + true > 0) | (flags is not None)
+        shares = true if average == "weighted" else occurs
+        return each @ shares / (shares.sum() or 1)
+
+    return SetMetric(partial(_label_counts, ignore_index), finish)
+
+
+def _label_counts(
+    ignore_index: int | None, logits: jax.Array, targets: jax.Array
+) -> dict[str, Any]:
+    """For each label, the examples that have it, those that are said to, and those with both."""
+    if _has_flags(logits, targets):
+        ids = jnp.broadcast_to(jnp.arange(size := logits.shape[-1]), logits.shape)
+        said, true = jnp.where(logits > 0, ids, -1), jnp.where(widen(targets) > 0.5, ids, -1)
+        more = {"flags": _counts(targets, ignore_index)}
+    else:
+        scores, targets, predicts = _with_labels(logits, targets)
+        said, true = jnp.where(predicts, scores.argmax(-1), -1), targets.astype(jnp.int32)
+        size, more = scores.shape[-1], {}
+    cells = {"hits": jnp.where(said == true, true, -1), "said": said, "true": true}
+    counts = _counts(targets, ignore_index)
+    return more | {name: Tally((jnp.where(counts, x, -1),), (size,)) for name, x in cells.items()}
+
+
+def _has_flags(logits: jax.Array, targets: jax.Array) -> bool:
+    return jnp.shape(logits) == jnp.shape(targets) and logits.ndim > 1 and logits.shape[-1] > 1
+
+
+def _with_labels(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return prepared(logits[:, None] if jnp.ndim(logits) == 1 else logits, labels)
+
+
+def _counts(targets: jax.Array, ignore_index: int | None) -> jax.Array:
+    return jnp.ones_like(targets, bool) if ignore_index is None else targets != ignore_index
+
+
+def _area(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:
+    """The weighted share of pairs that are in the right order, with a half for a tie."""
+    _, ranks = np.unique(scores, return_inverse=True)
+    above, below = np.bincount(ranks, positive), np.bincount(ranks, negative)
+    pairs = np.nan if np.isnan(scores).any() else above.sum() * below.sum()
+    return float(above @ (np.cumsum(below) - below / 2) / (pairs or np.nan))
+
+
+def _check_average(average: Any) -> None:
+    if not isinstance(average, str | None) or average not in _MEANS:
+        raise OptionError(f"average must be one of {_MEANS}, got {average!r}")

@@ -1,0 +1,114 @@
+"""Models as people write them, and their predictions."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import optim_jax as oj
+from optim_jax.models import as_function
+from tests.helpers import assert_close
+
+X = np.random.default_rng(0).normal(size=(10, 3)).astype("f4")
+
+
+class Two(nnx.Module):
+    def __call__(self, a, b):
+        return a - b
+
+
+class Masked(nnx.Module):
+    def __call__(self, ids, mask=None):
+        return ids * (2 if mask is None else mask)
+
+
+class Whole(nnx.Module):
+    def __call__(self, x, scale=3):
+        return scale * sum(jax.tree.leaves(x if isinstance(x, tuple) else {**x}))
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "expected"),
+    [
+        (Two, {"b": 1, "a": 5}, 4),
+        (Two, [5, 1], 4),
+        (Masked, {"ids": 5, "mask": 0}, 0),
+        (Masked, {"ids": 5}, 10),
+        (Whole, {"x": 1, "y": 1}, 6),
+        (Whole, {"x": 1}, 3),
+        (Whole, (1, 1), 6),
+    ],
+)
+def test_inputs_are_spread_only_where_the_model_asks_for_that(model, inputs, expected):
+    assert as_function(model())[0]({}, inputs) == expected
+
+
+def test_a_missing_input_is_named():
+    with pytest.raises(TypeError, match="'b'"):
+        as_function(Two())[0]({}, {"a": 1})
+
+
+class ByArgument(linen.Module):
+    @linen.compact
+    def __call__(self, x, shift, train=True):
+        x = linen.BatchNorm(not train, momentum=0.5)(x) + shift
+        return linen.Dropout(0.5)(x, deterministic=not train)
+
+
+class ByField(linen.Module):
+    deterministic: bool = False
+
+    @linen.compact
+    def __call__(self, x, shift):
+        return ByArgument()(x, shift, not self.deterministic)
+
+
+@pytest.mark.parametrize("model", [ByArgument, pytest.param(ByField, marks=pytest.mark.slow)])
+def test_a_linen_model_trains_on_dicts_and_predicts_all_rows_in_evaluation_mode(model):
+    forward, params, statistics = as_function(model(), {"x": X, "shift": X})
+    engine = oj.Engine(forward, oj.sgd(0.0), criterion=optax.l2_loss, target="goal")
+    run = engine.train(params, [{"x": X, "shift": X, "goal": X}], model_state=statistics)
+    expected = (X - X.mean(0) / 2) / np.sqrt((1 + X.var(0)) / 2 + 1e-5) + X
+    outputs = engine.predict(run.state, [{"x": x, "shift": x} for x in (X[:7], X[7:])])
+    assert type(outputs) is np.ndarray
+    assert_close(outputs, expected, 1e-5)
+    assert run.history[0]["loss"] > 2 * np.mean((expected - X) ** 2 / 2)  # dropout was on
+
+
+def test_a_linen_model_needs_an_example_or_its_variables():
+    variables = {"params": {"kernel": np.ones((3, 1), "f4")}}
+    forward, params, statistics = as_function(linen.Dense(1, use_bias=False), variables)
+    assert (forward(params, jnp.ones(3)), statistics) == (3, None)
+    with pytest.raises(TypeError, match="example of its input"):
+        as_function(linen.Dense(1))
+
+
+def test_batches_with_and_without_targets_and_outputs_of_any_structure():
+    engine = oj.Engine(lambda w, x: {"twice": w * x}, oj.sgd(0.1), criterion=optax.l2_loss)
+    batches = [X[:2], [X[2:4]], (X[4:6], X[:2]), {"image": X[6:8], "label": X[:2]}, {"x": X[8:]}]
+    assert_close(engine.predict(2.0, batches), {"twice": 2 * X})
+    with pytest.raises(TypeError, match=r"pass \[x\]"):
+        engine.predict(2.0, X)
+    with pytest.raises(ValueError, match=r"twice has rows of shape \(2,\) and of shape \(3,\)"):
+        engine.predict(2.0, [X[:2], X[:2, :2]])
+
+
+def test_a_loss_function_cannot_predict_but_its_model_can():
+    engine = oj.Engine(lambda w, x: (w * x).sum(), oj.sgd(0.1))
+    with pytest.raises(ValueError, match="pass model="):
+        engine.predict(2.0, [X])
+    assert_close(engine.predict(2.0, [X], model=lambda w, x: w * x), 2 * X)
+
+
+def test_many_shapes_bring_one_warning():
+    step = oj.make_train_step(lambda w, x: (w * x).sum(), oj.sgd(0.1))
+    state = step.init(0.0)
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        for rows in range(1, 11):
+            assert len(heard) == (rows > 8)
+            step.jitted.trace(state, X[:rows])
+    assert "each needs a compilation" in str(heard[0].message)
