@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from optim_jax._trees import PyTree, Scalar
 
-_DECREASE = 1e-4  # the share of the predicted decrease that a step must achieve
+DECREASE = 1e-4  # the share of the predicted decrease that a step must achieve
 _CURVATURE = 0.9  # the share of the first slope that may remain
 _MARGIN = 0.1  # the share of a bracket, at either end, that counts as too near that end
 
@@ -97,7 +97,7 @@ def strong_wolfe(
 
 def _test(trial: Point, origin: Point, search: _Search) -> _Wolfe:
     """Test a trial against the strong Wolfe conditions."""
-    too_far = trial.value > origin.value + _DECREASE * trial.step * origin.slope
+    too_far = trial.value > origin.value + DECREASE * trial.step * origin.slope
     too_far |= (search.bracketed | (search.evaluations > 1)) & (trial.value >= search.low.value)
     flat = jnp.abs(trial.slope) <= -_CURVATURE * origin.slope
     ahead = jnp.where(search.bracketed, search.high.step - search.low.step, 1)

@@ -1,25 +1,25 @@
 """L-BFGS run to convergence in one call."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_jax import _checks
-from optim_jax._sharding import under_mesh
 from optim_jax._trees import PyTree, Scalar
-from optim_jax.lbfgs.history import Change, History, advance, change_between, empty_for, forget
+from optim_jax._tuples import WithAttributes
+from optim_jax.lbfgs.bounds import read_bounds
+from optim_jax.lbfgs.domains import Box, Domain, Everywhere
 from optim_jax.lbfgs.iterations import as_count
-from optim_jax.lbfgs.line_search import Point, strong_wolfe
-from optim_jax.lbfgs.status import LBFGSStatus, first_reason
-from optim_jax.lbfgs.vectors import Flattener, ValueAndGrad, dot, is_finite, largest, total
-from optim_jax.transforms.clipping import global_norm
+from optim_jax.lbfgs.solver import Limits, Record, Solved, solve
+from optim_jax.lbfgs.status import LBFGSStatus
+from optim_jax.lbfgs.tracing import Traced, traced
+from optim_jax.lbfgs.vectors import Flattener, real_scalar
 
-_TOLERANCE = 1e-5
-_MAX_TRIALS = 40  # evaluations in one line search
-_PATIENCE = 30  # iterations without a new lowest loss or gradient; in a long run, a quarter of it
-_ROUNDING = 16  # units in the last place within which two losses cannot be told apart
+_LONGEST_RECORD = 10**7
 
 
 class MinimizeResult(NamedTuple):
@@ -33,35 +33,66 @@ class MinimizeResult(NamedTuple):
     nfev: jax.Array
 
 
+@jax.tree_util.register_pytree_node_class
+class FullResult(WithAttributes, MinimizeResult):
+    """The same six, with ``aux`` and ``record`` as attributes, which pass through ``jit`` too."""
+
+    aux: PyTree = None
+    record: Record | None = None
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return (*self, self.aux, self.record), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: Any) -> "FullResult":
+        result = cls(*parts[:-2])
+        result.aux, result.record = parts[-2:]
+        return result
+
+
 def minimize(
-    fun: Callable[[PyTree], Scalar],
+    fun: Callable[..., Any],
     x0: PyTree,
     *,
     max_iter: int = 15_000,
     max_eval: int = 15_000,
     tolerance_grad: Scalar | None = None,
     history_size: int = 10,
+    bounds: tuple[PyTree, PyTree] | None = None,
+    args: tuple[Any, ...] = (),
+    has_aux: bool = False,
+    record: bool | int = False,
 ) -> MinimizeResult:
     """Minimize ``fun`` from the pytree ``x0``, by L-BFGS with a strong-Wolfe line search.
 
-    ``success`` means ``max(abs(gradient)) <= tolerance_grad`` and nothing else. Otherwise
-    ``status``, an ``LBFGSStatus``, says what stopped it. The default tolerance is 1e-5; where the
-    gradient at ``x0`` is below 1, the search goes on towards 1e-5 of that for as long as it makes
-    progress. ``nit`` counts iterations and ``nfev`` evaluations, each with its gradient.
+    With a ``tolerance_grad``, ``success`` means that no entry of the projected gradient exceeds it,
+    and nothing else. Without one the bound is 1e-5, or 1e-5 of the first gradient if that is below
+    1, and a search that ends with a gradient no larger than its own rounding succeeds too.
+    Otherwise ``status``, an ``LBFGSStatus``, says what stopped it. ``nit`` counts iterations and
+    ``nfev`` evaluations, each with its gradient.
 
     The matrix products in ``fun`` run at the highest precision, because a line search stalls on the
     rounding of TF32 or bfloat16. A product's own ``precision``, or ``jax.default_matmul_precision``
     around the call, overrules that.
 
-    The call works under ``jit`` and ``vmap``. Outside ``jit`` it compiles each time.
+    The call works under ``jit``, ``vmap`` and ``grad``. ``x``, ``fun`` and ``aux`` have the true
+    solution's derivatives for ``args``, ``bounds`` and what ``fun`` closes over, or NaN without
+    ``success``.
 
     Args:
-        fun: A function from the parameters to one real number.
-        x0: The parameters to start from.
+        fun: A function from the parameters, and then ``args``, to one real number.
+        x0: The parameters to start from. They are first moved into the bounds.
         max_iter: The most iterations.
         max_eval: The most evaluations.
-        tolerance_grad: The bound on the gradient's largest magnitude at a solution.
+        tolerance_grad: The bound on the projected gradient's largest magnitude at a solution.
         history_size: How many of the latest steps are kept to estimate the curvature.
+        bounds: ``(lower, upper)``, each a number or a pytree like ``x0``, with None or an infinity
+            for an open side. ``fun`` is never evaluated outside them.
+        args: Further arguments for ``fun``. Arrays and floats among them may change without a new
+            trace. Anything else, such as a Python integer, reaches ``fun`` as it is.
+        has_aux: Whether ``fun`` returns ``(loss, aux)``. The result's ``aux`` is that at ``x``.
+        record: Whether the result's ``record`` is to have the ``loss`` and the ``grad_norm`` at the
+            start and after each iteration, and NaN after the last. A number limits its length.
 
     Returns:
         A named tuple of the point ``x``, its loss ``fun``, ``success``, ``status``, ``nit`` and
@@ -78,138 +109,89 @@ def minimize(
         _checks.non_negative(tolerance_grad=tolerance_grad)
     if _checks.known(history_size) is None:
         raise ValueError("history_size sets the shape of the history, so it cannot be traced")
+    sizes = int(history_size), _record_size(record, max_iter)
     flattener = Flattener(x0)
-    objective = flattener.objective(fun, "fun")
-
-    def solve(x: jax.Array) -> MinimizeResult:
-        limits = as_count(max_iter), as_count(max_eval)
-        return _solve(objective, x, *limits, tolerance_grad, int(history_size))
-
-    # The data that `fun` closes over become arguments of the program, not constants in it. JAX
-    # frees the program along with the function that is made for it here.
+    domain: Domain = Everywhere()
+    if not callable(fun):
+        raise TypeError(f"fun must be a function of the parameters, got {fun!r}")
     start = flattener.flatten(x0)
+    if bounds is not None:
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), x0)
+        domain = Box(*map(flattener.flatten, read_bounds(bounds, like)))
+    tolerance = None if tolerance_grad is None else jnp.asarray(tolerance_grad, start.dtype)
+    limits = Limits(as_count(max_iter), as_count(max_eval), tolerance)
+
     with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-        program = jax.make_jaxpr(under_mesh(solve))(start)
-    run = jax.jit(under_mesh(lambda data, x: jax.core.eval_jaxpr(program.jaxpr, data, x)))
-    x, *rest = run(program.consts, start)
-    return MinimizeResult(flattener.unflatten(x), *rest)
-
-
-class _Place(NamedTuple):
-    x: jax.Array
-    loss: jax.Array
-    grad: jax.Array
-
-
-class _Loop(NamedTuple):
-    place: _Place
-    s: jax.Array
-    change: Change
-    min_curvature: jax.Array
-    history: History
-    lowest_loss: jax.Array
-    lowest_grad: jax.Array
-    idle: jax.Array  # iterations since either of the two fell
-    nit: jax.Array
-    nfev: jax.Array
-    status: jax.Array
-
-
-def _solve(
-    objective: ValueAndGrad,
-    x: jax.Array,
-    max_iter: jax.Array,
-    max_eval: jax.Array,
-    tolerance_grad: Scalar | None,
-    history_size: int,
-) -> MinimizeResult:
-    loss, grad = objective(x)
-    eps = float(jnp.finfo(x.dtype).eps)
-    rounding = max(_ROUNDING * eps, 2 * float(jnp.finfo(loss.dtype).eps))
-    first = _Place(x, loss.astype(x.dtype), grad)
-    tolerance = jnp.asarray(_TOLERANCE if tolerance_grad is None else tolerance_grad, x.dtype)
-    target = tolerance * jnp.minimum(1, largest(grad)) if tolerance_grad is None else tolerance
-
-    def iteration(loop: _Loop) -> _Loop:
-        here = loop.place
-        history, direction = advance(
-            loop.history, 1, loop.s, loop.change, here.grad, loop.min_curvature
-        )
-        slope = dot(here.grad, direction)
-        noise = rounding * jnp.abs(here.loss)
-
-        def evaluate(step: jax.Array) -> Point:
-            loss, grad = objective(here.x + step * direction)
-            loss = loss.astype(x.dtype)
-            rise, new_slope = loss - here.loss, dot(grad, direction)
-            # Near a minimum the loss drowns in rounding long before the gradient does. There the
-            # two slopes give the rise (the approximate Wolfe conditions of Hager and Zhang, 2005).
-            estimate = step * (slope + new_slope) / 2
-            drowned = (jnp.abs(rise) <= noise) & (jnp.abs(estimate) <= 2 * noise)
-            return Point(step, jnp.where(drowned, estimate, rise), new_slope, (loss, grad))
-
-        zero = jnp.zeros_like(slope)
-        found = strong_wolfe(
-            evaluate,
-            Point(zero, zero, slope, (here.loss, here.grad)),
-            step=jnp.ones_like(slope),
-            max_evaluations=jnp.minimum(_MAX_TRIALS, max_eval - loop.nfev),
-            # Steps closer together than this give the same point.
-            min_width=jnp.min(jnp.where(direction == 0, jnp.inf, eps * abs(here.x / direction))),
-            enabled=(slope < 0) & jnp.isfinite(slope),
-        )
-        step = found.point.step
-        there = _Place(jnp.where(step == 0, here.x, here.x + step * direction), *found.point.kept)
-        s, grad_size = there.x - here.x, largest(there.grad)
-        moved = total(s) > 0
-        gained = (there.loss < loop.lowest_loss) | (grad_size < loop.lowest_grad)
-        idle = jnp.where(gained, 0, loop.idle + 1)
-        nit, nfev = loop.nit + moved.astype(jnp.int32), loop.nfev + found.evaluations
-        # A failed search gets a second try, down the gradient.
-        stuck = ~moved & (history.pairs == 0)
-        status = first_reason(
-            (grad_size <= target, LBFGSStatus.CONVERGED),
-            (nit >= max_iter, LBFGSStatus.MAX_ITER),
-            (nfev >= max_eval, LBFGSStatus.MAX_EVAL),
-            (stuck & (found.blocked | ~jnp.isfinite(slope)), LBFGSStatus.NON_FINITE),
-            (stuck | (idle >= jnp.maximum(_PATIENCE, nit // 4)), LBFGSStatus.NO_PROGRESS),
-        )
-        return _Loop(
-            place=there,
-            s=s,
-            change=change_between(here.grad, there.grad),
-            min_curvature=-eps * step * slope,
-            history=forget(history, ~moved, history.scale),
-            lowest_loss=jnp.minimum(loop.lowest_loss, there.loss),
-            lowest_grad=jnp.minimum(loop.lowest_grad, grad_size),
-            idle=idle,
-            nit=nit,
-            nfev=nfev,
-            status=status,
-        )
-
-    start = _Loop(
-        place=first,
-        s=jnp.zeros_like(x),
-        change=change_between(grad, grad),
-        min_curvature=jnp.zeros([], x.dtype),
-        # The first trial step has length 1, whatever the scale of the loss.
-        history=empty_for(history_size, x)._replace(scale=1 / global_norm(grad).value),
-        lowest_loss=first.loss,
-        lowest_grad=largest(grad),
-        idle=jnp.int32(0),
-        nit=jnp.int32(0),
-        nfev=jnp.int32(1),
-        status=first_reason(
-            (~(jnp.isfinite(first.loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
-            (largest(grad) <= target, LBFGSStatus.CONVERGED),
-            (max_eval <= 1, LBFGSStatus.MAX_EVAL),
-        ),
+        function, data = _traced(fun, args, has_aux, flattener, x0, start)
+    inputs = data, start, domain, limits
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
+    solved = function.run(
+        _solve, sizes, *(jax.tree.map(_constant, inputs) if is_traced else inputs)
     )
-    end = jax.lax.while_loop(lambda loop: loop.status == 0, iteration, start)
+    x, loss, success = solved.x, solved.loss, solved.status == LBFGSStatus.CONVERGED.value
+    if is_traced:
+        x, loss = function.attach(x, loss, success, domain, data)
+    result = flattener.unflatten(x), loss, success, solved.status, solved.nit, solved.nfev
+    if not has_aux and not record:
+        return MinimizeResult(*result)
+    aux = function.at(data, x)[2] if has_aux else None
+    return FullResult.tree_unflatten(None, (*result, aux, solved.record))
 
-    stalled = end.status == LBFGSStatus.NO_PROGRESS.value
-    close_enough = stalled & (largest(end.place.grad) <= tolerance)
-    status = jnp.where(close_enough, LBFGSStatus.CONVERGED.value, end.status)
-    success = status == LBFGSStatus.CONVERGED.value
-    return MinimizeResult(end.place.x, end.place.loss, success, status, end.nit, end.nfev)
+
+def _solve(function: Any, x: jax.Array, domain: Domain, limits: Limits, sizes: Any) -> Solved:
+    return solve(lambda x: function(x)[:2], x, domain, limits, *sizes)
+
+
+def _constant(x: Any) -> Any:
+    return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+
+
+def _record_size(record: bool | int, max_iter: int) -> int:
+    if record is True and _checks.known(max_iter) is None:
+        raise ValueError("with a traced max_iter, record must be the number of entries to keep")
+    _checks.counting(record=int(record) if isinstance(record, bool) and record else record or 1)
+    if (size := int(max_iter) + 1 if record is True else int(record)) > _LONGEST_RECORD:
+        raise ValueError(f"a record has at most {_LONGEST_RECORD:,} entries: give record= a number")
+    return size
+
+
+def _traced(
+    fun: Callable[..., Any], args: Any, has_aux: bool, flattener: Flattener, x0: PyTree, x: Any
+) -> tuple[Traced, list[Any]]:
+    """The loss, its gradient and ``aux`` as a function of data and a vector, and those data."""
+    leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_data(leaf)}
+    others = [None if i in arrays else leaf for i, leaf in enumerate(leaves)]
+
+    def value(vector: jax.Array, arrays: dict[int, Any]) -> tuple[jax.Array, PyTree]:
+        given = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(others)])
+        result = fun(flattener.unflatten(vector), *given)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("with has_aux=True, fun must return (loss, aux)")
+        loss, aux = result if has_aux else (result, None)
+        return real_scalar(loss, "the result of fun"), aux
+
+    def with_gradient(values: list[Any], vector: jax.Array) -> tuple[Any, ...]:
+        own = dict(zip(arrays, values, strict=True))
+        (loss, aux), grad = jax.value_and_grad(value, has_aux=True)(vector, own)
+        return loss, grad, aux
+
+    values = list(arrays.values())
+    kinds = tuple(map(jax.typeof, [*jax.tree.leaves(x0), *values]))
+    settings = jax.config.read("jax_enable_x64"), jax.default_matmul_precision.value, has_aux
+    key = _identity(fun), structure, jax.tree.structure(x0), tuple(arrays), kinds, settings
+    function = traced((fun, others), key, lambda: Traced(with_gradient, values, x))
+    return function, [*function.constants, *values]
+
+
+def _is_data(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | float | complex)
+
+
+def _identity(fun: Any) -> Hashable:
+    """Closures of one source share a place among the kept traces, so a loop of them fills none."""
+    while isinstance(fun, partial):
+        fun = fun.func
+    return id(getattr(fun, "__code__", fun))

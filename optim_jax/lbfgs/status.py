@@ -23,6 +23,7 @@ class LBFGSStatus(enum.IntEnum):
     SMALL_CHANGE = 6
     NO_PROGRESS = 7
     NON_FINITE = 8
+    CROSSED_BOUNDS = 9
 
     @property
     def message(self) -> str:
@@ -42,6 +43,7 @@ _MESSAGES = {
         "no lower point was found: the precision is used up, or the loss is not smooth here"
     ),
     LBFGSStatus.NON_FINITE: "the loss, its gradient or the step is NaN or infinite",
+    LBFGSStatus.CROSSED_BOUNDS: "a lower bound is above its upper bound, or one is NaN",
 }
 
 

@@ -1,13 +1,11 @@
-"""What a conversion returns.
+"""What a conversion returns."""
 
-Programs unpack these tuples, so their lengths are fixed, and further results are attributes.
-"""
-
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import optax
 
 from optim_jax._trees import PyTree
+from optim_jax._tuples import WithAttributes
 
 
 class _Imported(NamedTuple):
@@ -22,16 +20,7 @@ class _Exported(NamedTuple):
     optimizer: Any
 
 
-class _WithAttributes:
-    def _replace(self, **changes: Any) -> Self:
-        """As a named tuple's, which would lose the attributes."""
-        extra = {name: changes.pop(name, value) for name, value in vars(self).items()}
-        result = super()._replace(**changes)  # type: ignore[misc]
-        vars(result).update(extra)
-        return result
-
-
-class Imported(_WithAttributes, _Imported):
+class Imported(WithAttributes, _Imported):
     """What :func:`from_torch` returns: a tuple of the first four.
 
     Attributes:
@@ -45,7 +34,7 @@ class Imported(_WithAttributes, _Imported):
     tx: Any = None
 
 
-class Exported(_WithAttributes, _Exported):
+class Exported(WithAttributes, _Exported):
     """What :func:`to_torch` returns, each for a ``load_state_dict``: a tuple of the first two.
 
     Attributes:

@@ -83,7 +83,9 @@ class Run:
     steps: int = 0
     valid_every: int | None = None
     hook_state: dict[str, Any] = dataclasses.field(default_factory=dict)
-    data_position: Callable[[], dict[str, Any] | None] = _no_position
+    data_position: Callable[[], dict[str, Any] | None] = dataclasses.field(
+        default_factory=lambda: _no_position
+    )
 
     def stop(self, reason: str = "stopped by a hook") -> None:
         """Take no further step. The ``end`` hooks still run.

@@ -121,7 +121,8 @@ def test_lbfgs_on_a_gpu(line_search, loops):
 @pytest.mark.gpu_compiler
 def test_minimize_on_a_gpu():
     w = np.ones(100_000, "f4")
-    program = compile_for_h100(jax.jit(lambda w, x: oj.minimize(partial(bowl, x=x), w)), w, w)
+    solve = partial(oj.minimize, tolerance_grad=1e-5)  # the default adds one loop at the very end
+    program = compile_for_h100(jax.jit(lambda w, x: solve(partial(bowl, x=x), w)), w, w)
     history = jax.ShapeDtypeStruct((10, w.size), "f4")
     assert (program.copies_of(history), program.branches) == ([], {"conds": 0, "loops": 2})
     assert program.scratch <= 30 * w.nbytes  # 20 of them are the history

@@ -65,6 +65,19 @@ def test_minimize_returns_sharded_weights(kind, x64):
     assert_sharded_alike(result.x, weights)
     assert_close(result, oj.minimize(lambda w: loss(w, BATCHES[0]), whole, max_iter=5), 1e-8)
 
+    def slope(weights, x):
+        def fitted(pull):
+            def penalized(w):
+                return loss(w, x) + pull * optax.tree.norm(w, squared=True)
+
+            return oj.minimize(penalized, weights, bounds=(0.01, None)).x["bias"].sum()
+
+        return jax.grad(fitted)(0.1)
+
+    with jax.set_mesh(mesh):
+        sharded = slope(weights, x)
+    assert_close(sharded, slope(whole, BATCHES[0]), 1e-8)
+
 
 @both_kinds
 @pytest.mark.slow

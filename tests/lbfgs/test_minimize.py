@@ -1,5 +1,3 @@
-import gc
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -203,12 +201,43 @@ def test_it_solves_what_scipy_solves_in_as_few_evaluations(history_size, x64):
 
 
 @pytest.mark.slow
-def test_calls_in_a_loop_keep_no_compiled_program():
-    def programs_after(calls):
-        for target in jnp.arange(float(calls)):
-            oj.minimize(lambda w, target=target: (w - target) ** 2, 0.5)
-        gc.collect()
-        return len(jax.devices()[0].client.live_executables())
+def test_a_problem_that_float32_cannot_solve_further_is_a_success():
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(2000, 10)))
+    y = np.float32(10 * x @ rng.normal(size=10) + 5 * rng.normal(size=2000))
 
-    first = programs_after(2)
-    assert programs_after(2) <= first
+    def squares(w, x, y):
+        return jnp.sum((x @ w - y) ** 2)
+
+    ill = x * np.geomspace(1, 300, 10, dtype="f4")
+    for data in (x, y), (ill, y), (x, y - x @ np.linalg.lstsq(x, y)[0]):  # the last ends near 0
+        result = oj.minimize(squares, jnp.ones(10), args=data)
+        assert result.success
+        assert jnp.abs(jax.grad(squares)(result.x, *data)).max() > 1e-5
+        assert_close(result.x, np.linalg.lstsq(*map(np.float64, data))[0], 1e-3)
+        assert oj.minimize(squares, result.x, args=data).success
+
+
+@pytest.mark.slow
+def test_a_stall_is_no_success_at_any_scale():
+    def kinked(w, scale, offset):
+        return scale * ((1 - w[0]) ** 2 + 100 * jnp.abs(w[1] - w[0] ** 2)) + offset
+
+    for arguments in (1.0, 0.0), (1e-10, 0.0), (1e10, 0.0), (1.0, 1e6):
+        result = oj.minimize(kinked, start(), args=arguments)
+        assert result.success == (jnp.abs(result.x - 1).max() < 1e-2)
+
+
+def test_aux_and_the_record_pass_through_jit_and_leave_six_fields():
+    def solve(x0):
+        return oj.minimize(
+            lambda w: (rosenbrock(w), {"twice": 2 * w}), x0, has_aux=True, record=True
+        )
+
+    x, fun, success, _, nit, _ = result = jax.jit(solve)(start())
+    losses, norms = result.record
+    assert success
+    assert_close(result.aux, {"twice": 2 * x})
+    assert_close([losses[0], norms[0], losses[nit]], [24.2, 215.6, fun], rtol=1e-6)
+    assert (np.diff(losses[: nit + 1]) <= 0).all()
+    assert np.isnan(losses[nit + 1 :]).all()

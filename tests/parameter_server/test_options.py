@@ -64,7 +64,7 @@ def test_an_address_where_nothing_listens_is_refused_before_the_folder_is_touche
         ({"shards": 10**6}, "at most"),
         ({"patience": 2}, "needs valid"),
         ({"resume": True}, "needs the run's directory"),
-        ({"metric": "valid_f1"}, "mode must be"),
+        ({"metric": "valid_score"}, "mode must be"),
         ({"l2": -1}, "l2 must be"),
         ({"test_seconds": 0}, "test_seconds must be"),
     ],

@@ -80,7 +80,7 @@ def test_traced_hooks_can_replace_their_value(event, hook, gradient):
         (lambda e: e.train(0.0, iter([BATCH]), batches_per_epoch=2), "ran out"),
         (lambda e: e.train(e.train(0.0, [BATCH]).state, [BATCH]), "finished 1 already"),
         (lambda e: e.evaluate(0.0, []), "nothing to evaluate"),
-        (lambda e: oj.hooks.KeepBest("f1"), "mode"),
+        (lambda e: oj.hooks.KeepBest("score"), "mode"),
         (lambda e: oj.hooks.EarlyStopping().attach(e), "no metric 'valid_loss'"),
     ],
 )

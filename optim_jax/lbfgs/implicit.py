@@ -1,0 +1,140 @@
+"""The derivative of a solution, by the implicit function theorem.
+
+At a minimum the gradient of the free variables is zero whatever the data are, so
+``H @ dx = -(the gradient's change at fixed x)``. A variable that a bound holds moves with that
+bound. Conjugate gradients solve for ``dx`` with products by ``H``, and keep a few vectors.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from optim_jax._sharding import under_mesh
+from optim_jax.lbfgs.domains import Domain, Place
+from optim_jax.lbfgs.vectors import dot, largest
+
+# From the data and a vector to the loss, its gradient, and perhaps more.
+Function: TypeAlias = Callable[[Sequence[Any], jax.Array], Sequence[Any]]
+_NEWTON_STEPS = 2
+
+
+def differentiable(function: Function) -> Callable[..., tuple[jax.Array, jax.Array]]:
+    """Make ``attach(x, loss, success, domain, data)``, which gives the first two a derivative."""
+    tangents = jax.jit(under_mesh(partial(_tangents, function)))
+
+    @jax.custom_jvp
+    def attach(x: jax.Array, loss: jax.Array, *_: Any) -> tuple[jax.Array, jax.Array]:
+        return x, loss
+
+    def rule(primals: tuple[Any, ...], changes: tuple[Any, ...]) -> tuple[Any, Any]:
+        (x, loss), (success, domain, data) = attach(*primals), primals[2:]
+        bounds = jax.tree.map(_instantiated, changes[3])
+        moving = {i: dx for i, dx in enumerate(changes[4]) if _moves(dx)}
+        return (x, loss), tangents(x, success, domain, data, bounds, moving)
+
+    attach.defjvp(rule, symbolic_zeros=True)
+    return attach
+
+
+def _moves(change: Any) -> bool:
+    return not isinstance(change, SymbolicZero) and change.dtype != jax.dtypes.float0
+
+
+def _instantiated(change: Any) -> jax.Array:
+    return change if _moves(change) else jnp.zeros(change.shape, change.dtype)
+
+
+def _tangents(
+    function: Function,
+    x: jax.Array,
+    success: jax.Array,
+    domain: Domain,
+    data: Sequence[Any],
+    bounds: Domain,
+    moving: dict[int, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    """The changes in ``x`` and in the loss, for those in the bounds and in some of the data."""
+
+    def place(x: jax.Array, moved: dict[int, jax.Array]) -> Place:
+        loss, grad, *_ = function([moved.get(i, value) for i, value in enumerate(data)], x)
+        return Place(x, loss.astype(x.dtype), grad)
+
+    still = jax.lax.stop_gradient((data, domain, x))
+    better = _polished(lambda x: place(x, dict(enumerate(still[0]))), *still[1:], success)
+    x = better + (x - still[2])  # which has the derivative of x, for those of higher order
+    here = place(x, {})
+    free, now = domain.free(here), {i: data[i] for i in moving}
+    held = jnp.where(free, 0, domain.on_bounds(x, here.grad, bounds))  # type: ignore[arg-type]
+    _, change = jax.jvp(place, (x, now), (held, moving))
+    hessian = _hessian(partial(place, moved={}), x, free)
+    right = jnp.where(free, -change.grad, 0)
+    dx = jax.lax.custom_linear_solve(hessian, right, _conjugate_gradients, symmetric=True)
+    factor = jnp.where(success, jnp.ones([], x.dtype), jnp.nan)
+    return factor * jnp.where(free, dx, held), factor * change.loss
+
+
+def _hessian(
+    visit: Callable[[jax.Array], Place], x: jax.Array, free: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """The product with the Hessian of the free variables."""
+    _, product = jax.linearize(lambda x: visit(x).grad, x)
+    return lambda v: jnp.where(free, product(jnp.where(free, v, 0)), 0)
+
+
+def _polished(
+    visit: Callable[[jax.Array], Place], domain: Domain, x: jax.Array, enabled: jax.Array
+) -> jax.Array:
+    """A few of Newton's steps, so that the derivative is not off by the search's tolerance."""
+
+    def newton(_: jax.Array, here: Place) -> Place:
+        free = domain.free(here)
+        right, eps = jnp.where(free & enabled, here.grad, 0), float(jnp.finfo(x.dtype).eps)
+        step = _conjugate_gradients(_hessian(visit, here.x, free), right, eps**0.5)
+        return visit(domain.project(here.x - jnp.where(jnp.isnan(step), 0, step)))
+
+    end = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, start := visit(x))
+    before, after = (largest(domain.projected_gradient(place)) for place in (start, end))
+    return jnp.where(after < before, end.x, x)
+
+
+class _Iterate(NamedTuple):
+    x: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    squared: jax.Array  # the residual's squared norm
+    best: jax.Array
+    least: jax.Array
+    steps: jax.Array
+    is_convex: jax.Array
+
+
+def _conjugate_gradients(
+    product: Callable[[jax.Array], jax.Array], right: jax.Array, tolerance: float | None = None
+) -> jax.Array:
+    """Solve ``product(x) = right``, or give NaN if it is singular or indefinite there."""
+    eps, size = float(jnp.finfo(right.dtype).eps), largest(right)
+    b = right / jnp.where(size == 0, 1, size)
+    goal, most = (tolerance or eps) ** 2 * dot(b, b), min(10 * b.size + 100, 2**30)
+
+    def step(now: _Iterate) -> _Iterate:
+        curvature = dot(now.direction, bent := product(now.direction))
+        x = now.x + now.squared / curvature * now.direction
+        residual = now.residual - now.squared / curvature * bent
+        squared, is_convex = dot(residual, residual), curvature > 0
+        # With a singular Hessian, the iterates drift off once only rounding is left.
+        gains = is_convex & (squared < now.least)
+        best = jnp.where(gains, x, now.best), jnp.where(gains, squared, now.least)
+        direction = residual + squared / now.squared * now.direction
+        return _Iterate(x, residual, direction, squared, *best, now.steps + 1, is_convex)
+
+    def goes_on(now: _Iterate) -> jax.Array:
+        return now.is_convex & (now.squared > goal) & (now.steps < most)
+
+    zeros, squared = jnp.zeros_like(b), dot(b, b)
+    start = _Iterate(zeros, b, b, squared, zeros, squared, jnp.int32(0), jnp.bool_(True))
+    x = jax.lax.while_loop(goes_on, step, start).best
+    return jnp.where(largest(product(x) - b) <= eps ** (1 / 3), size * x, jnp.nan)

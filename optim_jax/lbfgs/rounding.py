@@ -1,0 +1,60 @@
+"""Telling a search that has used up its dtype's precision from one that is stuck.
+
+A gradient cannot be brought below the change that the rounding of ``x`` makes in it, nor below the
+rounding of its own sum, which for a sum of squares is about ``eps * sqrt(loss * curvature)``. Both
+follow from how the gradient changes over a short distance. That distance is still thousands of
+roundings long, so the jump at a kink counts for next to nothing.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from optim_jax._sharding import like
+from optim_jax.lbfgs.domains import Domain, Place
+from optim_jax.lbfgs.vectors import largest
+
+PROBES = 4
+_DISTANCE = 2.0**-10  # of a probe, as a share of x
+_ROUNDINGS = 32  # that a gradient may be off
+_SMOOTH = 0.01  # at a kink, the gradient is more than this share of its change
+
+
+def is_rounding(
+    visit: Callable[[jax.Array], Place],
+    domain: Domain,
+    here: Place,
+    target: jax.Array,
+    tolerance: float,
+    enabled: jax.Array,
+) -> jax.Array:
+    """Whether each entry of the projected gradient is within ``target`` or within its rounding.
+
+    Where the loss is smooth, ``tolerance`` is enough too. Unless ``enabled``, nothing is evaluated.
+    """
+    x, eps = here.x, float(jnp.finfo(here.x.dtype).eps)
+    extent = jnp.maximum(largest(x), 1)
+    free = domain.free(here)
+
+    def probe(i: jax.Array, changes: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """Half of them move each variable by its own size, and half move all alike."""
+        is_relative = i % 2 == 0
+        signs = like(jax.random.rademacher(jax.random.key(i), x.shape, x.dtype), x)
+        step = jnp.where(free, _DISTANCE * signs * jnp.where(is_relative, x, extent), 0)
+        change = jnp.abs(visit(domain.project(x + step)).grad - here.grad)
+        change = jnp.where(jnp.isfinite(change), change, 0)
+        relative, uniform = (jnp.maximum(change, old) for old in changes)
+        return jnp.where(is_relative, relative, changes[0]), jnp.where(
+            is_relative, changes[1], uniform
+        )
+
+    count, zeros = jnp.where(enabled, jnp.int32(PROBES), 0), jnp.zeros_like(x)
+    relative, uniform = jax.lax.fori_loop(jnp.int32(0), count, probe, (zeros, zeros))
+    of_sum = jnp.sqrt(jnp.abs(here.loss)) * jnp.sqrt(uniform / (_DISTANCE * extent))
+    noise = _ROUNDINGS * eps * jnp.maximum(relative / _DISTANCE, of_sum)
+    # What a step along one variable would gain is below the rounding of the loss.
+    noise = jnp.maximum(noise, jnp.minimum(eps**0.5 * of_sum, _SMOOTH * uniform))
+    size = jnp.abs(domain.projected_gradient(here))
+    enough = jnp.maximum(target, jnp.minimum(tolerance, _SMOOTH * largest(uniform)))
+    return enabled & jnp.all(size <= jnp.maximum(noise, enough))
