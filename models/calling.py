@@ -1,5 +1,6 @@
 """Calling a model as its signature asks: with one input or several, and with its mode."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -26,12 +27,10 @@ def call(fn: Callable[..., Any], signature: inspect.Signature, inputs: Any, **mo
     first = next(iter(signature.parameters))
     if first not in inputs or not _binds(signature, **more | dict(inputs)):
         return fn(inputs, **more)
-    if len(inputs) > 1:
-        return fn(**more | dict(inputs))
-    try:  # only the model can tell whether it wants {"x": x} or x
+    # Only the model can tell whether its argument x is the dict {"x": ...} or the entry in it.
+    with contextlib.suppress(TypeError, AttributeError, ValueError, KeyError):
         return fn(inputs, **more)
-    except (TypeError, AttributeError, ValueError, KeyError):
-        return fn(**more | dict(inputs))
+    return fn(**more | dict(inputs))
 
 
 def _binds(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import optim_jax as oj
 from optim_jax.cli import main
 from optim_jax.text import Classifier
 from optim_jax.training.store import Store
@@ -63,3 +64,34 @@ def test_a_stored_run_on_ray_resumes_in_mid_epoch_to_the_same_end(address, tmp_p
     run = FIXTURES / "format-2/ray"
     folder = resume(run, tmp_path, "--from-checkpoint", "1", "--ray-address", address)
     assert_close(*(Store(x / "checkpoints").load().arrays for x in (folder, run)), 1e-4)
+
+
+def train_with_every_option(folder, stop_at=None):
+    """What wrote format-4/engine, with ``stop_at=5``."""
+    hooks = [
+        oj.hooks.Checkpoint(folder, resume=True),
+        oj.hooks.ReduceLROnPlateau("loss", "max", factor=0.5, patience=1),
+    ]
+    engine = oj.Engine(
+        lambda w, x: w * x,
+        oj.sgd(0.1),
+        criterion=lambda output, y: (output - y) ** 2,
+        metrics={"f1": oj.metrics.f1(), "auc": oj.metrics.roc_auc()},
+        average=oj.EMA(0.5),
+        loss_scale=oj.LossScale(growth_interval=3),
+        hooks=hooks,
+    )
+    engine.on("update", lambda run: run.step == stop_at and run.stop())
+    batches = [(np.float32([1, -1, x]), np.int32([1, 0, 0])) for x in (0.5, 2)]
+    return engine.train(0.0, batches, epochs=4)
+
+
+@pytest.mark.slow
+def test_an_engines_checkpoint_with_every_option_resumes_to_the_same_end(tmp_path):
+    resumed = train_with_every_option(
+        shutil.copytree(FIXTURES / "format-4/engine", tmp_path / "old")
+    )
+    unbroken = train_with_every_option(tmp_path / "new")
+    assert_close(resumed.state, unbroken.state, 1e-6)
+    assert_close(*([[x["f1"], x["auc"]] for x in run.history] for run in (resumed, unbroken)), 1e-6)
+    assert resumed.history[-1]["learning_rate"] == pytest.approx(0.05)

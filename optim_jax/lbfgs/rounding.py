@@ -40,7 +40,7 @@ def is_rounding(
     def probe(i: jax.Array, changes: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Half of them move each variable by its own size, and half move all alike."""
         is_relative = i % 2 == 0
-        signs = like(jax.random.rademacher(jax.random.key(i), x.shape, x.dtype), x)
+        signs = like(_signs(x, flips=i >= 2), x)
         step = jnp.where(free, _DISTANCE * signs * jnp.where(is_relative, x, extent), 0)
         change = jnp.abs(visit(domain.project(x + step)).grad - here.grad)
         change = jnp.where(jnp.isfinite(change), change, 0)
@@ -58,3 +58,10 @@ def is_rounding(
     size = jnp.abs(domain.projected_gradient(here))
     enough = jnp.maximum(target, jnp.minimum(tolerance, _SMOOTH * largest(uniform)))
     return enabled & jnp.all(size <= jnp.maximum(noise, enough))
+
+
+def _signs(x: jax.Array, flips: jax.Array) -> jax.Array:
+    """Scrambled signs for the entries of ``x``. With ``flips``, every other one is turned."""
+    places = jnp.arange(x.size, dtype=jnp.uint32)
+    bits = (places * places * jnp.uint32(2654435761) >> 31) ^ (places & flips.astype(jnp.uint32))
+    return 1 - 2 * bits.astype(x.dtype)

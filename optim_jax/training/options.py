@@ -9,6 +9,7 @@ import optax
 from optim_jax import _checks, _patterns
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
+from optim_jax.optimizers.states import last_rates
 from optim_jax.training.averaging import Average, Averaged
 from optim_jax.training.extras import StepState, extras_of
 from optim_jax.training.lazy import Select
@@ -75,6 +76,11 @@ class StepOptions:
             scale = first_scale(self.loss_scale)
         whole = StepState(own, rate, average, scale).only(self.wanted(extras))
         return state._replace(opt_state=whole.packed())
+
+    def rates(self, extras: StepState) -> list[jax.Array]:
+        """Return the learning rate of each group of parameters, as far as they are known."""
+        own, factor = extras.optimizer_state, extras.rate_factor
+        return last_rates(own) if factor is None else factor.rates(self.optimizer, own)
 
     def trainable(self, params: optax.Params) -> optax.Params:
         """Return ``params`` with None in the place of each frozen weight."""

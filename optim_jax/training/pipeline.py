@@ -15,7 +15,6 @@ from optim_jax._sharding import like
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.states import last_rate
 from optim_jax.training import foreign, guard
 from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.averaging import Averaged
@@ -177,7 +176,9 @@ class Pipeline:
         ) -> Weights:
             arguments = grads, old.opt_state, old.params, value, closures, epoch
             call = partial(foreign.update, options.optimizer, *arguments)
-            updates, opt_state = call() if factor is None else factor.update(call, old.opt_state)
+            if factor is not None:
+                call = partial(factor.update, call, options.optimizer, old.opt_state)
+            updates, opt_state = call()
             new = Weights(optax.apply_updates(old.params, updates), opt_state)
             return jax.tree.map(_cast_like, new, old)
 
@@ -213,8 +214,8 @@ class Pipeline:
     def _settings(self, opt_state: optax.OptState) -> dict[str, jax.Array]:
         """The rate and the loss's scale in this step, as far as there are any to tell."""
         factor, scaling, settings = self._extras.rate_factor, self._extras.loss_scale, {}
-        if (rate := last_rate(opt_state)) is not None:
-            settings["learning_rate"] = rate if factor is None else factor.shown(opt_state, rate)
+        if rates := self._options.rates(self._extras._replace(optimizer_state=opt_state)):
+            settings["learning_rate"] = rates[0]
         elif factor is not None:
             settings["learning_rate_factor"] = factor.factor
         return settings if scaling is None else settings | {"loss_scale": scaling.scale}

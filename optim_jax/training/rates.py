@@ -1,7 +1,7 @@
 """Lowering any optimizer's learning rate while it runs.
 
-Our own rules are given the lower rate, which is exact for all of them. Other optimizers hide their
-rate, so their updates are scaled. That is the same thing unless the state depends on the rate.
+Our own rules are given the lower rate, which is exact for all of them. Other optimizers have theirs
+built in, so their updates are scaled. That is the same thing unless the state depends on the rate.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,8 @@ import optax
 from optim_jax._trees import find
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import adjusted_rates
-from optim_jax.optimizers.states import is_rule, last_rate
+from optim_jax.optimizers.states import is_rule, last_rates
+from optim_jax.training.optax_rate import optax_rate
 
 _Result = tuple[optax.Updates, optax.OptState]
 _TIED_TO_UPDATES = (
@@ -50,21 +51,24 @@ class RateFactor(NamedTuple):
         """What becomes of ``rate``."""
         return jnp.maximum(rate * self.factor, jnp.minimum(rate, self.floor)).astype(rate.dtype)
 
-    def update(self, update: Callable[[], _Result], state: optax.OptState) -> _Result:
-        """Call an optimizer that is in ``state``, at the changed rate."""
+    def update(
+        self, update: Callable[[], _Result], optimizer: optax.GradientTransformation, state: Any
+    ) -> _Result:
+        """Call the ``update`` of an optimizer that is in ``state``, at the changed rate."""
         if _is_ours(state):
             with adjusted_rates(self.of):
                 return update()
         updates, state = update()
         share = self.factor
-        if (rate := last_rate(state)) is not None:
+        for rate in _own_rates(optimizer, state)[:1]:
             share = jnp.where(rate * share < self.floor, self.of(rate) / rate, share)
             share = jnp.where(rate == 0, 1, share)
         return jax.tree.map(lambda u: (u * share).astype(u.dtype), updates), state
 
-    def shown(self, state: optax.OptState, rate: jax.Array) -> jax.Array:
-        """The true rate, given the one that ``state`` has recorded."""
-        return rate if _is_ours(state) else self.of(rate)
+    def rates(self, optimizer: optax.GradientTransformation, state: Any) -> list[jax.Array]:
+        """The true rates of the latest update, as far as they can be found."""
+        rates = _own_rates(optimizer, state)
+        return rates if _is_ours(state) else list(map(self.of, rates))
 
     def times(self, other: "RateFactor", state: optax.OptState) -> tuple["RateFactor", Any]:
         """This change and then another, and a ``state`` that reports its rates after that."""
@@ -74,6 +78,10 @@ class RateFactor(NamedTuple):
 
         state = jax.tree.map(report, state, is_leaf=is_rule) if _is_ours(state) else state
         return RateFactor(self.factor * other.factor, other.floor + 0 * self.floor), state
+
+
+def _own_rates(optimizer: optax.GradientTransformation, state: optax.OptState) -> list[jax.Array]:
+    return last_rates(state) or [x for x in [optax_rate(optimizer, state)] if x is not None]
 
 
 def _is_ours(state: optax.OptState) -> bool:

@@ -19,7 +19,6 @@ from optim_jax._sharding import (
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
-from optim_jax.optimizers.states import last_rates
 from optim_jax.training import guard
 from optim_jax.training.events import Trace
 from optim_jax.training.extras import StepState, extras_of
@@ -202,8 +201,7 @@ class TrainStep:
         Returns:
             One for each group of parameters, or none if the optimizer hides its rate.
         """
-        own, factor, *_ = extras_of(state)
-        rates = [x if factor is None else factor.shown(own, x) for x in last_rates(own)]
+        rates = self._options.rates(extras_of(state))
         return [float(np.ravel(rate)[0]) for rate in gather(rates)]
 
     def scale_rate(self, state: TrainState, factor: float, floor: float = 0.0) -> TrainState:

@@ -39,7 +39,7 @@ def groups(rate):
     ("build", "floor", "options"),
     [
         (lambda rate: optax.chain(optax.clip(9.0), oj.msgd(rate(0.2), 0.9)), 0.0, {}),
-        (lambda rate: optax.adamw(rate(0.2)), 0.0, {}),
+        (lambda rate: optax.adamw(rate(0.2)), 0.07, {}),
         (groups, 0.07, {}),
         slow(lambda rate: optax.inject_hyperparams(optax.sgd)(rate(0.2), 0.9), 0.07, {}),
         slow(
@@ -59,15 +59,15 @@ def test_it_acts_as_a_lower_rate_would(build, floor, options):
     lowered = engine(build(float), halving(min_lr=floor), **options).train(START, BATCHES, epochs=4)
     planned = engine(build(stepped), **options).train(START, BATCHES, epochs=4)
     assert_close(lowered.state.params, planned.state.params, 1e-5)
-    for ours, theirs, factor in zip(
-        lowered.history, planned.history, [1, 1, 0.5, 0.25], strict=True
+    for ours, theirs, rate in zip(
+        lowered.history, planned.history, [0.2, 0.2, 0.1, 0.07], strict=True
     ):
-        name = "learning_rate" if "learning_rate" in theirs else "learning_rate_factor"
-        assert ours[name] == pytest.approx(theirs.get(name, factor))
+        assert ours["learning_rate"] == pytest.approx(theirs.get("learning_rate", rate))
 
 
-def test_on_top_of_a_schedule_with_accumulation():
-    tx = oj.sgd(lambda updates: jnp.where(updates < 100, 0.2, 0.0))
+@pytest.mark.parametrize("sgd", [oj.sgd, optax.sgd])
+def test_on_top_of_a_schedule_with_accumulation(sgd):
+    tx = sgd(lambda updates: jnp.where(updates < 100, 0.2, 0.0))
     run = engine(tx, halving(), accumulate=4).train(START, BATCHES, epochs=4)
     assert_close([x["learning_rate"] for x in run.history], [0.2, 0.2, 0.1, 0.05], rtol=1e-6)
 
@@ -92,7 +92,7 @@ def test_a_second_call_goes_on_counting():
 
 def test_what_cannot_work_is_refused():
     with pytest.raises(ValueError, match="inject_hyperparams"):
-        engine(optax.adam(0.1), halving(min_lr=0.01)).train(START, BATCHES)
+        engine(optax.adafactor(0.1), halving(min_lr=0.01)).train(START, BATCHES)
     with pytest.raises(ValueError, match="ScheduleFreeState"):
         engine(optax.contrib.schedule_free_sgd(0.1), halving()).train(START, BATCHES)
     with pytest.raises(ValueError, match="factor"):

@@ -40,6 +40,7 @@ class Whole(nnx.Module):
         (Masked, {"ids": 5}, 10),
         (Whole, {"x": 1, "y": 1}, 6),
         (Whole, {"x": 1}, 3),
+        (Whole, {"x": 1, "scale": 1}, 6),
         (Whole, (1, 1), 6),
     ],
 )

@@ -90,7 +90,7 @@ class ReduceLROnPlateau:
         def check(run: Run) -> None:
             if self._min_lr and not engine.step.learning_rates(run.state):
                 raise OptionError(
-                    "min_lr needs the optimizer's rate, which Optax's own hide: build it with "
+                    "min_lr needs the optimizer's rate, which this one hides: build it with "
                     "optax.inject_hyperparams, as in inject_hyperparams(optax.adam)(1e-3)"
                 )
 
