@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from optim_jax import tune_for_cpu
 from tests.commands import cli, compilation_cache, data, refused, tiny, trained  # noqa: F401
 from tests.parameter_server import local_ray
 
@@ -25,6 +26,8 @@ jax.config.update("jax_default_matmul_precision", os.environ["JAX_DEFAULT_MATMUL
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 4)  # for meshes, which the tests lay over CPUs
+
+tune_for_cpu()  # Python would otherwise search all that JAX has cached for garbage, again and again
 
 settings.register_profile(
     "seeded",

@@ -152,7 +152,9 @@ def solve(
         is_solved = is_rounding(visit, domain, end.place, target, _TOLERANCE, asks)
         status = jnp.where(is_solved, LBFGSStatus.CONVERGED.value, status)
         nfev += jnp.where(asks, jnp.int32(PROBES), 0)
-    x, loss = (jnp.where(is_empty, jnp.nan, value) for value in end.place[:2])
+    x, loss, _ = end.place
+    if isinstance(domain, Box):
+        x, loss = jnp.where(is_empty, jnp.nan, x), jnp.where(is_empty, jnp.nan, loss)
     return Solved(x, loss, status, end.nit, nfev, end.record)
 
 

@@ -112,12 +112,18 @@ def test_descent_on_a_parabola_is_marked_from_its_stability_bound_on():
 def test_every_named_optimizer_takes_a_traced_rate(vectorize):
     rates, optimizers = [0.1, 0.2], oj.registry.OPTIMIZERS
     found = oj.compare(
-        bowl, optimizers, np.ones(2), [0.0] * 3, learning_rates=rates, seeds=1, vectorize=vectorize
+        bowl,
+        optimizers,
+        np.ones((1, 2)),
+        [0.0] * 3,
+        learning_rates=rates,
+        seeds=1,
+        vectorize=vectorize,
     )
     assert len(found.rows) == 2 * len(optimizers)
     for row in found.rows:
         if row.learning_rate == 0.2:
-            run = oj.Engine(bowl, optimizers[row.optimizer](0.2)).train(np.ones(2), [0.0] * 3)
+            run = oj.Engine(bowl, optimizers[row.optimizer](0.2)).train(np.ones((1, 2)), [0.0] * 3)
             assert row.mean == pytest.approx(run.history[-1]["loss"], rel=1e-4)
 
 

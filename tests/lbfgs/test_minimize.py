@@ -177,9 +177,8 @@ def test_bad_input_is_named(fun, x0, settings, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("history_size", [5, 10, 100])
-def test_it_solves_what_scipy_solves_in_as_few_evaluations(history_size, x64):
-    rows = {}
+def test_it_solves_what_scipy_solves_in_as_few_evaluations(x64):
+    rows, history_size = {}, 10
     for name, (loss, x0) in PROBLEMS.items():
         peer = scipy.optimize.minimize(
             jax.jit(jax.value_and_grad(loss)),

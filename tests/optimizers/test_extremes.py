@@ -45,8 +45,8 @@ NORMALIZING |= {x: RULES[x][0] for x in RULES if "-" in x and "SGD" not in x and
 SIZES = [0, 1e-45, 1e-38, 1e-25, 1e-19, 1e-3, 1, 1e10, 1.8e19, 1e20, 1e21, 1e30, 3.4e38]
 GRADIENTS = st.lists(
     st.sampled_from([*SIZES, *(-x for x in SIZES)]), min_size=5 * 32, max_size=5 * 32
-).map(lambda values: np.array(values, "f4").reshape(5, 32))
-SPIKE = np.tile(np.array([[1], [1e21], [1], [1], [1]], "f4"), 32)
+).map(lambda values: np.array(values, "f4").reshape(5, 4, 8))
+SPIKE = np.tile(np.array([[1], [1e21], [1], [1], [1]], "f4"), 32).reshape(5, 4, 8)
 
 
 @functools.cache
@@ -58,17 +58,17 @@ def weights_after(name):
         w = optax.apply_updates(carry[0], updates)
         return (w, state), w
 
-    start = jnp.ones(32)
+    start = jnp.ones((4, 8))
     return jax.jit(lambda gradients: jax.lax.scan(step, (start, tx.init(start)), gradients)[1])
 
 
 def pytorchs_weights_after(name, gradients):
     import torch
 
-    w, found = torch.ones(32, requires_grad=True), []
+    w, found = torch.ones(4, 8, requires_grad=True), []
     optimizer = getattr(torch.optim, RULES[name][1])([w], **RULES[name][2])
     for g in gradients:
-        w.grad = torch.tensor(g)
+        w.grad = torch.tensor(g).to_sparse(1) if "Sparse" in name else torch.tensor(g)
         optimizer.step()
         found.append(w.detach().numpy().copy())
     return np.array(found)
