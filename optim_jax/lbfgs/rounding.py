@@ -35,29 +35,28 @@ def is_rounding(
     """
     x, eps = here.x, float(jnp.finfo(here.x.dtype).eps)
     extent = jnp.maximum(largest(x), 1)
-    free = domain.free(here)
+    free, size = domain.free(here), jnp.abs(domain.projected_gradient(here))
 
-    def probe(i: jax.Array, changes: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def probe(i: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Half of them move each variable by its own size, and half move all alike."""
-        is_relative = i % 2 == 0
+        is_relative, (is_noise, steepest) = i % 2 == 0, found
         signs = like(_signs(x, flips=i >= 2), x)
         step = jnp.where(free, _DISTANCE * signs * jnp.where(is_relative, x, extent), 0)
         change = jnp.abs(visit(domain.project(x + step)).grad - here.grad)
         change = jnp.where(jnp.isfinite(change), change, 0)
-        relative, uniform = (jnp.maximum(change, old) for old in changes)
-        return jnp.where(is_relative, relative, changes[0]), jnp.where(
-            is_relative, changes[1], uniform
-        )
+        root = jnp.sqrt(jnp.abs(here.loss)) * jnp.sqrt(change / (_DISTANCE * extent))
+        # Below this, a step along one variable would gain less than the rounding of the loss.
+        useless = jnp.minimum(eps**0.5 * root, _SMOOTH * change)
+        of_sum = jnp.maximum(_ROUNDINGS * eps * root, useless)
+        noise = jnp.where(is_relative, _ROUNDINGS * eps * change / _DISTANCE, of_sum)
+        return is_noise | (size <= noise), jnp.maximum(steepest, largest(change))
 
-    count, zeros = jnp.where(enabled, jnp.int32(PROBES), 0), jnp.zeros_like(x)
-    relative, uniform = jax.lax.fori_loop(jnp.int32(0), count, probe, (zeros, zeros))
-    of_sum = jnp.sqrt(jnp.abs(here.loss)) * jnp.sqrt(uniform / (_DISTANCE * extent))
-    noise = _ROUNDINGS * eps * jnp.maximum(relative / _DISTANCE, of_sum)
-    # What a step along one variable would gain is below the rounding of the loss.
-    noise = jnp.maximum(noise, jnp.minimum(eps**0.5 * of_sum, _SMOOTH * uniform))
-    size = jnp.abs(domain.projected_gradient(here))
-    enough = jnp.maximum(target, jnp.minimum(tolerance, _SMOOTH * largest(uniform)))
-    return enabled & jnp.all(size <= jnp.maximum(noise, enough))
+    count, start = (
+        jnp.where(enabled, jnp.int32(PROBES), 0),
+        (size <= target, jnp.zeros([], x.dtype)),
+    )
+    is_noise, steepest = jax.lax.fori_loop(jnp.int32(0), count, probe, start)
+    return enabled & jnp.all(is_noise | (size <= jnp.minimum(tolerance, _SMOOTH * steepest)))
 
 
 def _signs(x: jax.Array, flips: jax.Array) -> jax.Array:

@@ -90,6 +90,7 @@ def Adafactor(
             rows = average(rows, jnp.mean(g**2, axes[-1], keepdims=True), x["gain"])
             columns = average(columns, jnp.mean(g**2, axes[-2], keepdims=True), x["gain"])
             estimate = rows / jnp.maximum(jnp.mean(rows, axes[-2], keepdims=True), floor) * columns
+            estimate = jnp.where(jnp.isnan(estimate), jnp.inf, estimate)  # the means overflowed
         else:
             estimate = v = average(v, g, x["gain"], times=g)
         u = g / jnp.maximum(jnp.sqrt(estimate), floor)
