@@ -48,7 +48,8 @@ class Traced:
             self.constants = [
                 x if isinstance(x, jax.Array) else jnp.array(x) for x in closed.consts
             ]
-        self.program = closed.jaxpr
+        inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        self.program = closed.jaxpr.replace(constvars=[], invars=inputs)
         self._structure = jax.tree.structure(shapes)
         self._call = partial(_call, self.program, self._structure)
 
@@ -122,8 +123,7 @@ def traced(source: Any, key: Hashable, trace: Callable[[], Traced]) -> Traced:
 
 
 def _call(program: core.Jaxpr, structure: Any, data: Sequence[Any], x: jax.Array) -> Any:
-    count = len(program.constvars)
-    return structure.unflatten(jax.core.eval_jaxpr(program, data[:count], *data[count:], x))
+    return structure.unflatten(jax.core.eval_jaxpr(program, [], *data, x))
 
 
 def _is_number(atom: Any) -> bool:
@@ -131,7 +131,7 @@ def _is_number(atom: Any) -> bool:
 
 
 def _lifted(program: core.Jaxpr, places: Sequence[int]) -> core.Jaxpr:
-    """The same program, with its numbers at these places as its first constants."""
+    """The same program, with its numbers at these places as its first inputs."""
     new: list[core.Var] = []
     count, wanted = -1, set(places)
 
@@ -145,7 +145,7 @@ def _lifted(program: core.Jaxpr, places: Sequence[int]) -> core.Jaxpr:
     if not places:
         return program
     equations = [eqn.replace(invars=list(map(atom, eqn.invars))) for eqn in program.eqns]
-    return program.replace(constvars=[*new, *program.constvars], eqns=equations)
+    return program.replace(invars=[*new, *program.invars], eqns=equations)
 
 
 def _form_of(program: core.Jaxpr, numbers: list[Any] | None = None) -> Hashable:

@@ -16,14 +16,13 @@ pytestmark = pytest.mark.usefixtures("x64")
 SEEN = []
 
 
-def watched_squares(x, a, b):
-    jax.debug.callback(lambda x: SEEN.append(np.array(x)), x)
-    return jnp.sum((a @ x - b) ** 2)
+@jax.jit
+def watched(start, bounds, a, b):
+    def squares(x):
+        jax.debug.callback(lambda flag: SEEN.append(bool(flag)), jnp.all(jnp.clip(x, *bounds) == x))
+        return jnp.sum((a @ x - b) ** 2)
 
-
-WATCHED = jax.jit(
-    lambda x, bounds, *data: oj.minimize(watched_squares, x, bounds=bounds, args=data)
-)
+    return oj.minimize(squares, start, bounds=bounds)
 
 
 @given(st.integers(0, 10**6))
@@ -33,20 +32,21 @@ def test_random_boxes_give_the_exact_least_squares_and_are_never_left(seed):
     upper = lower + rng.choice([0, 1e-3, 1, np.inf], 6)
     lower[rng.random(6) < 0.2] = -np.inf
     SEEN.clear()
-    result = WATCHED(5 * rng.normal(size=6), (lower, upper), a, b)
+    result = watched(5 * rng.normal(size=6), (lower, upper), a, b)
     jax.effects_barrier()
     wider = lower, np.where(lower == upper, upper + 1e-12, upper)
     assert result.success
     assert result.fun <= 2 * scipy.optimize.lsq_linear(a, b, wider, "bvls").cost + 1e-8
     assert_close(result.x, np.clip(result.x - 2 * a.T @ (a @ result.x - b), lower, upper), 1e-5)
     assert len(SEEN) == result.nfev
-    assert ((lower <= np.array(SEEN)) & (np.array(SEEN) <= upper)).all()
+    assert all(SEEN)
 
 
 def test_traced_bounds_that_cross_give_no_answer():
-    result = WATCHED(np.zeros(6), (np.ones(6), np.zeros(6)), np.ones((12, 6)), np.ones(12))
+    result = watched(np.zeros(6), (np.ones(6), np.zeros(6)), np.ones((12, 6)), np.ones(12))
     assert (result.success, result.status) == (False, oj.LBFGSStatus.CROSSED_BOUNDS)
     assert np.isnan(result.x).all()
+    jax.effects_barrier()
 
 
 @pytest.mark.slow
