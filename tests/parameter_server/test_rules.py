@@ -87,7 +87,7 @@ def test_every_optimizer_can_be_sent_to_an_actor(name):
     ray = import_ray()
     tx = OPTIMIZERS[name](0.1)
     sent = ray.get(ray.put(tx))
-    assert_close(sent.init(np.ones(2)), tx.init(np.ones(2)))
+    assert_close(sent.init(np.ones((1, 2))), tx.init(np.ones((1, 2))))
 
 
 def train(tx, batches=24, **options):
