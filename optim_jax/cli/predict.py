@@ -4,36 +4,57 @@ import codecs
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
 from optim_jax import _checks
+from optim_jax._files import local_path
 from optim_jax.cli.parsing import parse
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
+from optim_jax.data.opening import undecodable
 from optim_jax.data.options import FileOptions
-from optim_jax.data.reading import undecodable
-from optim_jax.errors import InputError
+from optim_jax.data.reading import read_texts
+from optim_jax.data.writing import distinct_names, require_output, write_csv, write_rows
+from optim_jax.errors import InputError, OptionError, log
+
+if TYPE_CHECKING:
+    from optim_jax.text.classifier import Classifier
 
 
 @dataclass(frozen=True)
 class Predict:
-    """Label each line of standard input. Prints the label, a tab and its probability."""
+    """Label each line of standard input, or the rows of a file.
+
+    For a line it prints the label, a tab and its probability. A file's rows are written back with
+    these as further columns.
+    """
 
     run: tyro.conf.Positional[Path]
     """The run folder."""
     top_k: int = 1
-    """Print this many labels for each line, the likeliest first."""
-    encoding: str = "utf-8"
-    """The input's encoding."""
+    """Give this many labels for each text, the likeliest first."""
+    input: Path | None = None
+    """A file or folder of texts, in any format that train reads, or with a text on each line."""
+    output: Path | None = None
+    """A .csv, .tsv, .jsonl, .json, .xlsx or .parquet file for its rows, in place of printing."""
+    files: FileOptions = field(default_factory=FileOptions)
 
 
 def read_options(arguments: Sequence[str]) -> Predict:
-    options = parse(Predict, "predict", arguments)
+    options = parse(Predict, "predict", arguments, hidden=["label_column"])
     _checks.counting(top_k=options.top_k)
-    FileOptions(options.encoding)  # checks it
+    if not options.input and (
+        options.output or options.files != FileOptions(options.files.encoding)
+    ):
+        raise OptionError("--output and the options for columns need a file: give --input FILE")
+    if options.input and options.output:
+        source, output = local_path(options.input), local_path(options.output)
+        require_output(output)
+        if output.exists() and output.samefile(source):
+            raise OptionError(f"--output would replace {source}, the input: give another name")
     return options
 
 
@@ -41,11 +62,35 @@ def run(options: Predict) -> int:
     from optim_jax.text.classifier import Classifier
 
     classifier = Classifier.load(options.run)
-    for lines in _arriving(sys.stdin.buffer, options.encoding):
+    if options.input:
+        header, rows = _answered_rows(classifier, options.input, options.files, options.top_k)
+        if options.output:
+            write_rows(local_path(options.output), header, rows)
+            log.info("wrote %d row(s) to %s", len(rows), options.output)
+        else:
+            write_csv(sys.stdout, header, rows)
+        return 0
+    for lines in _arriving(sys.stdin.buffer, options.files.encoding):
         for guesses in classifier.top(lines, options.top_k):
             print("\t".join(f"{label}\t{probability:.4f}" for label, probability in guesses))
         sys.stdout.flush()
     return 0
+
+
+def _answered_rows(
+    classifier: "Classifier", path: Path, files: FileOptions, top_k: int
+) -> tuple[list[str], list[list[Any]]]:
+    """The file's header and rows, with a label and a probability added for each rank."""
+    table, texts = read_texts(path, files, set(classifier.labels))
+    width, ranks = table.width, range(1, min(top_k, len(classifier.labels)) + 1)
+    header = table.header or (["text"] if width == 1 else [""] * width)
+    added = [x + f"_{rank}" * (rank > 1) for rank in ranks for x in ("prediction", "probability")]
+    rows = []
+    for row, text, guesses in zip(table.rows, texts, classifier.top(texts, top_k), strict=True):
+        answers = [x for label, chance in guesses for x in (label, round(chance, 4))]
+        cells = [*row.cells, *[None] * width][:width]
+        rows.append([*cells, *(answers if text.strip() else [None] * len(added))])
+    return distinct_names([*header, *added]), rows
 
 
 def _arriving(stream: Any, encoding: str) -> Iterator[list[str]]:

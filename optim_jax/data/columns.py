@@ -1,14 +1,14 @@
-"""Telling which column holds the text and which the label, and whether a row is the header."""
+"""Telling which column holds the text and which the label, by its name or its contents."""
 
 import re
 import statistics
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from optim_jax.data.examples import clean_label, some
 from optim_jax.data.labels import resolve
 from optim_jax.data.options import FileOptions
-from optim_jax.errors import InputError
+from optim_jax.data.tables import Table
+from optim_jax.errors import InputError, log
 
 # Header names in two ranks: one of the first rank wins over any of the second.
 _TEXT_NAMES = (
@@ -18,6 +18,7 @@ _TEXT_NAMES = (
 )
 _LABEL_NAMES = ("label labels", "category class intent target topic sentiment tag tags output")
 _ASK = "Name the columns with --text-column and --label-column"
+_WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 
 
 def names_columns(row: Sequence[str], options: FileOptions) -> int:
@@ -25,62 +26,97 @@ def names_columns(row: Sequence[str], options: FileOptions) -> int:
     cells = {_fold(cell) for cell in row}
     count = 0
     for ranks, given in (_TEXT_NAMES, options.text_column), (_LABEL_NAMES, options.label_column):
-        names = {_fold(given)} if given and not given.isdecimal() else " ".join(ranks).split()
+        names = " ".join(ranks).split()
+        if given and not re.fullmatch(r"[\d, ]+", given):
+            names = [_fold(name) for name in (given, *given.split(",")) if name.strip()]
         count += not cells.isdisjoint(names)
     return count
 
 
-def looks_like_header(
-    first: Sequence[str],
-    rest: Sequence[Sequence[str]],
-    label: int,
-    text: int,
-    known: Collection[str],
-) -> bool:
-    """Whether ``first`` is a header of names that we do not know: short, and with no real label."""
-    counts = Counter(clean_label(row[label]) for row in rest)
-    name = clean_label(first[label])
-    if name in counts or resolve(name, known) or not name or len(first[text].split()) > 3:
-        return False
-    if re.search(r"[.!?。？！]\s*$", first[text]):  # noqa: RUF001
-        return False
-    if known:
-        return any(resolve(value, known) for value in counts)
-    return bool(rest) and 5 * sum(n == 1 for n in counts.values()) <= len(counts)
+def holds_labels(cells: Sequence[str], known: Collection[str]) -> bool:
+    """Whether most of the first ``cells`` are ``known`` labels."""
+    cells = cells[:200]
+    return 2 * sum(bool(resolve(clean_label(cell), known)) for cell in cells) > len(cells)
 
 
 def choose_columns(
-    path: str,
-    header: Sequence[str] | None,
-    rows: Sequence[Sequence[str]],
-    options: FileOptions,
-    known: Collection[str],
-) -> tuple[int, int]:
-    """The text's and the label's column: as asked for, or else by name, or else by content."""
-    width = len(header) if header is not None else len(rows[0])
-    text = _asked(path, "--text-column", options.text_column, header, width)
-    label = _asked(path, "--label-column", options.label_column, header, width)
-    if text is not None and text == label:
+    table: Table, options: FileOptions, known: Collection[str], labelled: bool
+) -> tuple[list[int], int | None]:
+    """The text's columns and the label's: as asked for, or else by name, or else by content."""
+    path, header, width = str(table.path), table.header, table.width
+    if table.fixed:
+        return [width - 1], width - 2 if labelled else None
+    texts, label = [], None
+    if given := options.text_column:
+        is_one = any(_fold(name) == _fold(given) for name in header or ())
+        parts = [given] if is_one else [part.strip() for part in given.split(",")]
+        texts = [_asked(path, "--text-column", part, header, width) for part in parts]
+    if options.label_column and labelled:
+        label = _asked(path, "--label-column", options.label_column, header, width)
+    if label in texts:
         raise InputError("--text-column and --label-column name the same column")
     if header is not None:
-        text = text if text is not None else _by_name(path, "text", _TEXT_NAMES, header, label)
-        label = label if label is not None else _by_name(path, "label", _LABEL_NAMES, header, text)
-    if text is not None and label is not None:
-        return text, label
+        texts = texts or _by_name(path, "text", _TEXT_NAMES, header, [label])
+        if labelled and label is None:
+            label = next(iter(_by_name(path, "label", _LABEL_NAMES, header, texts)), None)
+    if texts and (label is not None or not labelled):
+        return texts, label
 
-    columns = {
-        i: cells
-        for i in range(width)
-        if i not in (text, label) and any(cells := [row[i].strip() for row in rows])
-    }
-    if label is None:
-        label = _label_by_content(path, header, columns, known, text_is_among=text is None)
+    columns = _other_columns(table, [*texts, label])
+    if not labelled:
+        below = header is None and len(table.rows) > 1  # the first row may still be a header
+        columns = {i: x for i, x in columns.items() if not are_numbers(x[below:])}
+        if not columns:
+            raise InputError(f"{path} has no column of texts. If it has, give --text-column")
+        columns = {i: x for i, x in columns.items() if not holds_labels(x, known)} or columns
+    elif label is None:
+        label = _label_by_content(path, header, columns, known, text_is_among=not texts)
         del columns[label]
-    if text is None:
-        text = _clearly_longest(columns)
-        if text is None:
+    if not texts:
+        if (longest := _clearly_longest(columns)) is None:
             raise _unclear(path, "text", header, columns)
-    return text, label
+        texts = [longest]
+    return texts, label
+
+
+def report_columns(table: Table, texts: list[int], label: int | None) -> None:
+    """Say which columns are read and which are not, with a warning if one of those holds text."""
+    if table.fixed:
+        return
+
+    def listed(columns: Collection[int]) -> str:
+        return some([_described(i, table.header) for i in columns], str)
+
+    others = _other_columns(table, [*texts, label])
+    note = f"{table.path}: text from column {listed(texts)}"
+    note += "" if label is None else f", labels from column {listed([label])}"
+    log.info("%s", note + (f"; not read: {listed(others)}" if others else ""))
+    if prose := [i for i, cells in others.items() if _is_prose(cells)]:
+        log.warning(
+            "%s: column %s also holds text, which is not read. To join the columns, give "
+            "--text-column %s",
+            table.path,
+            listed(prose),
+            ",".join(str(i + 1) for i in sorted([*texts, *prose])),
+        )
+
+
+def _other_columns(table: Table, taken: Collection[int | None]) -> dict[int, list[str]]:
+    """A sample of each column that is neither ``taken`` nor empty."""
+    columns = enumerate(zip(*table.sample(), strict=True))
+    stripped = {i: [cell.strip() for cell in cells] for i, cells in columns if i not in taken}
+    return {i: cells for i, cells in stripped.items() if any(cells)}
+
+
+def are_numbers(cells: Sequence[str]) -> bool:
+    """Whether the cells that are not empty are all numbers or dates."""
+    return all(re.fullmatch(r"[-+.,:/\d ]*", cell) for cell in cells)
+
+
+def _is_prose(cells: list[str]) -> bool:
+    """Whether many of the cells have several words, or a run of a script without spaces."""
+    filled = [cell for cell in cells if cell]
+    return 4 * sum(bool(_WORDS.search(cell[:200])) for cell in filled) >= len(filled)
 
 
 def _label_by_content(
@@ -92,11 +128,7 @@ def _label_by_content(
 ) -> int:
     if len(columns) <= text_is_among:
         raise InputError(f"{path} needs a column of texts and a column of labels")
-    familiar = [
-        i
-        for i, cells in columns.items()
-        if 2 * sum(bool(resolve(clean_label(c), known)) for c in cells[:200]) > len(cells[:200])
-    ]
+    familiar = [i for i, cells in columns.items() if holds_labels(cells, known)]
     if len(familiar) == 1:
         return familiar[0]
     longest = _clearly_longest(columns) if text_is_among else None
@@ -123,11 +155,7 @@ def _clearly_longest(columns: dict[int, list[str]]) -> int | None:
     return None
 
 
-def _asked(
-    path: str, option: str, given: str | None, header: Sequence[str] | None, width: int
-) -> int | None:
-    if given is None:
-        return None
+def _asked(path: str, option: str, given: str, header: Sequence[str] | None, width: int) -> int:
     matches = [i for i, name in enumerate(header or ()) if _fold(name) == _fold(given)]
     if len(matches) == 1:
         return matches[0]
@@ -139,15 +167,20 @@ def _asked(
 
 
 def _by_name(
-    path: str, role: str, ranks: tuple[str, str], header: Sequence[str], taken: int | None
-) -> int | None:
+    path: str,
+    role: str,
+    ranks: tuple[str, str],
+    header: Sequence[str],
+    taken: Collection[int | None],
+) -> list[int]:
+    """The one column that has a usual name for ``role``, or none."""
     for rank in ranks:
-        found = [i for i, name in enumerate(header) if i != taken and _fold(name) in rank.split()]
+        found = [i for i, x in enumerate(header) if i not in taken and _fold(x) in rank.split()]
         if len(found) > 1:
             raise _unclear(path, role, header, found)
         if found:
-            return found[0]
-    return None
+            return found
+    return []
 
 
 def _unclear(
@@ -155,8 +188,13 @@ def _unclear(
 ) -> InputError:
     if not candidates:
         return InputError(f"{path} needs a column of texts and a column of labels")
-    names = [f"{i + 1} ({header[i]!r})" if header else str(i + 1) for i in candidates]
-    return InputError(f"{path}: the {role} could be in column {some(names, str)}. {_ASK}")
+    names = some([_described(i, header) for i in candidates], str)
+    join = "; --text-column 1,2 would join two" if role == "text" else ""
+    return InputError(f"{path}: the {role} could be in column {names}. {_ASK}{join}")
+
+
+def _described(column: int, header: Sequence[str] | None) -> str:
+    return f"{column + 1} ({header[column]!r})" if header else str(column + 1)
 
 
 def _fold(name: str) -> str:

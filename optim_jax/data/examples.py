@@ -24,18 +24,15 @@ class Example(NamedTuple):
     line: int = 0
 
 
-def example(path: str, line: int, text: str, labels: list[str]) -> Example:
-    """A checked example, with each label's white space and accents in one spelling."""
-    try:
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise InputError(f"the text has over {MAX_TEXT_CHARACTERS:,} characters")
-        return Example(text, _checked_labels(*labels), line)
-    except InputError as error:
-        raise InputError(f"{path}, line {line}: {error}") from None
+def checked_text(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"the text has over {MAX_TEXT_CHARACTERS:,} characters")
+    return text
 
 
 @functools.lru_cache(2 * MAX_LABELS)  # rows share their labels' work and memory
-def _checked_labels(*given: str) -> tuple[str, ...]:
+def checked_labels(*given: str) -> tuple[str, ...]:
+    """A row's labels, each with its white space and accents in one spelling."""
     labels = [clean for label in given if (clean := clean_label(label))]
     if not labels:
         raise InputError("the label is empty")

@@ -1,168 +1,147 @@
-"""From a file to examples: decoding, telling the format, and the line-based formats."""
+"""From a file or a folder to its texts and labels, whatever the format."""
 
 import itertools
-import json
+import operator
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from optim_jax._files import local_path
-from optim_jax.data.columns import choose_columns
+from optim_jax.data import delimited, lines, parquet, records, workbooks
+from optim_jax.data.columns import choose_columns, report_columns
 from optim_jax.data.examples import (
-    MAX_FILE_BYTES,
     Example,
-    example,
+    checked_labels,
+    checked_text,
     noting_memory,
     without_collection,
 )
-from optim_jax.data.formats import refuse_other_formats
+from optim_jax.data.folders import read_folder
+from optim_jax.data.headers import take_unnamed_header
+from optim_jax.data.opening import decode, numbered_lines, read_bytes
 from optim_jax.data.options import FileOptions
-from optim_jax.data.tables import lines_of, read_table
+from optim_jax.data.tables import Row, Table, as_text
 from optim_jax.errors import InputError, log
 
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)", re.IGNORECASE)
-_TREC_LINE = re.compile(r"((?:ABBR|DESC|ENTY|HUM|LOC|NUM):\w+) (.*)", re.IGNORECASE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_examples(path: Path, options: FileOptions, known: Collection[str] = ()) -> list[Example]:
     """Read a labelled file. ``known`` are the training labels, which help to tell the columns."""
     with noting_memory(f"reading {path}"), without_collection():
-        return _read_examples(local_path(path), options, known)
+        table = _read_table(local_path(path), options, known, labelled=True)
+        return _examples(table, options, known, labelled=True)
 
 
-def _read_examples(path: Path, options: FileOptions, known: Collection[str]) -> list[Example]:
-    text = _decode(path, options.encoding)
-    head = [line for _, line in itertools.islice(_lines(text), 20)]
+def read_texts(path: Path, options: FileOptions, known: Collection[str]) -> tuple[Table, list[str]]:
+    """Read a file that need have no labels. Returns its rows, and the text of each."""
+    with noting_memory(f"reading {path}"), without_collection():
+        table = _read_table(local_path(path), options, known, labelled=False)
+        examples = _examples(table, options, known, labelled=False)
+    table.rows = [row for row in table.rows if row.cells != table.header]
+    return table, [example.text for example in examples]
+
+
+def _read_table(path: Path, options: FileOptions, known: Collection[str], labelled: bool) -> Table:
+    if path.is_dir():
+        return read_folder(path, options, labelled)
+    data = read_bytes(path)
+    if workbooks.is_workbook(path, data):
+        return workbooks.read_workbook(path, data, options)
+    if parquet.is_parquet(path, data):
+        return parquet.read_parquet(path, data)
+    text = decode(path, data, options.encoding)
+    del data
+    head = [line for _, line in itertools.islice(numbered_lines(text), 20)]
     if not head:
         raise InputError(f"{path} is empty")
-    _refuse_json_document(path, head[0])
-    if _most(head, re.compile(r'^\{\s*"')) or path.suffix.lower() in (".jsonl", ".ndjson"):
-        examples = _read_json_lines(str(path), text, options)
-    elif _most(head, _FASTTEXT_LABEL):
-        examples = _read_fasttext(str(path), text)
-    elif all(map(_TREC_LINE.match, head)) and options.separator is None:
-        examples = _read_trec(str(path), text)
-    else:
-        examples = read_table(path, text, options, known)
+    if records.is_json(path, head):
+        return records.read_json(path, text, labelled)
+    if lines.is_fasttext(head):
+        return lines.read_fasttext(path, text, labelled)
+    if lines.starts_with_labels(text, head, options, known, labelled):
+        return lines.read_label_lines(path, text, options, known)
+    if labelled or delimited.has_columns(path, text, options, known):
+        return delimited.read_delimited(path, text, options)
+    return delimited.read_one_column(path, text, options)
+
+
+def _examples(
+    table: Table, options: FileOptions, known: Collection[str], labelled: bool
+) -> list[Example]:
+    path, examples = table.path, []
+    if table.rows:
+        texts, label = choose_columns(table, options, known, labelled)
+        take_unnamed_header(table, texts[0], label, known, options)
+        report_columns(table, texts, label)
+        text_of, labels_of = _text_reader(table, texts), _label_reader(table, label)
+        for number, cells in _whole_rows(table, needed=max(*texts, label or 0) + 1):
+            try:
+                examples.append(Example(checked_text(text_of(cells)), labels_of(cells), number))
+            except InputError as error:
+                raise InputError(f"{path}, {table.place(number)}: {error}") from None
+        if table.separator and label is not None:
+            delimited.warn_of_swallowed_rows(path, examples, table.separator, label < texts[0])
     if not examples:
-        raise InputError(f"{path} has no rows below its header")
+        raise InputError(f"{path} has no rows" + " below its header" * bool(table.separator))
     if empty := [example.line for example in examples if not example.text.strip()]:
-        log.warning("%s: %d row(s) have no text, the first on line %d", path, len(empty), empty[0])
+        first = table.place(empty[0])
+        log.warning("%s: %d row(s) have no text, the first on %s", path, len(empty), first)
     return examples
 
 
-def undecodable(where: object, encoding: str) -> InputError:
-    return InputError(
-        f"{where}: this is not {encoding} text. Name its encoding with --encoding, such as cp1252, "
-        "latin-1 or utf-16"
-    )
-
-
-def _decode(path: Path, encoding: str) -> str:
-    refuse_other_formats(path)
-    too_large = InputError(f"{path} is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise too_large
-    data = bytearray()
-    with path.open("rb") as file:
-        while len(data) <= MAX_FILE_BYTES and (block := file.read(2**20)):  # a pipe has no size
-            data += block
-    if len(data) > MAX_FILE_BYTES:
-        raise too_large
-    try:
-        text = data.decode(encoding)
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise undecodable(f"{path}, line {line}", encoding) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(
-            f"{path}, line {line}: there is a NUL character. Is the file binary, or does it need "
-            "--encoding utf-16?"
-        )
-    return text.removeprefix("\ufeff")
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers."""
-    for number, line in enumerate(lines_of(text), 1):
-        if line := line.strip():
-            yield number, line
-
-
-def _most(lines: list[str], pattern: re.Pattern[str]) -> bool:
-    return 2 * sum(bool(pattern.search(line)) for line in lines) >= len(lines)
-
-
-def _refuse_json_document(path: Path, first: str) -> None:
-    """Tell from its first line whether the file is one JSON value and not JSON Lines."""
-    if re.match(r'\[\s*(\{\s*"|[{[]?$)', first):
-        kind = "one JSON array"
-    elif re.fullmatch(r'\{|\{\s*"[^"]*"\s*:.*[,[{]', first) and first.count("{") > first.count("}"):
-        kind = "pretty-printed JSON"
-    else:
-        return
-    raise InputError(f"{path} is {kind}; save it as JSON Lines, an object on each line")
-
-
-def _read_trec(path: str, text: str) -> list[Example]:
-    log.info("%s: TREC lines, each a label and a question", path)
-    examples = []
-    for number, line in _lines(text):
-        if not (parts := _TREC_LINE.match(line)):
-            raise InputError(f"{path}, line {number}: there is no TREC label, as other lines have")
-        examples.append(example(path, number, parts[2].strip(), [parts[1]]))
-    return examples
-
-
-def _read_fasttext(path: str, text: str) -> list[Example]:
-    log.info("%s: fastText lines", path)
-    examples = []
-    for number, line in _lines(text):
-        if not (labels := _FASTTEXT_LABEL.findall(line)):
-            raise InputError(f"{path}, line {number}: there is no __label__, as other lines have")
-        examples.append(example(path, number, _FASTTEXT_LABEL.sub("", line).strip(), labels))
-    if glued := [x for x in examples if "__label__" in " ".join([x.text, *x.labels]).lower()]:
-        log.warning(
-            "%s: on %d line(s), the first on line %d, a __label__ has no space before it, and so "
-            "does not start a label of its own",
-            path,
-            len(glued),
-            glued[0].line,
-        )
-    return examples
-
-
-def _read_json_lines(path: str, text: str, options: FileOptions) -> list[Example]:
-    records = [(number, _json_object(path, number, line)) for number, line in _lines(text)]
-    keys = list(dict.fromkeys(key for _, record in records[:100] for key in record))
-    sample = [[str(record.get(key, "")) for key in keys] for _, record in records[:2000]]
-    text_key, label_key = (keys[i] for i in choose_columns(path, keys, sample, options, ()))
-    log.info("%s: text from the key %r, labels from %r", path, text_key, label_key)
-
-    examples = []
-    for number, record in records:
-        for key in (text_key, label_key):
-            if record.get(key) is None:
-                raise InputError(f"{path}, line {number}: {key!r} is missing or null")
-        labels = record[label_key] if isinstance(record[label_key], list) else [record[label_key]]
-        values = [json.dumps(x) if isinstance(x, bool) else x for x in (record[text_key], *labels)]
-        if not all(isinstance(x, str) and not re.search("[\ud800-\udfff]", x) for x in values):
+def _whole_rows(table: Table, needed: int) -> Iterator[Row]:
+    """The rows, of which each must have ``needed`` cells and no text beyond the table's width."""
+    header, width = table.header, table.width
+    for row in table.rows:
+        number, cells = row
+        if cells == header:
+            log.warning("%s, %s: skipped a repeat of the header", table.path, table.place(number))
+        elif len(cells) < needed or (len(cells) > width and "".join(cells[width:]).strip()):
             raise InputError(
-                f"{path}, line {number}: {text_key!r} must be text, and {label_key!r} a label or a "
-                "list of labels"
+                f"{table.path}, line {number}: {len(cells)} field(s) where the file has {width}. A "
+                f"text that holds {table.separator!r} or a line break needs double quotes around it"
+                + ". If a line's first word is its label, give --separator space"
+                * (not header)
             )
-        examples.append(example(path, number, values[0], values[1:]))
-    return examples
+        else:
+            yield row
 
 
-def _json_object(path: str, number: int, line: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line, parse_int=str, parse_float=str)  # numbers stay as typed
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause = getattr(error, "msg", "nested too deeply")
-        raise InputError(f"{path}, line {number}: this is not JSON ({cause})") from None
-    if not isinstance(record, dict):
-        raise InputError(f"{path}, line {number}: each line must be a JSON object")
-    return {key.strip().casefold(): value for key, value in record.items()}
+def _text_reader(table: Table, columns: list[int]) -> Callable[[list[Any]], str]:
+    if table.separator and len(columns) == 1:
+        return operator.itemgetter(columns[0])
+
+    def read(cells: list[Any]) -> str:
+        if table.needs_text and all(cells[i] is None for i in columns):
+            raise InputError(f"{_name(table, columns[0])} is missing or null")
+        return " ".join(filter(None, (_plain(table, i, cells[i], "text") for i in columns)))
+
+    return read
+
+
+def _label_reader(table: Table, column: int | None) -> Callable[[list[Any]], tuple[str, ...]]:
+    if column is None:
+        return lambda cells: ()
+    if table.separator:
+        return lambda cells: checked_labels(cells[column])
+
+    def read(cells: list[Any]) -> tuple[str, ...]:
+        if (cell := cells[column]) is None and table.needs_text:
+            raise InputError(f"{_name(table, column)} is missing or null")
+        kind, given = "a label or a list of labels", cell if isinstance(cell, list) else [cell]
+        return checked_labels(*(_plain(table, column, label, kind) for label in given))
+
+    return read
+
+
+def _plain(table: Table, column: int, cell: Any, kind: str) -> str:
+    """The text of a cell that must be a single value."""
+    if isinstance(cell, list | dict) or _SURROGATE.search(text := as_text(cell)):
+        raise InputError(f"{_name(table, column)} must be {kind}")
+    return text
+
+
+def _name(table: Table, column: int) -> str:
+    return repr(table.header[column]) if table.header else f"column {column + 1}"

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import logging
@@ -10,8 +11,8 @@ from hypothesis import strategies as st
 from optim_jax.data import reading
 from optim_jax.data.examples import Example, InputError
 from optim_jax.data.labels import collect_labels, label_ids
+from optim_jax.data.opening import lines_of
 from optim_jax.data.options import FileOptions
-from optim_jax.data.tables import lines_of
 
 ROWS = [
     ("Where is my card, please?", "card"),
@@ -44,6 +45,7 @@ def read(tmp_path):
 
 FLIPPED = [row[::-1] for row in ROWS]
 WIDE = [(i, label, "web", text) for i, (text, label) in enumerate(ROWS)]
+RECORDS = [{"label": label, "Text": text} for text, label in ROWS]
 FORMS = {
     "clean": table(),
     "byte-order mark": "\ufeff" + table(),
@@ -72,6 +74,13 @@ FORMS = {
     "spaces around labels": table([(text, f" {label} ") for text, label in ROWS]),
     "the original's": "".join(f"{label}\t{text}\n" for text, label in ROWS),
     "fastText": "".join(f"__label__{label} {text}\n\n" for text, label in ROWS),
+    "label and space": "".join(f"{label} {text}\n" for text, label in ROWS),
+    "label and spaces, header": "Label Text\r\n" + "".join(f" {y}  {t} \r\n\n" for t, y in ROWS),
+    "label and space, title": "Our tickets\n" + "".join(f"{y} {t}\n" for t, y in ROWS),
+    "JSON array": json.dumps(RECORDS),
+    "indented JSON array": "\ufeff" + json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "JSON array in an object": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "indented JSON objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "JSON Lines": "".join(json.dumps({"id": 1, "Text": t, "label": y}) + "\n" for t, y in ROWS),
 }
 
@@ -79,6 +88,62 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
     assert read(FORMS[form]) == ROWS
+    assert read(gzip.compress(FORMS[form].encode())) == ROWS
+
+
+@pytest.mark.parametrize(
+    "firsts",
+    [["What", "How", "Who"] * 9, ["Send"] * 20 + "Pay Block Show Open Close".split()],
+    ids=["questions", "a long tail"],
+)
+def test_first_words_are_no_labels_unless_the_user_says_so(read, firsts):
+    content = "".join(f"{word} thing {i}\n" for i, word in enumerate(firsts))
+    with pytest.raises(InputError, match="--separator space"):
+        read(content)
+    assert read(content, separator="space") == [(f"thing {i}", x) for i, x in enumerate(firsts)]
+
+
+def test_texts_full_of_commas_may_follow_a_label_and_a_space(read):
+    rows = [(f"film {i}" + f", and {i}" * (1 + i % 4), ["pos", "neg"][i % 2]) for i in range(20)]
+    assert read("".join(f"{label} {text}\n" for text, label in rows)) == rows
+
+
+def test_a_ragged_table_is_not_read_as_labels_and_spaces(read):
+    lines = [f"{['red', 'blue'][i % 2]} thing{', and' * (i % 3)} {i},{i % 4}\n" for i in range(30)]
+    with pytest.raises(InputError, match="needs double quotes"):
+        read("".join(lines))
+
+
+def test_known_labels_tell_a_short_file_of_labels_and_spaces(read):
+    assert read("spam win it\nham see you\n", {"ham", "spam"}) == [
+        ("win it", "spam"),
+        ("see you", "ham"),
+    ]
+
+
+def test_columns_are_joined_in_the_order_given(read, caplog):
+    rows = [("Card lost", "It fell out", "card"), ("", "Why this fee", "fee")]
+    content = table(rows, ("Title", "Body", "label"))
+    joined = [("Card lost It fell out", "card"), ("Why this fee", "fee")]
+    records = [{"title": a or None, "body": b, "label": c} for a, b, c in rows]
+    assert read(content, text_column="title, body") == joined
+    assert read("Export\n" + content, text_column="1,2") == joined
+    assert read(json.dumps(records), text_column="title,body") == joined
+    assert read(content, text_column="body,title")[0][0] == "It fell out Card lost"
+    assert "also holds text" not in caplog.text
+    assert read(table(rows, ("a,b", "b", "label")), text_column="a,b")[0][0] == "Card lost"
+    with pytest.raises(InputError, match="'titel' matches no column"):
+        read(content, text_column="titel,body")
+
+
+@pytest.mark.parametrize("title", ["Card lost", "我的卡在哪里"])
+@pytest.mark.parametrize("header", [("title", "body", "label"), None])
+def test_a_second_column_of_text_brings_a_warning(read, caplog, title, header):
+    rows = [(f"{title} {i}", f"It fell out of my bag on day {i}", "ab"[i % 2]) for i in range(9)]
+    assert read(table(rows, header)) == [row[1:] for row in rows]
+    assert "also holds text, which is not read. To join the columns, give --text-column 1,2" in (
+        caplog.text
+    )
 
 
 @settings(max_examples=200)
@@ -135,6 +200,7 @@ def test_json_numbers_stay_as_typed_and_lists_are_several_labels(read):
     [
         ("\n \n", "is empty"),
         ("text,label\n", "no rows"),
+        ("text\n" + "red one\nblue two\n" * 4, "one column"),
         ("just\nsome\nwords\n", "one column"),
         ("text,label\nfine,a\nCafé,b\n".encode("latin-1"), "line 3: .*--encoding"),
         (table().encode("utf-16-le"), "--encoding"),
@@ -148,7 +214,14 @@ def test_json_numbers_stay_as_typed_and_lists_are_several_labels(read):
         ("a;b,c\nd;e,f\n", "--separator"),
         ('{"text": "x", "label": "a"}\n{"text": "y"\n', "line 2: this is not JSON"),
         ('{"text": "x", "label": "a"}\n{"text": "y", "label": null}\n', "line 2: 'label' is"),
-        ('[{"text": "x", "label": "a"}]', "JSON array"),
+        ('[{"text": "x", "label": "a"}, {"text": "y"}]', "record 2: 'label' is missing"),
+        (
+            '[\n{"text": "x", "label": "a"},\n{"text": "y" "label": "b"}]',
+            "line 3: this is not JSON",
+        ),
+        ('[\n["x", "a"]]', "record 1: each record must be a JSON object"),
+        ('{"text": "x", "Text": "y", "label": "a"}', "line 1: two keys differ only in case"),
+        ("NUM:date When ?\nHUM:ind Who ?\nWhy ?\nHUM:ind Whom ?\n", "line 3: there is no TREC"),
         ("__label__a x\n__label__b y\nz\n", "line 3: there is no __label__"),
     ],
     ids=lambda value: str(value)[:30],
@@ -170,6 +243,8 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     [
         (FORMS["label first"], "text from column 2 ('text'), labels from column 1 ('label')"),
         ("text,label\nfine,a\n,b\n", "1 row(s) have no text, the first on line 3"),
+        (FORMS["extra columns"], "not read: 1 ('id'), 3 ('source')"),
+        (FORMS["label and space"] + "and so on\n", "line 9: these labels come once"),
         (FORMS["title"], "line 1: skipped as a title"),
         (FORMS["foreign header"], "took line 1 as the header"),
         (FORMS["two files joined"], "line 6: skipped a repeat of the header"),
