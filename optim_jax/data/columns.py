@@ -33,6 +33,11 @@ def names_columns(row: Sequence[str], options: FileOptions) -> int:
     return count
 
 
+def is_full_header(row: Sequence[str], options: FileOptions) -> bool:
+    """Whether ``row`` names both the text's column and the label's."""
+    return names_columns(row, options) == 2
+
+
 def holds_labels(cells: Sequence[str], known: Collection[str]) -> bool:
     """Whether most of the first ``cells`` are ``known`` labels."""
     cells = cells[:200]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from optim_jax.data.columns import holds_labels, names_columns
+from optim_jax.data.columns import holds_labels, is_full_header, names_columns
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS, Example
 from optim_jax.data.headers import TOP, take_named_header
 from optim_jax.data.opening import lines_of, numbered_lines, suffix_of
@@ -127,7 +127,7 @@ def _samples(text: str, options: FileOptions) -> dict[str, list[Row]]:
     for separator in options.delimiter or _SEPARATORS:
         rows: list[Row] = []
         with _long_fields(), contextlib.suppress(csv.Error):
-            rows += itertools.islice(_rows(text[:2_000_000], separator, quoted=True), 200)
+            rows += itertools.islice(_rows(text[:2_000_000], separator), 200)
         if any(len(row.cells) > 1 for row in rows):
             samples[separator] = rows
     return samples
@@ -139,7 +139,7 @@ def _regularity(rows: list[Row]) -> float:
 
 
 def _has_header(rows: list[Row], options: FileOptions) -> bool:
-    return any(names_columns(row.cells, options) == 2 for row in rows[:TOP])
+    return any(is_full_header(row.cells, options) for row in rows[:TOP])
 
 
 def _find_separator(path: Path, text: str, options: FileOptions) -> str:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from optim_jax.data.examples import MAX_TEXT_CHARACTERS, some
+from optim_jax.data.examples import some
 from optim_jax.data.opening import decode, read_bytes, require_within_limit
 from optim_jax.data.options import FileOptions
 from optim_jax.data.tables import Row, Table
@@ -45,8 +45,7 @@ def read_folder(path: Path, options: FileOptions, labelled: bool) -> Table:
         data = read_bytes(file)
         size += len(data)
         require_within_limit(path, size)
-        if len(text := decode(file, data, options.encoding).strip()) > MAX_TEXT_CHARACTERS:
-            raise InputError(f"{file}: the text has over {MAX_TEXT_CHARACTERS:,} characters")
+        text = decode(file, data, options.encoding).strip()
         label = file.parent.name if file.parent != path else None
         rows.append(Row(number, [file.relative_to(path).as_posix(), label, text]))
     names_of = [row.cells[0] for row in rows]

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from optim_jax.data.columns import are_numbers, names_columns
+from optim_jax.data.columns import are_numbers, is_full_header, names_columns
 from optim_jax.data.examples import clean_label
 from optim_jax.data.labels import resolve
 from optim_jax.data.options import FileOptions
@@ -24,7 +24,7 @@ def take_named_header(table: Table, options: FileOptions) -> None:
     # A single column has no full row, and there the header stands within the first few.
     full = full or [i for i, cells in enumerate(top[:3]) if names_columns(cells, options)]
     first_full = full[0] if full else 0
-    at = next((i for i, cells in enumerate(top) if names_columns(cells, options) == 2), None)
+    at = next((i for i, cells in enumerate(top) if is_full_header(cells, options)), None)
     if at is None and (options.header == "yes" or _has_unique_name(rows[first_full:], options)):
         at = first_full
     # Without a header, a row with an empty text or label is no title, but a mistake to report.

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from optim_jax.data.columns import holds_labels, names_columns
+from optim_jax.data.columns import holds_labels, is_full_header, names_columns
 from optim_jax.data.delimited import may_be_delimited
 from optim_jax.data.examples import some
 from optim_jax.data.headers import note_title
@@ -88,7 +88,9 @@ def read_label_lines(path: Path, text: str, options: FileOptions, known: Collect
         return bool(_TREC_LABEL.match(word)) if is_trec else counts[word] > 1 or word in known
 
     titles = 0
-    if options.header == "yes" or (options.header == "auto" and _is_header(rows[0], options)):
+    if options.header == "yes" or (
+        options.header == "auto" and is_full_header(rows[0].cells, options)
+    ):
         titles = 1
     elif options.header == "auto":
         titles = len(list(itertools.takewhile(lambda row: not is_label(row.cells[0]), rows)))
@@ -109,7 +111,3 @@ def read_label_lines(path: Path, text: str, options: FileOptions, known: Collect
 
 def _is_trec(head: list[str]) -> bool:
     return 2 * sum(bool(_TREC_LABEL.match(line)) for line in head) > len(head)
-
-
-def _is_header(row: Row, options: FileOptions) -> bool:
-    return names_columns(row.cells, options) == 2

@@ -21,11 +21,15 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def refuse_folder(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the path of one file")
+
+
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """Open a file or a pipe for reading, through gzip if that is what it holds."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give the path of one file")
+    refuse_folder(path)
     with path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
             yield file

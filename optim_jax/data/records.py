@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from optim_jax.data.opening import numbered_lines, require_within_limit, suffix_of
-from optim_jax.data.tables import CELL_BYTES, Row, Table
+from optim_jax.data.tables import CELL_BYTES, Row, Table, fold_name
 from optim_jax.errors import InputError
 
 _SPACE = re.compile(r"\s*")
@@ -48,11 +48,11 @@ def read_json(path: Path, text: str, labelled: bool) -> Table:
                 '{"text": "...", "label": "..."}'
             )
         for key in record if i < 100 or not labelled else ():
-            names.setdefault(_fold(key), key)
+            names.setdefault(fold_name(key), key)
     require_within_limit(path, CELL_BYTES * len(names) * len(records))
     rows = []
     for number, record in records:
-        folded = {_fold(key): value for key, value in record.items()}
+        folded = {fold_name(key): value for key, value in record.items()}
         if len(folded) < len(record):
             raise InputError(f"{path}, {unit} {number}: two keys differ only in case or spaces")
         rows.append(Row(number, [folded.get(name) for name in names]))
@@ -87,8 +87,4 @@ def _records_in(value: Any) -> list[Any] | None:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
     arrays = [x for x in value.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    return arrays[0] if len(arrays) == 1 and "text" not in map(_fold, value) else None
-
-
-def _fold(key: str) -> str:
-    return key.strip().casefold()
+    return arrays[0] if len(arrays) == 1 and "text" not in map(fold_name, value) else None

@@ -49,6 +49,11 @@ def usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
+def fold_name(name: str) -> str:
+    """The name of a key or a sheet, in a form that ignores case and the spaces around it."""
+    return name.strip().casefold()
+
+
 def as_text(cell: Any) -> str:
     """A cell as a CSV file would hold it."""
     match cell:

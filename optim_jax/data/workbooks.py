@@ -15,7 +15,7 @@ from optim_jax.data.examples import some
 from optim_jax.data.headers import take_named_header
 from optim_jax.data.opening import require_within_limit, suffix_of
 from optim_jax.data.options import FileOptions
-from optim_jax.data.tables import CELL_BYTES, Row, Table, as_text
+from optim_jax.data.tables import CELL_BYTES, Row, Table, as_text, fold_name
 from optim_jax.errors import InputError, MissingExtraError, log
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CHARACTERS = 2**20, 2**14, 2**15 - 1  # Excel's own limits
@@ -89,7 +89,7 @@ def _choose_sheet(path: Path, sheets: list[Any], given: str | None) -> Any:
         if not filled:
             raise InputError(f"{path} is empty")
         sheet = filled[0]
-    elif named := [x for x in sheets if x.title.strip().casefold() == given.strip().casefold()]:
+    elif named := [x for x in sheets if fold_name(x.title) == fold_name(given)]:
         sheet = named[0]
     elif given.isdecimal() and 1 <= int(given) <= len(sheets):
         sheet = sheets[int(given) - 1]

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO, TextIO
 
 from optim_jax._files import replacing, require_writable
 from optim_jax.data import parquet, workbooks
-from optim_jax.data.tables import as_text
-from optim_jax.errors import InputError, OptionError
+from optim_jax.data.opening import refuse_folder
+from optim_jax.data.tables import as_text, fold_name
+from optim_jax.errors import OptionError
 
 Rows = Sequence[Sequence[Any]]
 
@@ -26,8 +27,7 @@ def require_output(path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix not in _WRITERS:
         raise OptionError(f"--output {path} must end in one of {', '.join(_WRITERS)}")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give the path of one file")
+    refuse_folder(path)
     if module := {".xlsx": workbooks, ".parquet": parquet}.get(suffix):
         module.library()
     require_writable(path.parent)
@@ -51,9 +51,9 @@ def distinct_names(names: Iterable[str]) -> list[str]:
     taken: dict[str, str] = {}
     for number, given in enumerate(names, 1):
         name = given if given.strip() else f"column {number}"
-        while name.strip().casefold() in taken:
+        while fold_name(name) in taken:
             name += f" ({number})"
-        taken[name.strip().casefold()] = name
+        taken[fold_name(name)] = name
     return list(taken.values())
 
 
