@@ -94,9 +94,10 @@ def _for_workers(choice: "OptimizerChoice", batch_size: int | None) -> dict[str,
         values = {"learning_rate": choice.spec.defaults.get("learning_rate", 1.0) / 4}
         values |= {"clip_norm": 0.3, **choice.spec.when_stale}
         values["learning_rate"] /= crowding * (2 if choice.method == "local" else 1)
-    elif crowding > 1:  # the sum of so many workers' steps overshoots
-        values |= {"learning_rate": 0.8 / crowding**2, "embedding_scale": 1.0}
-        rows_per_sync = min(rows_per_sync, 256 * period)
+    else:
+        rows_per_sync = min(rows_per_sync, 128 * period)  # plain gradients need more steps
+        if crowding > 1:  # the sum of so many workers' steps overshoots
+            values |= {"learning_rate": 0.8 / crowding**2, "embedding_scale": 1.0}
     if batch_size is not None:  # the centre learns only at syncs, so a run must have enough of them
         values["batch_size"] = min(batch_size, max(rows_per_sync // (workers * period), 8))
     return values

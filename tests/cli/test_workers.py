@@ -64,6 +64,7 @@ def test_defaults_follow_the_workers_and_the_period_and_yield_to_options():
     few, many = chosen(workers=4, period=8), chosen(workers=8, period=16)
     assert (few["learning_rate"], few["b1"], few["batch_size"]) == (2e-3, 0, 64)
     assert (many["learning_rate"], many["batch_size"]) == (1e-3, 16)
+    assert chosen(workers=4, period=4, optimizer="downpour")["batch_size"] == 32
     own = chosen(workers=8, period=16, b1=0.9, batch_size=64, clip_norm=5.0)
     assert (own["b1"], own["batch_size"], own["clip_norm"]) == (0.9, 64, 5)
     assert chosen(workers=4, period=8, preset="original")["clip_norm"] is None
