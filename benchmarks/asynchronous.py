@@ -68,7 +68,7 @@ def on_ray(task: Task, tx: Any, delay: float, address: str) -> tuple[float, list
     with tempfile.TemporaryDirectory() as folder:
         network = slowed(task, delay, first_to_ask(Path(folder, "slow")), lambda: 0)
         options = {"address": address, "workers": WORKERS, "shards": 2, "epochs": 3}
-        options |= step_options(Settings().training) | {"test_seconds": np.inf}
+        options |= step_options(Settings().training, Settings().model) | {"test_seconds": np.inf}
         run = oj.train_on_ray(network, tx, task.initial_params(0), task.batches.epoch, **options)
     first, *rest = run.history
     return sum(x["examples"] for x in rest) / (rest[-1]["seconds"] - first["seconds"]), run.workers
@@ -78,7 +78,8 @@ def in_process(task: Task, tx: Any, delay: float, workers: int | None) -> float:
     network = task.classifier.network
     if delay:
         network = slowed(task, delay, lambda i: i == 0, lambda: jax.lax.axis_index("workers"))
-    engine = oj.Engine(network, tx, workers=workers, **step_options(Settings().training))
+    recipe = step_options(Settings().training, Settings().model)
+    engine = oj.Engine(network, tx, workers=workers, **recipe)
     run = engine.train(task.initial_params(0), task.batches.epoch, epochs=2)
     return run.history[-1]["examples_per_second"]
 

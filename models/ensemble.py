@@ -8,7 +8,7 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._branches import stored
-from optim_jax.models.layers import embedding_table, linear
+from optim_jax.models.layers import embedding_table, linear, to_scores
 from optim_jax.models.packing import END, Packed
 from optim_jax.models.sharding import on_any_axes
 from optim_jax.models.text_cnn import Convolution, hide_words
@@ -47,10 +47,11 @@ class TextEnsemble(nnx.Module):
         dropout: float,
         word_dropout: float,
         rngs: nnx.Rngs,
+        multi_label: bool = False,
     ) -> None:
         _checks.non_negative(embedding_scale=embedding_scale)
         _checks.below_one(dropout=dropout, word_dropout=word_dropout)
-        each = range(members)
+        self.multi_label, each = multi_label, range(members)
         self.embed = embedding_table(vocabulary, members * embedding, embedding_scale, rngs)
         self.project = nnx.List([linear(embedding, projection, rngs) for _ in each])
         self.conv = nnx.List([Convolution(width, projection, filters, rngs) for _ in each])
@@ -71,7 +72,7 @@ class TextEnsemble(nnx.Module):
         features = jnp.unstack(self.dropout(jnp.tanh(jnp.stack(pooled))))
         layers = zip(self.hidden, self.output, features, strict=True)
         logits = jnp.stack([output(jnp.tanh(hidden(x))) for hidden, output, x in layers], axis=1)
-        return jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+        return to_scores(logits, self.multi_label)
 
     def _embed(self, rows: jax.Array) -> jax.Array:
         """A word's own vector, plus its pieces' scaled to the spread of one."""
@@ -108,6 +109,6 @@ def _unspell(saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, 
 _spelled.defvjp(_spell, _unspell)
 
 
-def vote(log_probs: jax.Array) -> jax.Array:
-    """An ensemble's log-probabilities, from its members' mean. A single network's pass through."""
-    return log_probs if log_probs.ndim == 2 else jax.nn.log_softmax(log_probs.mean(1))
+def vote(scores: jax.Array, multi_label: bool = False) -> jax.Array:
+    """An ensemble's scores, from the mean of its members'. A single network's pass through."""
+    return scores if scores.ndim == 2 else to_scores(scores.mean(1), multi_label)

@@ -1,6 +1,7 @@
-"""Layers that start from Torch's initial weights."""
+"""Layers that the models share. Their weights start as Torch's do."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from optim_jax.models.packing import END
@@ -23,3 +24,9 @@ def embedding_table(rows: int, size: int, scale: float, rngs: nnx.Rngs) -> nnx.E
         return (scale * jax.random.normal(key, shape, dtype)).at[: END + 1].set(0)
 
     return nnx.Embed(rows, size, embedding_init=normal, rngs=rngs)
+
+
+def to_scores(logits: jax.Array, multi_label: bool) -> jax.Array:
+    """Log-probabilities that sum to one or, with ``multi_label``, each label's own log-odds."""
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    return logits if multi_label else jax.nn.log_softmax(logits)

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from optim_jax import _checks
-from optim_jax.models.layers import embedding_table, linear
+from optim_jax.models.layers import embedding_table, linear, to_scores
 from optim_jax.models.packing import BEGIN, CHUNK, END, RESERVED, UNKNOWN, Packed, pack
 from optim_jax.models.pooling import convolve_and_pool
 from optim_jax.models.sharding import on_any_axes
@@ -36,6 +36,7 @@ class TextCNN(nnx.Module):
             the pooled features.
         word_dropout: The share of words that training replaces with the unknown word.
         rngs: The source of the initial weights and of dropout.
+        multi_label: Give each label its own log-odds, for texts with any number of labels.
 
     >>> model = TextCNN(10, 3, filters=8, hidden=8, rngs=nnx.Rngs(0))
     >>> model([[0, 5, 7, 1], [0, 9, 1]]).shape
@@ -56,6 +57,7 @@ class TextCNN(nnx.Module):
         dropout: float = 0.0,
         word_dropout: float = 0.0,
         rngs: nnx.Rngs,
+        multi_label: bool = False,
     ) -> None:
         _checks.counting(vocabulary=vocabulary, labels=labels, embedding=embedding, width=width)
         _checks.counting(projection=projection, filters=filters, hidden=hidden)
@@ -64,7 +66,7 @@ class TextCNN(nnx.Module):
         if vocabulary < RESERVED:
             raise ValueError(f"vocabulary must cover the {RESERVED} reserved ids, got {vocabulary}")
 
-        self.width = width
+        self.width, self.multi_label = width, multi_label
         self.embed = embedding_table(vocabulary, embedding, embedding_scale, rngs)
         self.project = linear(embedding, projection, rngs)
         self.conv = Convolution(width, projection, filters, rngs)
@@ -88,7 +90,7 @@ class TextCNN(nnx.Module):
         features = jnp.tanh(self.project(self.dropout(embedded)))
         pooled = self.dropout(jnp.tanh(self.conv(features, packed)))
         logits = self.output(jnp.tanh(self.hidden(pooled)))
-        return jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+        return to_scores(logits, self.multi_label)
 
     def _as_packed(self, tokens: Packed | jax.Array | Sequence[Sequence[int]]) -> Packed:
         if isinstance(tokens, jax.core.Tracer):

@@ -18,6 +18,7 @@ from optim_jax.cli import main
 from optim_jax.text.batches import Batcher
 
 TOPICS = {"007": "spy agent secret", "NA": "sodium salt metal", "[red]fruit": "apple pear plum"}
+FILLERS = ["the", "a", "of", "is", "my", "new"]
 
 
 class Result(NamedTuple):
@@ -44,6 +45,16 @@ def require_loopback_host():
     """Between processes, JAX's CPU collectives listen on the address that the host's name has."""
     if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
         pytest.skip("this host's name does not resolve to loopback")
+
+
+def several_topics(rows, seed=0):
+    """Texts with a word from each of any number of ``TOPICS``, and each one's labels."""
+    rng, texts, labels = np.random.default_rng(seed), [], []
+    for _ in range(rows):
+        labels.append([label for label in TOPICS if rng.random() < 0.4])
+        words = [rng.choice(TOPICS[label].split()) for label in labels[-1]]
+        texts.append(" ".join(rng.permutation([*words, *rng.choice(FILLERS, rng.integers(2, 6))])))
+    return texts, labels
 
 
 def contents(folder):
@@ -112,7 +123,7 @@ def data(tmp_path_factory):
         writer.writerow(["text", "label"])
         for label, words in TOPICS.items():
             for _ in range(40):
-                filler = rng.choice(["the", "a", "of", "is", "my", "new"], rng.integers(1, 9))
+                filler = rng.choice(FILLERS, rng.integers(1, 9))
                 writer.writerow(
                     [" ".join(rng.permutation([*filler, rng.choice(words.split())])), label]
                 )

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from optim_jax import tune_for_cpu
 from tests.commands import cli, compilation_cache, data, refused, tiny, trained  # noqa: F401
+from tests.encoders import bert  # noqa: F401
 from tests.parameter_server import local_ray
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.

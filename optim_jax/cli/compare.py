@@ -13,7 +13,7 @@ from optim_jax._files import local_path, replace_text, require_writable
 from optim_jax.cli.parsing import named, parse, read_early
 from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.runs.presets import COMPARED, NOT_COMPARED, comparison_defaults
+from optim_jax.runs.presets import COMPARED, NOT_COMPARED, comparison_defaults, model_defaults
 from optim_jax.runs.settings import Data, Optimizer, Settings, Training
 from optim_jax.text.architecture import SIZES, Model
 
@@ -91,6 +91,8 @@ def read_options(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any], set[st
     hidden = NOT_COMPARED - vars(Grid()).keys()
     grid, *groups = vars(parse(Compare, "compare", arguments, default, hidden)).values()
     settings = {k: v for group in groups for k, v in vars(group).items() if k not in hidden}
+    changed = model_defaults(base.changed(**settings), comparing=True)
+    settings |= {k: changed[k] for k in (changed.keys() & settings.keys()) - named(arguments)}
     return grid, settings, named(arguments)
 
 
@@ -128,6 +130,7 @@ def _report(found: "Comparison", settings: dict[str, Any], folder: Path, finishe
     finally:
         print(found)
     best = found.rows[0]
-    if tested := [trial.test["test_accuracy"] for trial in best.trials if trial.test]:
-        print(f"\nTest accuracy of the first, {best.name}: {statistics.fmean(tested):.2%}")
+    name = found.metric.removeprefix("valid_")
+    if tested := [trial.test[f"test_{name}"] for trial in best.trials if trial.test]:
+        print(f"\nTest {name} of the first, {best.name}: {statistics.fmean(tested):.2%}")
     print(f"\nCurves: {folder / _FILES[1]}")

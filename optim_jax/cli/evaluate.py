@@ -16,7 +16,7 @@ from optim_jax.data.splits import read_split
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Score a trained model: accuracy, each label's precision and recall, and the confusions."""
+    """Score a trained model: accuracy or F1, each label's precision and recall, and confusions."""
 
     run: tyro.conf.Positional[Path]
     """The run folder."""
@@ -36,7 +36,8 @@ def run(options: Evaluate) -> int:
     from optim_jax.text.scoring import score
 
     classifier = Classifier.load(options.run)
-    report = score(classifier, *read_split(options.test, options.files, classifier.labels)[1:])
+    split = read_split(options.test, options.files, classifier.labels, classifier.model.multi_label)
+    report = score(classifier, split.examples, split.ids)
     if options.json:
         print(json.dumps(report, indent=2))
         return 0
@@ -44,13 +45,19 @@ def run(options: Evaluate) -> int:
     def percent(value: Any) -> str:
         return "-" if value is None else f"{value:.1%}"
 
-    print(f"Accuracy: {report['accuracy']:.2%} of {report['examples']:,} rows\n")
+    size, names = f"{report['examples']:,} rows", ["precision", "recall"]
+    if classifier.model.multi_label:
+        print(f"Micro F1: {report['micro_f1']:.4f}\nMacro F1: {report['macro_f1']:.4f}")
+        print(f"All labels right: {report['exact_match']:.2%} of {size}\n")
+        names += ["f1", "threshold"]
+    else:
+        print(f"Accuracy: {report['accuracy']:.2%} of {size}\n")
     rows = [
-        (label, percent(x["precision"]), percent(x["recall"]), x["support"])
+        (label, *(percent(x[name]) for name in names), x["support"])
         for label, x in report["labels"].items()
     ]
-    print_table(["label", "precision", "recall", "rows"], rows, left=1)
-    if confusions := report["confusions"][:10]:
+    print_table(["label", *names, "rows"], rows, left=1)
+    if confusions := report.get("confusions", [])[:10]:
         print("\nCommonest confusions:")
         print_table(["label", "predicted", "rows"], [list(x.values()) for x in confusions], left=2)
     return 0

@@ -14,6 +14,7 @@ from optim_jax import _checks
 from optim_jax._files import local_path
 from optim_jax.cli.parsing import parse
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
+from optim_jax.data.lists import free_separator
 from optim_jax.data.opening import undecodable
 from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import read_texts
@@ -34,8 +35,9 @@ class Predict:
 
     run: tyro.conf.Positional[Path]
     """The run folder."""
-    top_k: int = 1
-    """Give this many labels for each text, the likeliest first."""
+    top_k: int | None = None
+    """Give this many labels for each text, the likeliest first. Without it: one or, after
+    --multi-label, all that reach their thresholds."""
     input: Path | None = None
     """A file or folder of texts, in any format that train reads, or with a text on each line."""
     output: Path | None = None
@@ -45,7 +47,7 @@ class Predict:
 
 def read_options(arguments: Sequence[str]) -> Predict:
     options = parse(Predict, "predict", arguments, hidden=["label_column"])
-    _checks.counting(top_k=options.top_k)
+    _checks.counting(top_k=_checks.optional(options.top_k))
     if not options.input and (
         options.output or options.files != FileOptions(options.files.encoding)
     ):
@@ -78,19 +80,40 @@ def run(options: Predict) -> int:
 
 
 def _answered_rows(
-    classifier: "Classifier", path: Path, files: FileOptions, top_k: int
+    classifier: "Classifier", path: Path, files: FileOptions, top_k: int | None
 ) -> tuple[list[str], list[list[Any]]]:
-    """The file's header and rows, with a label and a probability added for each rank."""
+    """The file's header and rows, with the answers as further columns."""
     table, texts = read_texts(path, files, set(classifier.labels))
-    width, ranks = table.width, range(1, min(top_k, len(classifier.labels)) + 1)
+    if top_k is None and classifier.model.multi_label:
+        added, answers = _every_label(classifier, texts)
+    else:
+        added, answers = _ranked(classifier, texts, top_k or 1)
+    width, rows = table.width, []
     header = table.header or (["text"] if width == 1 else [""] * width)
-    added = [x + f"_{rank}" * (rank > 1) for rank in ranks for x in ("prediction", "probability")]
-    rows = []
-    for row, text, guesses in zip(table.rows, texts, classifier.top(texts, top_k), strict=True):
-        answers = [x for label, chance in guesses for x in (label, round(chance, 4))]
+    for row, text, own in zip(table.rows, texts, answers, strict=True):
         cells = [*row.cells, *[None] * width][:width]
-        rows.append([*cells, *(answers if text.strip() else [None] * len(added))])
+        rows.append([*cells, *(own if text.strip() else [None] * len(added))])
     return distinct_names([*header, *added]), rows
+
+
+def _ranked(classifier: "Classifier", texts: list[str], k: int) -> tuple[list[str], list[Any]]:
+    """The names and the cells of columns with a label and a probability for each rank."""
+    ranks = range(1, min(k, len(classifier.labels)) + 1)
+    names = [x + f"_{rank}" * (rank > 1) for rank in ranks for x in ("prediction", "probability")]
+    tops = classifier.top(texts, k)
+    return names, [[x for label, chance in own for x in (label, round(chance, 4))] for own in tops]
+
+
+def _every_label(classifier: "Classifier", texts: list[str]) -> tuple[list[str], list[Any]]:
+    """The same, with the labels that a text is given, and the probability of each label."""
+    labels, rows = classifier.labels, []
+    separator, thresholds = free_separator(labels), classifier.thresholds
+    for own in classifier.probabilities(texts).tolist():
+        given = [
+            x for x, chance, least in zip(labels, own, thresholds, strict=True) if chance >= least
+        ]
+        rows.append([separator.join(given), *(round(chance, 4) for chance in own)])
+    return ["prediction", *(f"probability_{label}" for label in labels)], rows
 
 
 def _arriving(stream: Any, encoding: str) -> Iterator[list[str]]:

@@ -65,11 +65,14 @@ def run(options: Options) -> int:
         _show_workers(summary["ray_workers"])
     if summary["bytes_exchanged"]:
         print(f"Exchanged between workers: {summary['bytes_exchanged']:,} bytes")
-    for name, key in (("Validation", "valid_accuracy"), ("Test", "test_accuracy")):
-        if summary[key] is not None:
-            print(f"{name} accuracy: {summary[key]:.2%}")
-    if summary["valid_accuracy"] is None and summary["test_accuracy"] is None:
-        log.info("Every row was trained on. For an accuracy, give --test or --valid-fraction 0.1")
+    parts = {"Validation": "valid", "Test": "test"}
+    names = {"accuracy": "accuracy", "micro F1": "micro_f1", "macro F1": "macro_f1"}
+    scores = {f"{a} {b}": summary.get(f"{parts[a]}_{names[b]}") for a in parts for b in names}
+    for name, value in scores.items():
+        if value is not None:
+            print(f"{name}: {value:.2%}" if "accuracy" in name else f"{name}: {value:.4f}")
+    if all(value is None for value in scores.values()):
+        log.info("Every row was trained on. For a score, give --test or --valid-fraction 0.1")
     _show_predictions(fitted)
     print(f"Saved in {fitted.folder}. To use it: optim-jax predict {folder}")
     return 0
@@ -97,10 +100,13 @@ def _show_predictions(fitted: "Fitted") -> None:
     examples = examples[:: max(len(examples) // 5, 1)][:5]
     if examples:
         print("\nSome validation rows:")
-    guesses = fitted.classifier.top([example.text for example in examples], 1)
-    for example, [(label, probability)] in zip(examples, guesses, strict=True):
+    guesses = fitted.classifier.top([example.text for example in examples], None)
+    for example, own in zip(examples, guesses, strict=True):
         text = "".join(c if c.isprintable() else " " for c in example.text[:91])
-        verdict = "" if label in example.labels else f", labelled {', '.join(example.labels)}"
+        said, true = {label for label, _ in own}, set(example.labels)
+        is_right = said == true if fitted.classifier.model.multi_label else said <= true
+        answer = ", ".join(f"{label} ({chance:.0%})" for label, chance in own) or "no label"
+        verdict = "" if is_right else f", labelled {', '.join(example.labels) or 'with none'}"
         print(f"  {text if len(text) <= 90 else text[:87] + '...'}")
-        print(f"    -> {label} ({probability:.0%}{verdict})")
+        print(f"    -> {answer}{verdict}")
     print()

@@ -44,30 +44,58 @@ def holds_labels(cells: Sequence[str], known: Collection[str]) -> bool:
     return 2 * sum(bool(resolve(clean_label(cell), known)) for cell in cells) > len(cells)
 
 
+def has_label_column(header: Sequence[str]) -> bool:
+    """Whether a column has the name "label" or "labels". Any other could be a label's own."""
+    return any(_fold(name) in _LABEL_NAMES[0].split() for name in header)
+
+
+def asked_columns(
+    path: object, option: str, given: str, header: Sequence[str] | None, width: int = 0
+) -> list[int]:
+    """The columns that an option names: one, or several with commas between."""
+    is_one = any(_fold(name) == _fold(given) for name in header or ())
+    parts = [given] if is_one else [part.strip() for part in given.split(",")]
+    return [_asked(str(path), option, part, header, width or len(header or ())) for part in parts]
+
+
+def weight_column_of(table: Table, given: str) -> int:
+    if table.fixed:
+        raise InputError(f"{table.path} has only labels and texts, and so no --weight-column")
+    return _asked(str(table.path), "--weight-column", given, table.header, table.width)
+
+
 def choose_columns(
-    table: Table, options: FileOptions, known: Collection[str], labelled: bool
+    table: Table,
+    options: FileOptions,
+    known: Collection[str],
+    labelled: bool,
+    taken: Collection[int],
 ) -> tuple[list[int], int | None]:
-    """The text's columns and the label's: as asked for, or else by name, or else by content."""
+    """The text's columns and the label's: as asked for, or else by name, or else by content.
+
+    The columns that are ``taken`` hold something else.
+    """
     path, header, width = str(table.path), table.header, table.width
     if table.fixed:
         return [width - 1], width - 2 if labelled else None
     texts, label = [], None
-    if given := options.text_column:
-        is_one = any(_fold(name) == _fold(given) for name in header or ())
-        parts = [given] if is_one else [part.strip() for part in given.split(",")]
-        texts = [_asked(path, "--text-column", part, header, width) for part in parts]
+    if options.text_column:
+        texts = asked_columns(path, "--text-column", options.text_column, header, width)
     if options.label_column and labelled:
         label = _asked(path, "--label-column", options.label_column, header, width)
     if label in texts:
         raise InputError("--text-column and --label-column name the same column")
+    if twice := [i for i in taken if i in (*texts, label)]:
+        raise InputError(f"{path}: column {_described(twice[0], header)} is named for two uses")
     if header is not None:
-        texts = texts or _by_name(path, "text", _TEXT_NAMES, header, [label])
+        texts = texts or _by_name(path, "text", _TEXT_NAMES, header, [label, *taken])
         if labelled and label is None:
-            label = next(iter(_by_name(path, "label", _LABEL_NAMES, header, texts)), None)
+            named = _by_name(path, "label", _LABEL_NAMES, header, [*texts, *taken])
+            label = next(iter(named), None)
     if texts and (label is not None or not labelled):
         return texts, label
 
-    columns = _other_columns(table, [*texts, label])
+    columns = _other_columns(table, [*texts, label, *taken])
     if not labelled:
         below = header is None and len(table.rows) > 1  # the first row may still be a header
         columns = {i: x for i, x in columns.items() if not are_numbers(x[below:])}
@@ -84,7 +112,7 @@ def choose_columns(
     return texts, label
 
 
-def report_columns(table: Table, texts: list[int], label: int | None) -> None:
+def report_columns(table: Table, texts: list[int], labels: list[int], weight: int | None) -> None:
     """Say which columns are read and which are not, with a warning if one of those holds text."""
     if table.fixed:
         return
@@ -92,9 +120,10 @@ def report_columns(table: Table, texts: list[int], label: int | None) -> None:
     def listed(columns: Collection[int]) -> str:
         return some([_described(i, table.header) for i in columns], str)
 
-    others = _other_columns(table, [*texts, label])
+    others = _other_columns(table, [*texts, *labels, weight])
     note = f"{table.path}: text from column {listed(texts)}"
-    note += "" if label is None else f", labels from column {listed([label])}"
+    note += f", labels from column {listed(labels)}" if labels else ""
+    note += "" if weight is None else f", weights from column {listed([weight])}"
     log.info("%s", note + (f"; not read: {listed(others)}" if others else ""))
     if prose := [i for i, cells in others.items() if _is_prose(cells)]:
         log.warning(

@@ -81,8 +81,8 @@ def warn_of_swallowed_rows(
     path: Path, examples: list[Example], separator: str, label_first: bool
 ) -> None:
     """Two stray quotes make valid CSV in which the rows between them are one text."""
-    labels = {example.labels[0] for example in examples}
-    for text, _, line in examples:
+    labels = {label for own in {example.labels for example in examples} for label in own}
+    for text, _, line, _ in examples:
         if text.isprintable():  # it has one line
             continue
         parts = text.splitlines()

@@ -17,11 +17,12 @@ MAX_VOCABULARY = 2_000_000
 
 
 class Example(NamedTuple):
-    """A text with its right labels, and the line on which it starts."""
+    """A text with its right labels, the line on which it starts, and its weight in training."""
 
     text: str
     labels: tuple[str, ...]
     line: int = 0
+    weight: float = 1.0
 
 
 def checked_text(text: str) -> str:
@@ -34,8 +35,6 @@ def checked_text(text: str) -> str:
 def checked_labels(*given: str) -> tuple[str, ...]:
     """A row's labels, each with its white space and accents in one spelling."""
     labels = [clean for label in given if (clean := clean_label(label))]
-    if not labels:
-        raise InputError("the label is empty")
     for label in labels:
         if len(label) > MAX_LABEL_CHARACTERS:
             raise InputError(

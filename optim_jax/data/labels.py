@@ -8,25 +8,39 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from optim_jax.data.examples import MAX_LABELS, Example, some
+from optim_jax.data.lists import lists_among
 from optim_jax.errors import InputError, log
 
+_ADVICE = "To predict all of a row's labels, give --multi-label"
 
-def collect_labels(source: object, examples: Sequence[Example]) -> list[str]:
+
+def collect_labels(
+    source: object, examples: Sequence[Example], multi_label: bool = False
+) -> list[str]:
     """The training labels, sorted."""
-    labels = sorted({label for own in {x.labels for x in examples} for label in own})
+    kinds = {example.labels for example in examples}
+    labels, most = sorted({label for own in kinds for label in own}), max(map(len, kinds))
     if len(labels) > MAX_LABELS:
         raise InputError(
             f"{source} has {len(labels):,} different labels, and the limit is {MAX_LABELS:,}. "
             "Is --label-column right?"
+            + " If its cells are lists, give --multi-label"
+            * (not multi_label)
         )
-    if len(labels) < 2:
+    if not labels:
+        raise InputError(f"no row of {source} has a label")
+    if len(kinds) < 2 and len(labels) < 2:
         raise InputError(f"{source} has only the label {labels[0]!r}; training needs two or more")
     spellings = Counter(label.casefold() for label in labels)
     if alike := [label for label in labels if spellings[label.casefold()] > 1]:
         log.warning("%s: these labels differ only in case, and stay apart: %s", source, some(alike))
-    known = set(labels)
-    if lists := [x for x in labels if "," in x and known >= {p.strip() for p in x.split(",")}]:
-        log.warning("%s: in a training table each of these is one label: %s", source, some(lists))
+    if multi_label:
+        if most == 1 and len(labels) > 1:
+            log.warning("%s: no row has several labels. Put commas between a row's labels", source)
+    elif most > 1:
+        log.warning("%s has rows with several labels, of which any one counts. %s", source, _ADVICE)
+    elif lists := lists_among(labels):
+        log.warning("%s: each of these is one label: %s. %s", source, some(lists), _ADVICE)
     return labels
 
 
@@ -43,7 +57,9 @@ def resolve(cell: str, known: Collection[str]) -> list[str]:
     return []
 
 
-def label_ids(source: object, examples: Sequence[Example], labels: Sequence[str]) -> np.ndarray:
+def label_ids(
+    source: object, examples: Sequence[Example], labels: Sequence[str], multi_label: bool = False
+) -> np.ndarray:
     """A row of label ids for each example, padded with -1. A label that is not known has none."""
     index = {label: i for i, label in enumerate(labels)}
     spellings = Counter(label.casefold() for label in labels)
@@ -62,12 +78,10 @@ def label_ids(source: object, examples: Sequence[Example], labels: Sequence[str]
                     row.append(i)
         rows.append(row)
     if unknown:
-        log.warning(
-            "%s has labels that training did not: %s. Its %d row(s) with no other count as wrong",
-            source,
-            some(list(unknown)),
-            np.array([not row for row in rows])[kind_of].sum(),
-        )
+        count = np.array([not row for row in rows])[kind_of].sum()
+        effect = f"Its {count} row(s) with no other count as wrong"
+        effect = "The scores leave them out" if multi_label else effect
+        log.warning("%s has labels that training did not: %s. %s", source, some([*unknown]), effect)
     ids = np.full((len(rows), max([1, *map(len, rows)])), -1, np.int32)
     for out, row in zip(ids, rows, strict=True):
         out[: len(row)] = row

@@ -28,12 +28,12 @@ def is_fasttext(head: list[str]) -> bool:
     return 2 * sum(bool(_FASTTEXT_LABEL.search(line)) for line in head) >= len(head)
 
 
-def read_fasttext(path: Path, text: str, labelled: bool) -> Table:
+def read_fasttext(path: Path, text: str, needs_label: bool) -> Table:
     log.info("%s: fastText lines", path)
     rows, glued = [], []
     for number, line in numbered_lines(text):
         labels, rest = _FASTTEXT_LABEL.findall(line), _FASTTEXT_LABEL.sub("", line).strip()
-        if labelled and not labels:
+        if needs_label and not labels:
             raise InputError(f"{path}, line {number}: there is no __label__, as other lines have")
         if "__label__" in " ".join([rest, *labels]).lower():
             glued.append(number)

@@ -1,7 +1,7 @@
 """The options for reading files. The docstrings of the fields are the command's help."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from optim_jax.errors import OptionError
 
@@ -37,3 +37,10 @@ class FileOptions:
             raise OptionError(
                 f"--separator takes one character or 'tab', or 'space', got {self.separator!r}"
             )
+
+
+class Labelling(NamedTuple):
+    """Whether a row may have any number of labels, and which column holds its weight."""
+
+    multi_label: bool = False
+    weight_column: str | None = None

@@ -14,9 +14,10 @@ from optim_jax.runs.presets import (
     COMPARED,
     NOT_COMPARED,
     comparison_defaults,
+    model_defaults,
     optimizer_of,
 )
-from optim_jax.runs.recipe import count_updates, step_options
+from optim_jax.runs.recipe import count_updates, metric_of, step_options
 
 
 def compare(
@@ -43,6 +44,7 @@ def compare(
     if unused := NOT_COMPARED.intersection(settings):
         raise OptionError(f"compare has no setting {min(unused)!r}")
     base = comparison_defaults(settings.get("preset", "default")).changed(**settings)
+    base = base.changed(**model_defaults(base, comparing=True) | settings)
     _checks.counting(seeds=seeds)
     if seeds > MAX_RUNS:
         raise OptionError(f"seeds must be at most {MAX_RUNS:,}, got {seeds}")
@@ -73,5 +75,6 @@ def compare(
         epochs=base.training.epochs,
         valid=task.valid_batches,
         test=task.scored(task.test),
-        **step_options(base.training),
+        metric=f"valid_{metric_of(task.classifier.model)}",
+        **step_options(base.training, task.classifier.model),
     )

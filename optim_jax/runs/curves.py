@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 
-def draw_curves(history: list[dict[str, Any]], x: str, path: Path) -> None:
+def draw_curves(history: list[dict[str, Any]], x: str, score: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     places = [record[x] for record in history]
-    for axes, metric in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+    for axes, metric in zip(figure.subplots(1, 2), ("loss", score), strict=True):
         for name, prefix in (("training", ""), ("validation", "valid_"), ("test", "test_")):
             if (key := prefix + metric) in history[0]:
                 axes.plot(places, [record[key] for record in history], marker=".", label=name)

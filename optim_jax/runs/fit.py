@@ -12,21 +12,28 @@ from typing import Any, NamedTuple
 import jax
 
 from optim_jax._files import require_writable
+from optim_jax.data.examples import noting_memory
+from optim_jax.data.options import Labelling
+from optim_jax.data.splits import Splits, read_splits
 from optim_jax.distributed.processes import highest, is_first
-from optim_jax.errors import InputError, Interrupted, OptionError, log
+from optim_jax.errors import CheckpointError, InputError, Interrupted, OptionError, log
 from optim_jax.parameter_server.cluster import import_ray, joined
 from optim_jax.parameter_server.train import check_size
 from optim_jax.runs import folder as folders
+from optim_jax.runs import saves
 from optim_jax.runs.curves import draw_curves
 from optim_jax.runs.manifest import Manifest, as_data, fixed
 from optim_jax.runs.on_ray import RayTrainer
 from optim_jax.runs.presets import optimizer_of
+from optim_jax.runs.recipe import metric_of
 from optim_jax.runs.settings import Cluster, Ray, Settings
+from optim_jax.runs.start import Start
 from optim_jax.runs.task import Task
 from optim_jax.runs.trainer import EngineTrainer, Trained
 from optim_jax.text.classifier import Classifier
+from optim_jax.text.pretrained import load_encoder
 from optim_jax.text.scoring import score
-from optim_jax.training.policy import checkpoint_to_resume, stop_signal
+from optim_jax.training.policy import checkpoint_to_resume, prefixed, stop_signal
 from optim_jax.training.store import Store
 
 
@@ -68,26 +75,30 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
 
     cluster = joined(settings.ray.ray_address) if settings.on_ray else contextlib.nullcontext()
     with cluster, folders.claim(manifest) as folder:
+        if task.classifier.encoder is not None and is_first():
+            saves.save_encoder(folder, task.classifier.encoder)
         highest(0)  # the other processes wait until the folder is ready
         log.info(
-            "%s training and %s validation rows, %d labels, %s words, on %s. Run folder: %s",
+            "%s training and %s validation rows, %d labels, %s, on %s. Run folder: %s",
             f"{len(task.train.examples):,}",
             f"{len(task.valid.examples):,}",
             len(task.classifier.labels),
-            f"{len(task.classifier.vocabulary.words):,}",
+            settings.model.encoder or f"{len(task.classifier.vocabulary.words):,} words",
             trainer.place,
             folder,
         )
         run = trainer.train(folder, task.classifier.describe() | as_data(manifest))
         if number := stop_signal(run.stopped):
             raise Stopped(folder, number)
-        classifier = dataclasses.replace(task.classifier, params=run.params)
+        classifier, scores = task.trained(run.params)
+        run.figures.update(prefixed("valid", scores))
         summary = _summarize(task, run, classifier, trainer.place, settings.parallel.workers)
         if not is_first():
             return Fitted(folder, task, classifier, summary)
-        if not settings.on_ray:  # there, the tester's last snapshot is the model
-            Store(folder / "model").save({"params": run.params}, classifier.describe())
-        draw_curves(run.history, "seconds" if settings.on_ray else "epoch", folder / "curves.png")
+        if classifier.thresholds or not settings.on_ray:  # there, the tester has saved the rest
+            saves.save_model(folder, run.params, classifier.describe(), settings.on_ray)
+        axes = "seconds" if settings.on_ray else "epoch", metric_of(classifier.model)
+        draw_curves(run.history, *axes, folder / "curves.png")
         summary["wall_seconds"] = time.monotonic() - began
         folders.finish(folder, summary)
     return Fitted(folder, task, classifier, summary)
@@ -96,10 +107,25 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
 def read_task(
     settings: Settings, given: Collection[str] = (), stored: Classifier | None = None
 ) -> Task:
-    """Read the files that ``settings`` names. The other arguments are those of ``Task``."""
+    """Read the files that ``settings`` names. The other arguments are those of ``Start``."""
+    data, labelling = (
+        settings.data,
+        Labelling(settings.model.multi_label, settings.data.weight_column),
+    )
+    with noting_memory(f"preparing the texts of {data.train}"):
+        sources = data.train, data.valid, data.test
+        split = data.valid_fraction, settings.training.seed
+        splits = read_splits(*sources, settings.files, labelling, *split)
+        return task_of(splits, settings, given, stored)
+
+
+def task_of(
+    splits: Splits, settings: Settings, given: Collection[str], stored: Classifier | None = None
+) -> Task:
+    """As :func:`read_task`, for examples that are at hand."""
     workers = 1 if settings.on_ray else settings.parallel.workers  # Ray deals whole batches
-    groups = settings.data, settings.files, settings.model, settings.training
-    return Task(*groups, workers, given, stored)
+    groups = settings.data, settings.files.encoding, settings.model, settings.training
+    return Task(splits, Start(splits, *groups, given, stored), settings.training, workers)
 
 
 def _check_ray_options(settings: Settings) -> None:
@@ -130,23 +156,42 @@ def _stored_classifier(settings: Settings, given: Collection[str]) -> Classifier
     output = settings.output
     folder = output.out if folders.check_claim(settings) else None
     store = folder and Store(folder / "checkpoints")
-    if store and (number := checkpoint_to_resume(store, output.checkpoint)) is not None:
+    if folder and store and (number := checkpoint_to_resume(store, output.checkpoint)) is not None:
         data = store.load_with(lambda saved: saved.data, number)
         if data["epoch"] > settings.training.epochs:
             raise InputError(f"the run has reached epoch {data['epoch']}; --epochs is less")
         for name in {"init_from", "vectors"}.intersection(given):
             log.info("--%s has no effect on a run that has begun", name.replace("_", "-"))
         log.info("resuming after step %d, in epoch %d", data["step"], data["epoch"])
-        return Classifier.from_description(data["metadata"])
+        return _with_encoder(folder, data["metadata"])
     if output.resume:
         log.warning("%s has no checkpoint yet, so the run starts from its beginning", output.out)
     return None
+
+
+def _with_encoder(folder: Path, description: dict[str, Any]) -> Classifier:
+    """A checkpoint's classifier. If the folder has lost the encoder, that is loaded anew."""
+    classifier = Classifier.from_description(description)
+    try:
+        encoder = saves.stored_encoder(folder, description)
+    except CheckpointError:
+        log.warning("the encoder in %s is missing or damaged, and is loaded again", folder)
+        encoder = load_encoder(name := str(classifier.model.encoder))
+        if encoder.fingerprint != description["encoder"]:
+            raise InputError(
+                f"{name} is no longer the encoder that the run began with: restore "
+                f"{folder / 'model'} from a copy, or start again with --overwrite"
+            ) from None
+    return dataclasses.replace(classifier, encoder=encoder)
 
 
 def _summarize(
     task: Task, run: Trained, classifier: Classifier, place: str, workers: int
 ) -> dict[str, Any]:
     speeds = [record["examples_per_second"] for record in run.history]
+    tested = score(classifier, *task.test[1:]) if task.test else {}
+    names = ("micro_f1", "macro_f1") if classifier.model.multi_label else ()
+    unscored = {f"valid_{name}": None for name in ("accuracy", *names)}
     return {
         "train_examples": task.rows_read,
         "valid_examples": len(task.valid.examples),
@@ -160,8 +205,8 @@ def _summarize(
         "skipped_steps": sum(record["skipped"] for record in run.history),
         "workers": workers,
         "stopped": run.stopped,
-        **run.figures,
-        "test_accuracy": task.test and score(classifier, *task.test[1:])["accuracy"],
+        **unscored | run.figures,
+        **{f"test_{name}": tested.get(name) for name in ("accuracy", *names)},
         # The first epoch includes compilation.
         "examples_per_second": statistics.median(speeds[1:] or speeds),
     }

@@ -14,7 +14,13 @@ from optim_jax.training.stored import FORMAT
 _ONE_LAUNCH = {"out", "resume", "from_checkpoint", "overwrite", "ray_address", *vars(Cluster())}
 # The files may move, since their examples are compared instead.
 _FREE = {"epochs", "patience", "keep_best", "nonfinite", "train", "valid", "test", "vectors"}
-_FREE |= {"init_from", "test_seconds", *vars(Settings().output), *vars(Settings().files)}
+_FREE |= {
+    "init_from",
+    "weight_column",
+    "test_seconds",
+    *vars(Settings().output),
+    *vars(Settings().files),
+}
 
 
 class Manifest(NamedTuple):

@@ -14,7 +14,7 @@ from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import train_on_ray
 from optim_jax.runs.folder import drop_summary
 from optim_jax.runs.optimizer import OptimizerChoice
-from optim_jax.runs.recipe import CHECKPOINT_SECONDS, METRIC, count_updates, step_options
+from optim_jax.runs.recipe import CHECKPOINT_SECONDS, count_updates, metric_of, step_options
 from optim_jax.runs.settings import Output, Ray, Training
 from optim_jax.runs.task import Task
 from optim_jax.runs.trainer import Trained, require_finite
@@ -36,16 +36,16 @@ class RayTrainer:
         self._workers = choice.parallel.workers
         updates = -(-count_updates(training, len(task.batches)) // self._workers)
         self._optimizer, self._params = choice.build(updates), task.initial_params(training.seed)
-        self._evaluator = Engine(
-            task.classifier.network, optax.identity(), **step_options(training)
-        )
+        self._options = step_options(training, task.classifier.model)
+        self._metric = metric_of(task.classifier.model)
+        self._evaluator = Engine(task.classifier.network, optax.identity(), **self._options)
         self._bytes = sum(
             w.nbytes for w in jax.tree.leaves(self._evaluator.step.trainable(self._params))
         )
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
         """Train to the end or to a signal, with ``metadata`` in each checkpoint."""
-        task, training = self._task, self._training
+        task, training, metric = self._task, self._training, f"valid_{self._metric}"
         run = train_on_ray(
             task.classifier.network,
             self._optimizer,
@@ -57,7 +57,7 @@ class RayTrainer:
             valid=task.valid_batches,
             test=task.scored(task.test),
             test_seconds=self._ray.test_seconds,
-            metric=METRIC,
+            metric=metric,
             patience=training.patience,
             on_record=partial(self._report, folder),
             directory=folder,
@@ -66,12 +66,12 @@ class RayTrainer:
             checkpoint_steps=self._output.checkpoint_every,
             metadata=metadata,
             seed=training.seed,
-            **step_options(training),
+            **self._options,
         )
         if task.valid_batches is None and not run.stopped:  # no tester has looked at this model
             require_finite(self._evaluator.evaluate(run.best_params, task.sample), run.step)
         figures = {
-            METRIC: (run.best_record or {}).get(METRIC),
+            metric: (run.best_record or {}).get(metric),
             "bytes_exchanged": 2 * self._bytes * sum(worker["syncs"] for worker in run.workers),
             "ray_workers": run.workers,
         }
@@ -80,7 +80,8 @@ class RayTrainer:
     def _report(self, folder: Path, run: RayRun) -> None:
         record = run.history[-1]
         drop_summary(folder)
-        line = progress_line(record, self._training.epochs, ("loss", METRIC, "test_accuracy"))
+        names = "loss", f"valid_{self._metric}", f"test_{self._metric}"
+        line = progress_line(record, self._training.epochs, names)
         print_or_stop(
             f"{record['seconds']:5.0f} s  {line}" + "  saved" * (record is run.best_record)
         )

@@ -35,6 +35,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+# Laid over a preset. They were chosen on validation data.
+_WITH_ENCODER = {"filters": 500, "hidden": 500, "epochs": 10, "subwords": 0}
+_FINE_TUNED = {"members": 1, "epochs": 4, "batch_size": 32}
+_MULTI_LABEL = {"valid_fraction": 0.1}
 
 # What `compare` tries by default, and the settings of a run that have no meaning in
 # a comparison or that it varies itself.
@@ -47,14 +51,24 @@ NOT_COMPARED |= {
 
 def preset(name: str) -> Settings:
     """Return the settings that a preset stands for."""
+    if name not in PRESETS:
+        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
     return Settings().changed(preset=name, **PRESETS[name])
 
 
 def comparison_defaults(name: str) -> Settings:
     """A preset, with the short runs and the validation rows that a comparison needs."""
-    if name not in PRESETS:
-        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
     return preset(name).changed(epochs=3, valid_fraction=Settings().data.valid_fraction)
+
+
+def model_defaults(settings: Settings, comparing: bool = False) -> dict[str, Any]:
+    """The defaults that an encoder or several labels change. A comparison keeps its short runs."""
+    model, values = settings.model, dict[str, Any]()
+    values |= _WITH_ENCODER if model.encoder else {}
+    values |= _FINE_TUNED if model.fine_tune else {}
+    values |= _MULTI_LABEL if model.multi_label else {}
+    own = {"epochs", "valid_fraction", *NOT_COMPARED} if comparing else set()
+    return {name: value for name, value in values.items() if name not in own}
 
 
 def optimizer_of(settings: Settings) -> "OptimizerChoice":
@@ -67,6 +81,8 @@ def optimizer_of(settings: Settings) -> "OptimizerChoice":
 
 def with_defaults(settings: Settings, given: Collection[str]) -> Settings:
     """Choose a value for each setting of a new run that is not ``given``."""
+    changed = model_defaults(settings)
+    settings = settings.changed(**{k: v for k, v in changed.items() if k not in given})
     choice = optimizer_of(settings)
     arguments = choice.arguments()
     values = arguments | {"learning_rate": arguments[choice.spec.rate]}

@@ -1,9 +1,12 @@
 """What a run folder holds, and which of its saves is the model to use."""
 
 import json
+import shutil
 from pathlib import Path
+from typing import Any
 
 from optim_jax.errors import CheckpointError, InputError, log
+from optim_jax.text.encoder import Encoder
 from optim_jax.training.loading import model_of
 from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.store import Store
@@ -29,8 +32,8 @@ def is_finished(folder: Path) -> bool:
     return Store(folder / "checkpoints").peek().get("step", steps) == steps
 
 
-def stored_model(run: Path) -> Snapshot:
-    """The weights to use, as ``params``, with the classifier's description as the data.
+def stored_model(run: Path) -> tuple[Snapshot, Encoder | None]:
+    """The weights to use, as ``params`` with the classifier's description, and its encoder.
 
     They are those of ``model/``, unless the run has gone on since and not finished.
     """
@@ -51,14 +54,51 @@ def stored_model(run: Path) -> Snapshot:
         raise InputError(f"{run} has no trained model: give the folder that train wrote")
     if not finished:
         log.warning("%s is unfinished; using its weights at step %s", run, step)
-    return Snapshot(saved.arrays, description)
+        if set(description.get("thresholds", ())) == {0.5}:
+            log.warning("until the run has finished, every label's threshold is 0.5")
+    return Snapshot(saved.arrays, description), stored_encoder(run, description)
+
+
+def stored_encoder(run: Path, description: dict[str, Any]) -> Encoder | None:
+    """The encoder of the classifier with that ``description``, if it has one."""
+    if not (fingerprint := description.get("encoder")):
+        return None
+    try:
+        return Encoder.read(_encoder_store(run, fingerprint))
+    except CheckpointError as error:
+        raise CheckpointError(f"the encoder cannot be read: {error}. {_way_out(run)}") from error
+
+
+def save_encoder(run: Path, encoder: Encoder) -> None:
+    """Write the encoder once, apart from the weights, which are saved again and again."""
+    store = _encoder_store(run, encoder.fingerprint)
+    if store.last_sound(store.numbers()[-1:]) is None:
+        encoder.save(store)
+
+
+def save_model(run: Path, params: Any, description: dict[str, Any], on_ray: bool = False) -> None:
+    """Write the finished model, whose encoder has been saved. On Ray it is the tester's best."""
+    store = Store(run / "model", keep=3 if on_ray else 1)
+    last = store.peek() if on_ray else {}
+    data = last | {"metadata": last["metadata"] | description} if on_ray else description
+    store.save({"params": params}, data)
+    own = _encoder_store(run, description["encoder"]).directory
+    for other in set(store.directory.glob("encoder-*")) - {own}:
+        shutil.rmtree(other)
+
+
+def _encoder_store(run: Path, fingerprint: str | None) -> Store:
+    return Store(run / "model" / f"encoder-{fingerprint}")
 
 
 def _read_model(model: Store, run: Path) -> Snapshot:
     try:
         return model.read()
     except DamagedError as error:
-        way_out = "There is no checkpoint to rebuild it from: restore it from a copy"
-        if Store(run / "checkpoints").numbers():
-            way_out = f"To rebuild it from the last checkpoint, train with --out {run} --resume"
-        raise CheckpointError(f"{error}. {way_out}") from error
+        raise CheckpointError(f"{error}. {_way_out(run)}") from error
+
+
+def _way_out(run: Path) -> str:
+    if Store(run / "checkpoints").numbers():
+        return f"To rebuild it from the last checkpoint, train with --out {run} --resume"
+    return "There is no checkpoint to rebuild it from: restore it from a copy"

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from optim_jax import _checks
 from optim_jax._files import local_path
@@ -19,6 +19,18 @@ def _localize(group: Any) -> None:
     for name, value in vars(group).items():
         if isinstance(value, Path):
             object.__setattr__(group, name, local_path(value))
+
+
+def _require_choice(spec: dataclasses.Field[Any], value: Any) -> None:
+    """Refuse a value that is not among a field's literals, as the command's parser does."""
+    kinds = (spec.type, *get_args(spec.type))
+    choices = [x for kind in kinds if get_origin(kind) is Literal for x in get_args(kind)]
+    is_many = get_origin(spec.type) is tuple
+    if is_many and isinstance(value, str):
+        raise OptionError(f"{spec.name} takes a list, such as [{value!r}]")
+    for one in value if is_many else [value]:
+        if choices and one not in choices and one != spec.default:
+            raise OptionError(f"{spec.name} must be one of {', '.join(choices)}, got {one!r}")
 
 
 @dataclass(frozen=True)
@@ -39,11 +51,15 @@ class Data:
     """Keep this many words, the most frequent."""
     vectors: Path | None = None
     """Initial word vectors (GloVe or word2vec text). They set --embedding."""
+    weight_column: str | None = None
+    """The training file's column that says how much each row counts: a name, or a number."""
 
     def __post_init__(self) -> None:
         _localize(self)
         _checks.below_one(valid_fraction=self.valid_fraction)
         _checks.counting(max_tokens=self.max_tokens, max_vocabulary=self.max_vocabulary)
+        if self.weight_column is not None and self.train is None:
+            raise OptionError("--weight-column needs --train, the file that has the column")
         if self.max_vocabulary > MAX_VOCABULARY:
             raise OptionError(f"max_vocabulary must be at most {MAX_VOCABULARY:,}")
 
@@ -113,11 +129,13 @@ class Training:
     nonfinite: Literal["raise", "skip"] = "raise"
     """Whether a NaN or infinite step ends the run."""
     patience: int | None = None
-    """Stop after this many epochs without better validation accuracy."""
+    """Stop after this many epochs without a better validation score."""
     keep_best: bool = False
-    """Keep the epoch with the best validation accuracy; --patience implies it."""
+    """Keep the epoch with the best validation score; --patience implies it."""
     init_from: Path | None = None
     """Start from the weights and sizes of this run's model."""
+    class_weight: Literal["balanced"] | None = None
+    """Make each label's rows together count the same, however few they are."""
 
     def __post_init__(self) -> None:
         _localize(self)
@@ -258,6 +276,7 @@ class Settings:
                     value = values.pop(spec.name)
                     if value is not None and spec.type == Path | None:
                         value = Path(value)
+                    _require_choice(spec, value)
                     changes[spec.name] = tuple(value) if isinstance(value, list) else value
             groups[name] = dataclasses.replace(group, **changes)
         if values:

@@ -4,74 +4,45 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from optim_jax._trees import PyTree
-from optim_jax.data.examples import noting_memory
-from optim_jax.data.options import FileOptions
-from optim_jax.data.splits import Split, read_splits
-from optim_jax.data.vectors import read_vectors
-from optim_jax.errors import InputError, log
-from optim_jax.runs.settings import Data, Training
-from optim_jax.text import weights
-from optim_jax.text.architecture import SIZES, Model
+from optim_jax.data.splits import Split, Splits
+from optim_jax.data.weighting import row_weights
+from optim_jax.errors import log
+from optim_jax.runs.settings import Training
+from optim_jax.runs.start import Start
 from optim_jax.text.batches import Batcher
-from optim_jax.text.classifier import BATCH, Classifier
-from optim_jax.text.spelling import shared_pieces
-from optim_jax.text.vocabulary import Tokenized, Vocabulary, frequent_words, normalize, tokenized
+from optim_jax.text.classifier import Classifier
+from optim_jax.text.scoring import with_thresholds
+from optim_jax.text.vocabulary import Tokenized
 
 
 class Task:
-    """A text classification problem, read from the files that ``data`` names.
+    """A text classification problem. Each of ``workers`` gets a part of every batch."""
 
-    Each of ``workers`` gets a part of every batch. ``given`` names the settings that the user
-    chose, since word vectors and an earlier model overrule some of the sizes in ``model``. A
-    resumed run needs neither of those: it passes ``stored``, the classifier of its checkpoint.
-    """
-
-    def __init__(
-        self,
-        data: Data,
-        files: FileOptions,
-        model: Model,
-        training: Training,
-        workers: int = 1,
-        given: Collection[str] = (),
-        stored: Classifier | None = None,
-    ) -> None:
-        self._seed, self._vectors = training.seed, dict[int, np.ndarray]()
-        self._earlier: Classifier | None = None
-        with noting_memory(f"preparing the texts of {data.train}"):
-            sources = data.train, data.valid, data.test
-            splits = read_splits(*sources, files, data.valid_fraction, training.seed)
-            labels, self.rows_read, self.train, self.valid, self.test = splits
-            if stored is None and training.init_from is not None:
-                if data.vectors:
-                    raise InputError("--vectors and --init-from both set the word vectors")
-                self._earlier = Classifier.load(training.init_from)
-                model = _with_sizes_of(self._earlier.model, model, given, training.init_from)
-            most = stored.max_tokens if stored else data.max_tokens
-            texts = tokenized((example.text for example in self.train.examples), most)
-            self.classifier = stored or self._new_classifier(
-                labels, texts, data, files, model, given
-            )
-            # Large batches are cheaper, but a small data set would then have too few steps.
-            size = training.batch_size or min(max(len(self.train.examples) // 64, 16), 128)
-            self.batches = self._batcher(self.train, size, workers, texts)
-            self.valid_batches = self.scored(self.valid)
+    def __init__(self, splits: Splits, start: Start, training: Training, workers: int) -> None:
+        _, self.rows_read, self.train, self.valid, self.test = splits
+        self.classifier, self.initial_params = start.classifier, start.params
+        self._seed, self._at_once = training.seed, self.classifier.model.scored_at_once
+        weights = row_weights(*self.train, balanced=training.class_weight == "balanced")
+        # Large batches are cheaper, but a small data set would then have too few steps.
+        size = training.batch_size or min(max(len(self.train.examples) // 64, 16), 128)
+        self.batches = self._batcher(self.train, size, workers, start.texts, weights)
+        self.valid_batches = self.scored(self.valid)
 
     def scored(self, split: Split | None) -> Sequence[Any] | None:
         """Return batches to evaluate, if ``split`` has any rows."""
-        return self._batcher(split, BATCH).epoch(0) if split and split.examples else None
+        return self._batcher(split, self._at_once).epoch(0) if split and split.examples else None
 
     @functools.cached_property
     def sample(self) -> list[Any]:
         """One batch to evaluate: of validation rows, or without any of training rows."""
         first = Split(self.train.source, self.train.examples[:8], self.train.ids[:8])
-        return [(self.valid_batches or self._batcher(first, BATCH).epoch(0))[0]]
+        return [(self.valid_batches or self._batcher(first, self._at_once).epoch(0))[0]]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -80,60 +51,30 @@ class Task:
         # These are the bytes of `json.dumps([text, labels])`, in a fifth of its time.
         quoted, listed = json.encoder.encode_basestring_ascii, functools.cache(json.dumps)
         for split in (self.train, self.valid):
-            for text, labels, _ in split.examples:
-                digest.update(f"[{quoted(text)}, {listed(labels)}]".encode())
+            for text, labels, _, weight in split.examples:
+                more = "" if weight == 1 else f", {weight}"
+                digest.update(f"[{quoted(text)}, {listed(labels)}{more}]".encode())
             digest.update(b"\n")
         return digest.hexdigest()
 
-    def initial_params(self, seed: int) -> PyTree:
-        """Draw random weights, and copy the word vectors or an earlier model's weights in."""
-        params = weights.random_weights(self.classifier, seed)
-        if self._earlier is not None:
-            weights.copy_weights(params, self.classifier, self._earlier)
-        weights.copy_vectors(params, self._vectors)
-        return params
-
-    def _new_classifier(
-        self,
-        labels: list[str],
-        texts: Tokenized,
-        data: Data,
-        files: FileOptions,
-        model: Model,
-        given: Collection[str],
-    ) -> Classifier:
-        words = frequent_words(texts, data.max_tokens)
-        if len(words) > data.max_vocabulary:
-            log.warning("kept the %d commonest of %d words", data.max_vocabulary, len(words))
-            words = words[: data.max_vocabulary]
-        pieces: Sequence[str] = ()
-        if (earlier := self._earlier) is not None:
-            words, pieces = list(dict.fromkeys(earlier.vocabulary.words + words)), earlier.pieces
-        if not words:
-            raise InputError(f"{self.train.source}: every text is empty")
-        pieces = list(dict.fromkeys([*pieces, *shared_pieces(words, model.subwords)]))
-        vocabulary = Vocabulary(words)
-        if data.vectors:
-            self._vectors = read_vectors(data.vectors, vocabulary.ids, normalize, files.encoding)
-            size = len(next(iter(self._vectors.values())))
-            if "embedding" in given and size != model.embedding:
-                log.warning("--embedding is %d, as the word vectors set it", size)
-            model = dataclasses.replace(model, embedding=size)
-        return Classifier(labels, vocabulary, model, data.max_tokens, pieces=pieces)
+    def trained(self, params: PyTree) -> tuple[Classifier, dict[str, float]]:
+        """The classifier with these weights. If it needs thresholds, also their validation F1."""
+        classifier = dataclasses.replace(self.classifier, params=params)
+        if not classifier.model.multi_label:
+            return classifier, {}
+        if self.valid_batches is None:
+            log.warning("without validation rows, every label's threshold is 0.5")
+            return classifier, {}
+        return with_thresholds(classifier, self.valid_batches)
 
     def _batcher(
-        self, split: Split, size: int, workers: int = 1, texts: Tokenized | None = None
+        self,
+        split: Split,
+        size: int,
+        workers: int = 1,
+        texts: Tokenized | None = None,
+        weights: np.ndarray | None = None,
     ) -> Batcher:
         corpus = self.classifier.encode(split.source, texts or [x.text for x in split.examples])
-        return Batcher(corpus, split.ids, size, self.classifier.model.width, self._seed, workers)
-
-
-def _with_sizes_of(earlier: Model, model: Model, given: Collection[str], run: object) -> Model:
-    sizes = {name: getattr(earlier, name) for name in SIZES}
-    for name, size in sizes.items():
-        if name in given and size != getattr(model, name):
-            raise InputError(
-                f"--{name} is {getattr(model, name)}, but the model in {run} has {size}, and "
-                f"--init-from takes its sizes: leave out --{name}"
-            )
-    return dataclasses.replace(model, **sizes)
+        width = self.classifier.model.width
+        return Batcher(corpus, split.ids, size, width, self._seed, workers, weights)

@@ -12,7 +12,7 @@ from optim_jax.distributed.processes import is_first
 from optim_jax.errors import DivergenceError, InputError
 from optim_jax.runs.folder import drop_summary
 from optim_jax.runs.optimizer import OptimizerChoice
-from optim_jax.runs.recipe import CHECKPOINT_SECONDS, METRIC, build_engine
+from optim_jax.runs.recipe import CHECKPOINT_SECONDS, build_engine, metric_of
 from optim_jax.runs.settings import Output, Training
 from optim_jax.runs.task import Task
 from optim_jax.training import hooks
@@ -43,10 +43,11 @@ class EngineTrainer:
             raise InputError(
                 "--patience and --keep-best need validation rows: set --valid-fraction"
             )
+        self._metric = metric_of(task.classifier.model)
         if training.keeps_best:
-            hooks.KeepBest(METRIC).attach(engine)
+            hooks.KeepBest(f"valid_{self._metric}").attach(engine)
         if training.patience is not None:
-            hooks.EarlyStopping(METRIC, patience=training.patience).attach(engine)
+            hooks.EarlyStopping(f"valid_{self._metric}", patience=training.patience).attach(engine)
         self._state = engine.step.init(task.initial_params(training.seed), seed=training.seed)
         if jax.process_count() == 1:
             jax.eval_shape(engine.step, self._state, task.batches.epoch(1)[0])
@@ -58,20 +59,25 @@ class EngineTrainer:
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
         """Train to the end or to a signal, with ``metadata`` in each checkpoint."""
-        task, engine, epochs = self._task, self._engine, self._training.epochs
+        task, engine = self._task, self._engine
         _RunCheckpoint(folder, self._output, metadata, engine, task.sample).attach(engine)
         hooks.JsonLines(folder / "metrics.jsonl").attach(engine)
         hooks.Progress().attach(engine)
         if self._output.tensorboard:
             hooks.TensorBoard(folder / "tensorboard").attach(engine)
+        return self.run()
+
+    def run(self) -> Trained:
+        """Train without a folder."""
+        task, engine, epochs = self._task, self._engine, self._training.epochs
         engine.on("end_epoch", partial(_require_progress, rows=len(task.train.examples)), order=2)
         run = engine.train(self._state, task.batches.epoch, epochs=epochs, valid=task.valid_batches)
         params = run.best_params if self._training.keeps_best else None
         params = engine.step.eval_params(run.state) if params is None else params
-        figures = {METRIC: None, "bytes_exchanged": 0} | engine.step.traffic(run.state)
+        figures = {"bytes_exchanged": 0} | engine.step.traffic(run.state)
         if task.valid_batches is not None and not stop_signal(run.stopped):
             scores = require_finite(engine.evaluate(params, task.valid_batches), run.step)
-            figures[METRIC] = scores["accuracy"]
+            figures[f"valid_{self._metric}"] = scores[self._metric]
         return Trained(params, run.history, run.step, run.stopped, figures)
 
 

@@ -4,17 +4,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optim_jax.runs.comparing import compare
+    from optim_jax.runs.estimator import TextClassifier
     from optim_jax.text.classifier import Classifier
 
-__all__ = ["Classifier", "compare"]
+__all__ = ["Classifier", "TextClassifier", "compare"]
 
 
 def __getattr__(name: str) -> Any:
-    """Load both on first use: they need Flax, and ``compare`` lives in ``runs``, above this."""
+    """Load each on first use: they need Flax, and two live in ``runs``, above this."""
     if name == "Classifier":
         from optim_jax.text.classifier import Classifier
 
         return Classifier
+    if name == "TextClassifier":
+        from optim_jax.runs.estimator import TextClassifier
+
+        return TextClassifier
     if name == "compare":
         from optim_jax.runs.comparing import compare
 

@@ -2,27 +2,46 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from optim_jax.models.packing import Capacity, Packed, pack_flat, pad, size_of
-from optim_jax.text.vocabulary import Corpus
+from optim_jax.text.objective import Weighted
 
 _PROBES = 100
 _LONG_EPOCH = 128  # batches, from which padding less repays one more compilation
 
 
+class Texts(Protocol):
+    """Rows of token ids, as a ``Corpus`` has them."""
+
+    def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def inputs(self, packed: Packed) -> Any: ...
+
+
 class Batcher:
-    """Makes ``(packed, label ids, weights)`` batches. Spare rows have weight 0.
+    """Makes ``(packed, label ids, mask)`` batches, whose mask hides the spare rows.
+
+    With ``weights`` for the rows, the ids come as ``Weighted``. As part of the mask, a weight would
+    count only against the others in its batch.
 
     A batch's shape depends only on the corpus and the batch itself. A resumed run therefore sees
     the shapes, and so the rounding, of an unbroken one.
     """
 
     def __init__(
-        self, corpus: Corpus, labels: np.ndarray, size: int, width: int, seed: int, workers: int = 1
+        self,
+        corpus: Texts,
+        labels: np.ndarray,
+        size: int,
+        width: int,
+        seed: int,
+        workers: int = 1,
+        weights: np.ndarray | None = None,
     ) -> None:
+        self._weights = weights
         self._corpus, self._labels, self._width, self._seed = corpus, labels, width, seed
         self._workers, self._rows = workers, min(size, -(-len(labels) // workers))
         self.size = self._rows * workers
@@ -50,7 +69,7 @@ class Batcher:
             self, np.random.default_rng([self._seed, number]).permutation(len(self._labels))
         )
 
-    def batch(self, rows: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    def batch(self, rows: np.ndarray) -> tuple[Any, Any, np.ndarray]:
         """The workers' batches of ``rows``, joined along the axis on which the step cuts them."""
         shares = np.array_split(rows, self._workers)
         packs = [self._pack(share) for share in shares]
@@ -63,8 +82,12 @@ class Batcher:
         real = np.concatenate([np.arange(self._rows) < len(share) for share in shares])
         labels = np.full((self.size, self._labels.shape[1]), -1, np.int32)
         labels[real] = self._labels[rows]
+        targets: Any = labels
+        if self._weights is not None:
+            targets = Weighted(labels, np.zeros(self.size, np.float32))
+            targets.weights[real] = self._weights[rows]
         packed = Packed(*map(np.concatenate, zip(*padded, strict=True)))
-        return self._corpus.inputs(packed), labels, real.astype(np.float32)
+        return self._corpus.inputs(packed), targets, real.astype(np.float32)
 
     def _pack(self, rows: np.ndarray) -> Packed:
         return pack_flat(*self._corpus.take(rows), self._width)

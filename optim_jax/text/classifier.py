@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._files import local_path
 from optim_jax._trees import PyTree
-from optim_jax.data.examples import MAX_TEXT_CHARACTERS
-from optim_jax.errors import InputError, OptionError, log
+from optim_jax.errors import OptionError, log
 from optim_jax.models import TextCNN, as_function
-from optim_jax.models.ensemble import TextEnsemble, vote
-from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
+from optim_jax.models.encoded_cnn import EncodedCNN
+from optim_jax.models.ensemble import TextEnsemble
 from optim_jax.text.architecture import Model
+from optim_jax.text.batches import Texts
+from optim_jax.text.encoded import EncodedCorpus
+from optim_jax.text.encoder import Encoder
+from optim_jax.text.inference import Predictor, checked_texts
 from optim_jax.text.spelling import Speller
-from optim_jax.text.vocabulary import Corpus, Tokenized, Vocabulary
+from optim_jax.text.vocabulary import Tokenized, Vocabulary
 
-BATCH = 256
 MAX_PARAMETERS = 2**31 - 1
 
 
@@ -38,6 +39,9 @@ class Classifier:
         max_tokens: The number of tokens after which a text is cut.
         params: The weights.
         pieces: The character n-grams that it knows.
+        thresholds: For a model of ``--multi-label``, the probability from which each label is
+            given. It is 0.5 until validation data has chosen another.
+        encoder: The pretrained encoder, if it has one.
     """
 
     labels: list[str]
@@ -46,6 +50,8 @@ class Classifier:
     max_tokens: int
     params: PyTree = None
     pieces: Sequence[str] = ()
+    thresholds: Sequence[float] = ()
+    encoder: Encoder | None = None
 
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "Classifier":
@@ -59,19 +65,22 @@ class Classifier:
         """
         from optim_jax.runs.saves import stored_model  # the one way up: runs builds on this
 
-        snapshot = stored_model(local_path(run))
-        empty = cls.from_description(snapshot.data)
+        snapshot, encoder = stored_model(local_path(run))
+        empty = dataclasses.replace(cls.from_description(snapshot.data), encoder=encoder)
         return dataclasses.replace(empty, params=snapshot.fill("params", empty.shapes))
 
-    def predict(self, texts: Iterable[str]) -> list[str]:
+    def predict(self, texts: Iterable[str]) -> list[Any]:
         """Find the likeliest label of each text.
 
         Args:
             texts: The texts, as a list or another iterable of strings.
 
         Returns:
-            A label for each text.
+            A label for each text. A model of ``--multi-label`` gives each a list of the labels
+            that reach their thresholds, the likeliest first.
         """
+        if self.model.multi_label:
+            return [[label for label, _ in own] for own in self.top(texts, None)]
         return [self.labels[i] for scores in self._scores(texts) for i in scores.argmax(1)]
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
@@ -83,27 +92,47 @@ class Classifier:
         Returns:
             An array with a row for each text and a column for each of ``labels``.
         """
-        return np.exp(np.concatenate([np.empty((0, len(self.labels)), "f4"), *self._scores(texts)]))
+        empty = np.empty((0, len(self.labels)), "f4")
+        return np.concatenate([empty, *map(self._probabilities, self._scores(texts))])
 
-    def top(self, texts: Iterable[str], k: int = 3) -> list[list[tuple[str, float]]]:
+    def top(self, texts: Iterable[str], k: int | None = 3) -> list[list[tuple[str, float]]]:
         """Find the likeliest labels of each text.
 
         Args:
             texts: The texts, as a list or another iterable of strings.
-            k: How many labels to give.
+            k: How many labels to give. With None, they are those that :meth:`predict` gives.
 
         Returns:
             For each text, pairs of a label and its probability, the likeliest first.
         """
-        _checks.counting(k=k)
-        return [
-            [(self.labels[i], float(np.exp(row[i]))) for i in np.argsort(-row, kind="stable")[:k]]
-            for scores in self._scores(texts)
-            for row in scores
-        ]
+        _checks.counting(k=_checks.optional(k))
+        is_open, result = k is None and self.model.multi_label, []
+        thresholds = np.asarray(self.thresholds)
+        for scores in self._scores(texts):
+            for row, chances in zip(scores, self._probabilities(scores), strict=True):
+                order = np.argsort(-row, kind="stable")
+                chosen = order[(chances >= thresholds)[order]] if is_open else order[: k or 1]
+                result.append([(self.labels[i], float(chances[i])) for i in chosen])
+        return result
+
+    def batch_probabilities(self, inputs: Any) -> np.ndarray:
+        """As :meth:`probabilities`, for texts that are encoded and packed already.
+
+        Args:
+            inputs: A batch as the network takes it.
+
+        Returns:
+            An array with a row for each of the batch's, the spare ones included.
+        """
+        return self._probabilities(np.asarray(self._predictor.forward(self.params, inputs)))
 
     def __repr__(self) -> str:
-        return f"Classifier({len(self.labels)} labels, {len(self.vocabulary.words)} words)"
+        reads = self.model.encoder or f"{len(self.vocabulary.words)} words"
+        return f"Classifier({len(self.labels)} labels, {reads})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy leaves the compiled functions behind."""
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @classmethod
     def from_description(cls, data: dict[str, Any]) -> "Classifier":
@@ -113,10 +142,11 @@ class Classifier:
             data: What :meth:`describe` returned.
 
         Returns:
-            A classifier whose ``params`` are None.
+            A classifier whose ``params`` and ``encoder`` are None.
         """
         parts = data["labels"], Vocabulary(data["words"]), Model(**data["model"])
-        return cls(*parts, data["max_tokens"], pieces=data.get("pieces", ()))
+        more = {name: data.get(name, ()) for name in ("pieces", "thresholds")}
+        return cls(*parts, data["max_tokens"], None, **more)
 
     def describe(self) -> dict[str, Any]:
         """Describe everything but the weights.
@@ -130,6 +160,8 @@ class Classifier:
             "pieces": self.pieces,
             "model": dataclasses.asdict(self.model),
             "max_tokens": self.max_tokens,
+            "thresholds": self.thresholds,
+            "encoder": self.encoder and self.encoder.fingerprint,
         }
 
     def module(self, key: jax.Array) -> nnx.Module:
@@ -139,14 +171,20 @@ class Classifier:
             key: The key from which they are drawn.
 
         Returns:
-            A ``TextCNN`` or an ensemble of them.
+            A ``TextCNN``, an ensemble of them, or an ensemble that reads the encoder.
         """
-        sizes = dataclasses.asdict(self.model)
-        del sizes["subwords"], sizes["members"]
-        shape, rngs = (len(self.vocabulary) + len(self.pieces), len(self.labels)), nnx.Rngs(key)
-        if self.model.is_plain:
-            return TextCNN(*shape, **sizes, rngs=rngs)
-        return TextEnsemble(*shape, members=self.model.members, **sizes, rngs=rngs)
+        model, labels = self.model, len(self.labels)
+        shared = "projection filters width hidden dropout word_dropout multi_label".split()
+        options = {name: getattr(model, name) for name in shared}
+        options["rngs"] = nnx.Rngs(key)
+        if self.encoder is not None:
+            options["encoder_rate"] = model.encoder_rate if model.fine_tune else None
+            return EncodedCNN(self.encoder.config, labels, members=model.members, **options)
+        rows = len(self.vocabulary) + len(self.pieces)
+        options |= {"embedding": model.embedding, "embedding_scale": model.embedding_scale}
+        if model.is_plain:
+            return TextCNN(rows, labels, **options)
+        return TextEnsemble(rows, labels, members=model.members, **options)
 
     @property
     def network(self) -> Callable[..., jax.Array]:
@@ -169,14 +207,14 @@ class Classifier:
         return forward, shapes
 
     @functools.cached_property
-    def _forward(self) -> Callable[..., jax.Array]:
-        return jax.jit(lambda params, x: vote(self.network(params, x, key=jax.random.key(0))))
+    def _predictor(self) -> Predictor:
+        return Predictor(self.network, self.model)
 
     @functools.cached_property
-    def _encoder(self) -> Vocabulary | Speller:
+    def _words(self) -> Vocabulary | Speller:
         return self.vocabulary if self.model.is_plain else Speller(self.vocabulary, self.pieces)
 
-    def encode(self, source: object, texts: Sequence[str] | Tokenized) -> Corpus:
+    def encode(self, source: object, texts: Sequence[str] | Tokenized) -> Texts:
         """Turn texts into token ids.
 
         Args:
@@ -186,47 +224,20 @@ class Classifier:
         Returns:
             The rows of ids.
         """
-        corpus = self._encoder.encode(texts, self.max_tokens)
+        if (encoder := self.encoder) is None:
+            corpus, most = self._words.encode(texts, self.max_tokens), self.max_tokens
+        else:
+            assert not isinstance(texts, Tokenized)
+            most = encoder.most_tokens(self.max_tokens)
+            corpus = encoder.tokenize(list(texts), most)
         if corpus.cut:
-            log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, self.max_tokens)
-        return corpus
+            log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, most)
+        frozen = not self.model.fine_tune
+        return corpus if encoder is None else EncodedCorpus(source, encoder, corpus, frozen)
 
     def _scores(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        """Log-probabilities, a batch at a time."""
-        if isinstance(texts, str):
-            raise TypeError("give a list of texts, not one text: predict([text])")
-        texts = list(texts)
-        for i, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise TypeError(f"texts[{i}] is {text!r}, not a string")
-            if len(text) > MAX_TEXT_CHARACTERS:
-                raise InputError(f"texts[{i}] has over {MAX_TEXT_CHARACTERS:,} characters")
-        earlier, count = jnp.zeros((0, len(self.labels))), 0
-        for start in range(0, len(texts), BATCH):
-            part = texts[start : start + BATCH]
-            corpus = self.encode("input", part)
-            packed = pack_flat(corpus.tokens, np.diff(corpus.starts), self.model.width)
-            packed = pad(packed, self._capacity(size_of(packed)))
-            scores = self._forward(self.params, corpus.inputs(packed))
-            yield _checked(earlier, count)  # one behind, so the device works while we tokenize
-            earlier, count = scores, len(part)
-        yield _checked(earlier, count)
+        encode = functools.partial(self.encode, "input")
+        return self._predictor.scores(self.params, checked_texts(texts), encode)
 
-    @functools.cached_property
-    def _capacities(self) -> list[Capacity]:
-        return []
-
-    def _capacity(self, size: Capacity) -> Capacity:
-        """A shape that is compiled already, unless all are too small or far too large."""
-        for capacity in sorted(self._capacities):
-            if all(n <= room <= 4 * max(n, BATCH) for n, room in zip(size, capacity, strict=True)):
-                return capacity
-        rows = 64 if size.rows <= 64 else BATCH
-        self._capacities.append(Capacity(rows, *(64 * -(-5 * n // 256) for n in size[1:])))
-        return self._capacities[-1]
-
-
-def _checked(scores: jax.Array, rows: int) -> np.ndarray:
-    if np.isnan(real := np.asarray(scores)[:rows]).any():
-        raise InputError("the model's scores are NaN, so its run had diverged: train it again")
-    return real
+    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -scores) if self.model.multi_label else scores)

@@ -1,13 +1,21 @@
-"""The classifier's loss and accuracy, and the rows of its embedding table that a batch uses."""
+"""The classifier's loss and metric, and the rows of its embedding table that a batch uses."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optim_jax.models.ensemble import Spelled, vote
 from optim_jax.models.packing import BEGIN, END
-from optim_jax.training.metrics import accuracy_any
+from optim_jax.text import thresholds
+from optim_jax.training.metrics import SetMetric, Tally, accuracy_any
+
+
+class Weighted(NamedTuple):
+    """A batch's label ids, with a factor for each row's loss."""
+
+    ids: Any
+    weights: Any
 
 
 def used_rows(batch: Any) -> tuple[jax.Array, Any]:
@@ -23,9 +31,38 @@ def used_rows(batch: Any) -> tuple[jax.Array, Any]:
     return jnp.where(has_row, inputs.words, -1), (inputs._replace(words=places), *rest)
 
 
-def accuracy(log_probs: jax.Array, ids: jax.Array) -> jax.Array:
+def accuracy(log_probs: jax.Array, targets: jax.Array | Weighted) -> jax.Array:
     """For each row, whether the likeliest label is one of its own."""
-    return accuracy_any(vote(log_probs), ids)
+    return accuracy_any(vote(log_probs), _ids(targets))
+
+
+def _count_outcomes(log_odds: jax.Array, targets: jax.Array | Weighted) -> dict[str, Tally]:
+    log_odds, candidates = vote(log_odds, multi_label=True), thresholds.LOG_ODDS
+    reached = jnp.floor((log_odds - candidates[0]) / (candidates[1] - candidates[0])) + 1
+    cell = _flags(log_odds, _ids(targets)), jnp.clip(reached, 0, len(candidates))
+    return {"counts": Tally(tuple(x.astype(jnp.int32) for x in cell), (2, len(candidates) + 1))}
+
+
+# The micro F1 at the best threshold that all labels share.
+F1 = SetMetric(_count_outcomes, lambda counts: thresholds.f1_curve(counts).max())
+
+
+def criterion(
+    scores: jax.Array, targets: jax.Array | Weighted, smoothing: float, multi_label: bool
+) -> jax.Array:
+    """Each row's loss. Each member of an ensemble learns for itself."""
+    loss, ids = binary_cross_entropy if multi_label else cross_entropy, _ids(targets)
+    if scores.ndim == 3:
+        losses = jax.vmap(loss, (1, None, None))(scores, ids, smoothing).mean(0)
+    else:
+        losses = loss(scores, ids, smoothing)
+    return losses * targets.weights if isinstance(targets, Weighted) else losses
+
+
+def binary_cross_entropy(log_odds: jax.Array, ids: jax.Array, smoothing: float) -> jax.Array:
+    """For each row, the sum of every label's own loss."""
+    shares = (1 - smoothing) * _flags(log_odds, ids) + smoothing / max(log_odds.shape[1], 2)
+    return (jax.nn.softplus(log_odds) - shares * log_odds).sum(1)
 
 
 def cross_entropy(log_probs: jax.Array, ids: jax.Array, smoothing: float) -> Any:
@@ -33,8 +70,6 @@ def cross_entropy(log_probs: jax.Array, ids: jax.Array, smoothing: float) -> Any
 
     A row with no known label gets the others' mean, and so leaves the batch's loss as it is.
     """
-    if log_probs.ndim == 3:  # each member of an ensemble learns for itself
-        return jax.vmap(cross_entropy, (1, None, None))(log_probs, ids, smoothing).mean(0)
     known = ids[:, 0] >= 0
     scores = jnp.take_along_axis(log_probs, jnp.maximum(ids, 0), axis=1)
     if ids.shape[1] > 1:
@@ -42,3 +77,11 @@ def cross_entropy(log_probs: jax.Array, ids: jax.Array, smoothing: float) -> Any
     losses = -(1 - smoothing) * scores[:, 0] - smoothing * log_probs.mean(1)
     mean = jnp.sum(jnp.where(known, losses, 0)) / jnp.maximum(known.sum(), 1)
     return jnp.where(known, losses, jax.lax.stop_gradient(mean))
+
+
+def _ids(targets: jax.Array | Weighted) -> jax.Array:
+    return targets.ids if isinstance(targets, Weighted) else targets
+
+
+def _flags(scores: jax.Array, ids: jax.Array) -> jax.Array:
+    return (ids[:, :, None] == jnp.arange(scores.shape[1])).any(1)

@@ -1,17 +1,79 @@
-"""A classifier's accuracy on labelled texts, by label and by confusion."""
+"""A classifier's scores on labelled texts: over all, by label and by confusion."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from optim_jax.data.examples import Example
+from optim_jax.text import thresholds
 from optim_jax.text.classifier import Classifier
+from optim_jax.training.metrics import f1
 
 
 def score(classifier: Classifier, examples: Sequence[Example], ids: np.ndarray) -> dict[str, Any]:
-    """Score ``examples``, whose ``label_ids`` are ``ids``.
+    """Score ``examples``, whose ``label_ids`` are ``ids``."""
+    return (_score_sets if classifier.model.multi_label else _score_one)(classifier, examples, ids)
+
+
+def with_thresholds(
+    classifier: Classifier, batches: Iterable[Any]
+) -> tuple[Classifier, dict[str, float]]:
+    """Choose the thresholds on validation ``batches``. Also returns the F1 that they give there."""
+    pairs = (
+        (classifier.batch_probabilities(inputs)[mask > 0], ids[mask > 0])
+        for inputs, ids, mask in batches
+    )
+    counts = thresholds.histogram(pairs, len(classifier.labels))
+    chosen = thresholds.choose(counts)
+    outcomes = (x[np.arange(len(chosen)), chosen] for x in thresholds.outcomes(counts))
+    values = thresholds.CANDIDATES[chosen].tolist()
+    return dataclasses.replace(classifier, thresholds=values), mean_f1(*outcomes)
+
+
+def mean_f1(hits: np.ndarray, said: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """The F1 of all labels together and the mean of their own, from each label's counts."""
+    means = {"micro_f1": f1("micro"), "macro_f1": f1("macro")}
+    return {name: float(x.finish(hits, said, true, flags=True)) for name, x in means.items()}
+
+
+def _score_sets(
+    classifier: Classifier, examples: Sequence[Example], ids: np.ndarray
+) -> dict[str, Any]:
+    labels, index = classifier.labels, {label: i for i, label in enumerate(classifier.labels)}
+    (hits, said, true), exact = np.zeros((3, len(labels)), int), 0
+    for row, guesses in zip(ids, classifier.predict(e.text for e in examples), strict=True):
+        right, given = set(row[row >= 0].tolist()), {index[label] for label in guesses}
+        for counts, own in (hits, right & given), (said, given), (true, right):
+            counts[list(own)] += 1
+        exact += right == given
+    each = f1(None).finish(hits, said, true)
+    return {
+        "examples": len(examples),
+        **mean_f1(hits, said, true),
+        "exact_match": exact / len(examples),
+        "labels": {
+            label: _of_label(int(hits[i]), int(said[i]), int(true[i]))
+            | {"f1": float(each[i]), "threshold": classifier.thresholds[i]}
+            for i, label in enumerate(labels)
+        },
+    }
+
+
+def _of_label(hits: int, said: int, true: int) -> dict[str, Any]:
+    return {
+        "precision": hits / said if said else None,
+        "recall": hits / true if true else None,
+        "support": true,
+    }
+
+
+def _score_one(
+    classifier: Classifier, examples: Sequence[Example], ids: np.ndarray
+) -> dict[str, Any]:
+    """Score a classifier that gives one label.
 
     A prediction is right if it is any of a row's labels, and the row then counts for that label.
     A row that is wrong counts for its first label.
@@ -32,11 +94,7 @@ def score(classifier: Classifier, examples: Sequence[Example], ids: np.ndarray) 
         "examples": len(examples),
         "accuracy": sum(pairs[label, label] for label in labels) / len(examples),
         "labels": {
-            label: {
-                "precision": pairs[label, label] / predicted[label] if predicted[label] else None,
-                "recall": pairs[label, label] / support[label] if support[label] else None,
-                "support": support[label],
-            }
+            label: _of_label(pairs[label, label], predicted[label], support[label])
             for label in sorted(support | predicted)
         },
         "confusions": [

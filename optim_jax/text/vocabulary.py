@@ -50,9 +50,14 @@ class Corpus(NamedTuple):
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of ``rows`` end to end, and the rows' lengths."""
+        places, lengths = self.places(rows)
+        return self.tokens[places], lengths
+
+    def places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As :meth:`take`, with each token's place in ``tokens``."""
         lengths = self.starts[rows + 1] - self.starts[rows]
         shifts = np.repeat(self.starts[rows] - (np.cumsum(lengths) - lengths), lengths)
-        return self.tokens[shifts + np.arange(len(shifts))], lengths
+        return shifts + np.arange(len(shifts)), lengths
 
     def inputs(self, packed: Packed) -> Packed | Spelled:
         """What the network takes for a batch of these ids."""

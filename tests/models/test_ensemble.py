@@ -6,7 +6,7 @@ from flax import nnx
 from optim_jax.models import TextCNN, as_function
 from optim_jax.models.ensemble import Spelled, TextEnsemble, _spelled, vote
 from optim_jax.models.packing import pack
-from optim_jax.text.objective import cross_entropy
+from optim_jax.text.objective import criterion, cross_entropy
 from tests.helpers import assert_close
 
 SIZES = {"embedding": 4, "projection": 5, "filters": 6, "width": 2, "hidden": 7}
@@ -36,7 +36,7 @@ def test_each_member_is_a_text_cnn_and_learns_as_if_it_were_alone(x64):
             single(own | {"embed": {"embedding": table}}, PACKED), labels, 0.1
         ).mean()
 
-    together = jax.value_and_grad(lambda p: cross_entropy(forward(p, BATCH), labels, 0.1).mean())
+    together = jax.value_and_grad(lambda p: criterion(forward(p, BATCH), labels, 0.1, False).mean())
     apart = jax.value_and_grad(lambda p: (alone(p, 0) + alone(p, 1)) / 2)
     assert_close(jax.jit(together)(params), jax.jit(apart)(params), 1e-12)
 

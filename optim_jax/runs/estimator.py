@@ -1,0 +1,261 @@
+"""The text classifier in scikit-learn's shape, without files or run folders."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from optim_jax._files import local_path, require_writable
+from optim_jax.data.examples import Example
+from optim_jax.data.labels import collect_labels
+from optim_jax.data.splits import divide
+from optim_jax.errors import InputError, OptionError
+from optim_jax.runs import saves
+from optim_jax.runs.fit import task_of
+from optim_jax.runs.folder import find_manifest
+from optim_jax.runs.presets import optimizer_of, preset, with_defaults
+from optim_jax.runs.settings import Settings
+from optim_jax.runs.trainer import EngineTrainer
+from optim_jax.text.classifier import Classifier
+from optim_jax.text.inference import checked_texts
+from optim_jax.text.targets import Targets, targets_of
+from optim_jax.training.hooks.checkpoint import locked
+from optim_jax.training.store import Store
+
+_GROUPS = ("training", "optimizer", "model", "parallel")
+_NAMES = [name for group in _GROUPS for name in vars(getattr(Settings(), group))]
+_NAMES += ["valid_fraction", "max_tokens", "max_vocabulary", "vectors"]
+
+
+class TextClassifier:
+    """What ``optim-jax train`` trains, as an estimator for scikit-learn, which it does not need.
+
+    Args:
+        **settings: The command's options for the network, the recipe and the optimizer, as in
+            ``encoder="sentence-transformers/all-MiniLM-L6-v2", epochs=5``. None stands for the
+            default. No rows are held out unless a setting needs them.
+
+    Attributes:
+        classifier_: After :meth:`fit`, the :class:`Classifier`, which knows the labels as text.
+        history_: A record for each epoch of the last :meth:`fit`.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self.set_params(**dict.fromkeys(_NAMES) | settings)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """After :meth:`fit`, the labels in the order of :meth:`predict_proba`'s columns."""
+        return np.array(self.targets_.classes)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """List the settings.
+
+        Args:
+            deep: Has no effect, since no setting is itself an estimator.
+
+        Returns:
+            Every setting by its name.
+        """
+        return {name: getattr(self, name) for name in _NAMES}
+
+    def set_params(self, **settings: Any) -> Self:
+        """Change settings for the next :meth:`fit`.
+
+        Args:
+            **settings: As for the constructor.
+
+        Returns:
+            The estimator itself.
+        """
+        if unknown := [name for name in settings if name not in _NAMES]:
+            known = ", ".join(sorted(_NAMES))
+            raise OptionError(f"TextClassifier has no setting {unknown[0]!r}; it has {known}")
+        vars(self).update(settings)
+        return self
+
+    def fit(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Any],
+        sample_weight: Iterable[float] | None = None,
+    ) -> Self:
+        """Train a new model.
+
+        Args:
+            texts: The texts, as a list, an array or a column of a table.
+            labels: A string or a number for each text. For texts with any number of labels, give
+                a list for each, or a matrix of 0 and 1 with a column for each label.
+            sample_weight: How much each text counts.
+
+        Returns:
+            The estimator itself.
+        """
+        targets, own = targets_of(labels, bool(self._given().get("multi_label")))
+        examples = _examples(_texts(texts), own, targets, sample_weight)
+        settings, multi_label = self._settings(targets), targets.form != "one"
+        choice = optimizer_of(settings)
+        choice.build(1)  # mistakes in the settings show before any text is encoded
+        collect_labels("the training data", examples, multi_label)
+        split = settings.data.valid_fraction, settings.training.seed, multi_label
+        splits = divide("the training data", examples, targets.labels, *split)
+        task = task_of(splits, settings, self._given())
+        run = EngineTrainer(task, choice, settings.training, settings.output).run()
+        self.classifier_, self.targets_ = task.trained(run.params)[0], targets
+        self.history_ = run.history
+        return self
+
+    def predict(self, texts: Iterable[str]) -> Any:
+        """Find each text's label, or all its labels.
+
+        Args:
+            texts: As for :meth:`fit`.
+
+        Returns:
+            The labels in the form in which :meth:`fit` got them: an array, lists or a matrix.
+        """
+        guesses = self._fitted().predict(_texts(texts))
+        return self.targets_.in_form(guesses)
+
+    def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
+        """Compute the probability of every label.
+
+        Args:
+            texts: As for :meth:`fit`.
+
+        Returns:
+            An array with a row for each text and a column for each of ``classes_``.
+        """
+        chances = self._fitted().probabilities(_texts(texts)).astype(np.float64)
+        return chances / chances.sum(1, keepdims=True) if self.targets_.form == "one" else chances
+
+    def score(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Any],
+        sample_weight: Iterable[float] | None = None,
+    ) -> float:
+        """Measure the accuracy or, where texts have any number of labels, the micro F1.
+
+        Args:
+            texts: As for :meth:`fit`.
+            labels: As for :meth:`fit`.
+            sample_weight: As for :meth:`fit`.
+
+        Returns:
+            A number from 0 to 1. A label that training did not have counts as missed.
+        """
+        classifier, targets = self._fitted(), self.targets_
+        form, own = targets_of(labels, targets.form != "one")
+        if form.form != targets.form:
+            raise InputError("the labels must have the form in which fit got them")
+        examples = _examples(_texts(texts), own, targets, sample_weight)
+        hits = total = 0.0
+        for row, guess in zip(examples, classifier.predict(x.text for x in examples), strict=True):
+            said = {guess} if targets.form == "one" else set(guess)
+            hits += 2 * row.weight * len(said.intersection(row.labels))
+            total += row.weight * (len(said) + len(row.labels))
+        return hits / (total or 1)  # with one label for each text, this is the accuracy
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Save the model and the settings, in place of any that were saved there before.
+
+        Nothing is pickled, and the commands ``predict`` and ``evaluate`` read the folder too.
+
+        Args:
+            folder: Where to save them.
+        """
+        classifier, folder = self._fitted(), local_path(folder)
+        if (folder / "run.json").exists() or (saves.has_save(folder) and not _about(folder)):
+            raise InputError(f"{folder} has a run or another model: choose another folder")
+        require_writable(folder)
+        about = {"settings": self._given(), **self.targets_._asdict()}
+        with locked(folder):
+            if classifier.encoder is not None:
+                saves.save_encoder(folder, classifier.encoder)
+            saves.save_model(
+                folder, classifier.params, classifier.describe() | {"estimator": about}
+            )
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Load what :meth:`save` or ``optim-jax train`` wrote.
+
+        Args:
+            folder: The folder.
+
+        Returns:
+            A fitted estimator.
+        """
+        classifier = Classifier.load(folder)
+        if not (about := _about(local_path(folder))):
+            manifest = find_manifest(local_path(folder))
+            settings = manifest.settings.flat() if manifest else {}
+            about = {"settings": {x: settings.get(x) for x in _NAMES}, "classes": classifier.labels}
+            about["form"] = "lists" if classifier.model.multi_label else "one"
+        settings = {k: tuple(x) if isinstance(x, list) else x for k, x in about["settings"].items()}
+        loaded = cls(**settings)
+        loaded.classifier_, loaded.targets_ = classifier, Targets(about["classes"], about["form"])
+        return loaded
+
+    def __repr__(self) -> str:
+        return f"TextClassifier({', '.join(f'{k}={x!r}' for k, x in self._given().items())})"
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
+
+        inputs = InputTags(one_d_array=True, two_d_array=False, string=True)
+        labels = ClassifierTags(multi_label=True)
+        return Tags("classifier", TargetTags(True), classifier_tags=labels, input_tags=inputs)
+
+    def _given(self) -> dict[str, Any]:
+        """The settings that are not None. A search over a grid may give them as NumPy's scalars."""
+        given = ((name, x) for name, x in self.get_params().items() if x is not None)
+        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given}
+        return {name: str(x) if isinstance(x, Path) else x for name, x in plain.items()}
+
+    def _settings(self, targets: Targets) -> Settings:
+        given = self._given()
+        if given.setdefault("multi_label", targets.form != "one") != (targets.form != "one"):
+            raise InputError("multi_label is False, but the labels are lists or a matrix")
+        settings = preset(given.get("preset", "default")).changed(**given)
+        share = Settings().data.valid_fraction if settings.training.keeps_best else 0.0
+        settings = settings.changed(valid_fraction=given.get("valid_fraction", share))
+        return with_defaults(settings, given)
+
+    def _fitted(self) -> Classifier:
+        if not hasattr(self, "classifier_"):
+            raise InputError("this TextClassifier is not fitted yet: call fit or load")
+        return self.classifier_
+
+
+def _about(folder: Path) -> dict[str, Any]:
+    """What ``save`` has stored in ``folder`` besides the classifier, if it has."""
+    return Store(folder / "model").peek().get("estimator", {})
+
+
+def _texts(texts: Any) -> list[str]:
+    """Iterating over a table would give the names of its columns."""
+    if getattr(texts, "ndim", 1) == 2:
+        if texts.shape[1] != 1:
+            raise InputError(f"texts has {texts.shape[1]} columns: give the one that has the texts")
+        texts = np.asarray(texts)[:, 0]
+    return checked_texts(texts)
+
+
+def _examples(
+    texts: list[str], own: list[tuple[Any, ...]], targets: Targets, weights: Iterable[float] | None
+) -> list[Example]:
+    if not texts:
+        raise InputError("there are no texts")
+    weights = [1.0] * len(texts) if weights is None else list(weights)
+    for name, values in ("labels", own), ("weights", weights):
+        if len(values) != len(texts):
+            raise InputError(f"there are {len(texts):,} texts, but {len(values):,} {name}")
+    if not all(0 <= weight < np.inf for weight in weights):
+        raise InputError("every sample_weight must be a finite number of at least 0")
+    names = dict(zip(targets.classes, targets.labels, strict=True))
+    labels = (tuple(names.get(value, repr(value)) for value in row) for row in own)
+    return [Example(a, b, 0, float(c)) for a, b, c in zip(texts, labels, weights, strict=True)]

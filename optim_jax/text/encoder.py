@@ -1,0 +1,175 @@
+"""A pretrained encoder with its tokenizer: from texts to a vector for each token."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from optim_jax._trees import PyTree
+from optim_jax.errors import MissingExtraError
+from optim_jax.models import as_function
+from optim_jax.models.bert import Bert, BertConfig
+from optim_jax.text.vocabulary import Corpus
+from optim_jax.training.store import Store
+from optim_jax.training.stored import checksum
+
+_TOKENS_AT_ONCE = 1024
+_FEW_TOKENS = 128  # a smaller shape, so that a single text is answered quickly
+_TEXTS_AT_ONCE = 256  # for the tokenizer
+_CHARACTERS_PER_TOKEN = 100  # far more than any text has, so that the rest need not be tokenized
+_SAMPLE_TEXTS, _SAMPLE_TOKENS = 128, 64
+
+
+def tokenizers() -> Any:
+    try:
+        import tokenizers
+    except ImportError:
+        raise MissingExtraError.naming("An encoder", "encoder") from None
+    return tokenizers
+
+
+def shapes_of(config: BertConfig) -> PyTree:
+    """The shapes of a ``Bert``'s weights."""
+    return _split(config)[1]
+
+
+def power_of_two(size: int, least: int) -> int:
+    return max(1 << (int(size) - 1).bit_length(), least)
+
+
+def positions_in(lengths: np.ndarray) -> np.ndarray:
+    """Each token's place in its text, for texts of these ``lengths`` that lie end to end."""
+    starts = np.cumsum(lengths) - lengths
+    return (np.arange(lengths.sum()) - np.repeat(starts, lengths)).astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Encoder:
+    """A ``Bert``'s sizes and weights, its table of token embeddings, and its tokenizer as JSON."""
+
+    config: BertConfig
+    params: PyTree
+    table: np.ndarray
+    tokenizer: str
+
+    def tokenize(self, texts: Sequence[str], max_tokens: int) -> Corpus:
+        """Number each text's first tokens, between the encoder's own marks."""
+        tokenizer, most = self._tokenizer, self.most_tokens(max_tokens)
+        parts, lengths, cut = [np.empty(0, np.int32)], [0], 0
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            heads = [x[: most * _CHARACTERS_PER_TOKEN].encode(errors="replace") for x in some]
+            rows = []
+            for row in tokenizer.encode_batch_fast([*map(bytes.decode, heads)], False, False):
+                cut += len(row) > most
+                row.truncate(most)
+                rows.append(tokenizer.post_process(row).ids)
+            parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
+            lengths += map(len, rows)
+        return Corpus(np.concatenate(parts), np.cumsum(lengths), cut)
+
+    def most_tokens(self, max_tokens: int) -> int:
+        """The number of tokens after which a text is cut, not counting the marks."""
+        marks = self._tokenizer.num_special_tokens_to_add(False)
+        return min(max_tokens, self.config.context - marks)
+
+    def vectors(self, corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each row's number with its tokens' vectors, the longest rows first."""
+        waiting: tuple[np.ndarray, np.ndarray, Any] | None = None
+        for rows in _groups(np.diff(corpus.starts)):
+            ids, lengths = corpus.take(rows)
+            begun = rows, lengths, self._encode(ids, lengths)
+            yield from _each_row(*waiting) if waiting else ()  # while the device works on the next
+            waiting = begun
+        yield from _each_row(*waiting) if waiting else ()
+
+    def statistics(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the deviation of a token's vector and embedding, over some of ``texts``."""
+        sample = self.tokenize(texts[:: -(-len(texts) // _SAMPLE_TEXTS)], _SAMPLE_TOKENS)
+        vectors = np.concatenate([own for _, own in self.vectors(sample)])
+        both = vectors, self.table[sample.tokens]
+        deviations = [np.sqrt(x.var(0).mean()) or np.float32(1) for x in both]
+        return np.concatenate([x.mean(0) for x in both]), np.repeat(deviations, self.config.width)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A short hash of everything in the encoder."""
+        trees, data = self._contents()
+        return checksum(map(np.asarray, jax.tree.leaves(trees)), data)[:16]
+
+    def save(self, store: Store) -> None:
+        store.save(*self._contents())
+
+    @classmethod
+    def read(cls, store: Store) -> "Encoder":
+        """Read what :meth:`save` wrote."""
+        saved = store.read()
+        config, arrays = BertConfig(**saved.data), saved.arrays
+        params = saved.fill("params", shapes_of(config))
+        return cls(config, params, arrays["table"], arrays["tokenizer"].tobytes().decode())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoder, (self.config, self.params, self.table, self.tokenizer)
+
+    def _contents(self) -> tuple[dict[str, PyTree], dict[str, Any]]:
+        text = np.frombuffer(self.tokenizer.encode(), np.uint8)
+        return {
+            "params": self.params,
+            "table": self.table,
+            "tokenizer": text,
+        }, self.config._asdict()
+
+    def _encode(self, ids: np.ndarray, lengths: np.ndarray) -> jax.Array:
+        size = _FEW_TOKENS if len(ids) <= _FEW_TOKENS else power_of_two(len(ids), _TOKENS_AT_ONCE)
+        longest = power_of_two(lengths.max(), 16)
+        texts, spare = power_of_two(len(lengths), size // longest), (0, size - len(ids))
+        positions = np.pad(positions_in(lengths), spare, constant_values=-1)
+        embeddings = self.table[np.pad(ids, spare)]
+        return _compiled(self.config)(self._on_device, embeddings, positions, texts, longest)
+
+    @functools.cached_property
+    def _on_device(self) -> PyTree:
+        return jax.device_put(self.params)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = tokenizers().Tokenizer.from_str(self.tokenizer)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+
+def _groups(lengths: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows that have tokens, by falling length, in groups that the encoder takes at once."""
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    ends, start = np.cumsum(lengths[order]), 0
+    while start < len(order):
+        room = ends[start] - lengths[order[start]] + _TOKENS_AT_ONCE
+        most = 2 * _TOKENS_AT_ONCE // power_of_two(lengths[order[start]], 16)
+        stop = max(min(int(np.searchsorted(ends, room, "right")), start + most), start + 1)
+        yield order[start:stop]
+        start = stop
+
+
+def _each_row(
+    rows: np.ndarray, lengths: np.ndarray, vectors: jax.Array
+) -> Iterator[tuple[int, np.ndarray]]:
+    return zip(rows.tolist(), np.split(np.asarray(vectors), np.cumsum(lengths)), strict=False)
+
+
+@functools.cache
+def _split(config: BertConfig) -> tuple[Callable[..., jax.Array], PyTree]:
+    return as_function(nnx.eval_shape(lambda: Bert(config, rngs=nnx.Rngs(0))))[:2]
+
+
+@functools.cache
+def _compiled(config: BertConfig) -> Callable[..., jax.Array]:
+    def encode(params: PyTree, *inputs: Any) -> jax.Array:
+        return _split(config)[0](params, inputs, key=jax.random.key(0))
+
+    return jax.jit(encode, static_argnums=(3, 4))
