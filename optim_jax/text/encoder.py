@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,26 +10,16 @@ import numpy as np
 from flax import nnx
 
 from optim_jax._trees import PyTree
-from optim_jax.errors import MissingExtraError
 from optim_jax.models import as_function
 from optim_jax.models.bert import Bert, BertConfig
+from optim_jax.text.tokenizer import MARKS, Tokenizer
 from optim_jax.text.vocabulary import Corpus
 from optim_jax.training.store import Store
 from optim_jax.training.stored import checksum
 
 _TOKENS_AT_ONCE = 1024
 _FEW_TOKENS = 128  # a smaller shape, so that a single text is answered quickly
-_TEXTS_AT_ONCE = 256  # for the tokenizer
-_CHARACTERS_PER_TOKEN = 100  # far more than any text has, so that the rest need not be tokenized
 _SAMPLE_TEXTS, _SAMPLE_TOKENS = 128, 64
-
-
-def tokenizers() -> Any:
-    try:
-        import tokenizers
-    except ImportError:
-        raise MissingExtraError.naming("An encoder", "encoder") from None
-    return tokenizers
 
 
 def shapes_of(config: BertConfig) -> PyTree:
@@ -50,33 +39,20 @@ def positions_in(lengths: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Encoder:
-    """A ``Bert``'s sizes and weights, its table of token embeddings, and its tokenizer as JSON."""
+    """A ``Bert``'s sizes and weights, its table of token embeddings, and its tokenizer."""
 
     config: BertConfig
     params: PyTree
     table: np.ndarray
-    tokenizer: str
+    tokenizer: Tokenizer
 
     def tokenize(self, texts: Sequence[str], max_tokens: int) -> Corpus:
         """Number each text's first tokens, between the encoder's own marks."""
-        tokenizer, most = self._tokenizer, self.most_tokens(max_tokens)
-        parts, lengths, cut = [np.empty(0, np.int32)], [0], 0
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = texts[start : start + _TEXTS_AT_ONCE]
-            heads = [x[: most * _CHARACTERS_PER_TOKEN].encode(errors="replace") for x in some]
-            rows = []
-            for row in tokenizer.encode_batch_fast([*map(bytes.decode, heads)], False, False):
-                cut += len(row) > most
-                row.truncate(most)
-                rows.append(tokenizer.post_process(row).ids)
-            parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
-            lengths += map(len, rows)
-        return Corpus(np.concatenate(parts), np.cumsum(lengths), cut)
+        return self.tokenizer.encode(texts, self.most_tokens(max_tokens))
 
     def most_tokens(self, max_tokens: int) -> int:
         """The number of tokens after which a text is cut, not counting the marks."""
-        marks = self._tokenizer.num_special_tokens_to_add(False)
-        return min(max_tokens, self.config.context - marks)
+        return min(max_tokens, self.config.context - MARKS)
 
     def vectors(self, corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each row's number with its tokens' vectors, the longest rows first."""
@@ -111,13 +87,15 @@ class Encoder:
         saved = store.read()
         config, arrays = BertConfig(**saved.data), saved.arrays
         params = saved.fill("params", shapes_of(config))
-        return cls(config, params, arrays["table"], arrays["tokenizer"].tobytes().decode())
+        return cls(
+            config, params, arrays["table"], Tokenizer(arrays["tokenizer"].tobytes().decode())
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self.config, self.params, self.table, self.tokenizer)
 
     def _contents(self) -> tuple[dict[str, PyTree], dict[str, Any]]:
-        text = np.frombuffer(self.tokenizer.encode(), np.uint8)
+        text = np.frombuffer(self.tokenizer.specification.encode(), np.uint8)
         return {
             "params": self.params,
             "table": self.table,
@@ -136,17 +114,10 @@ class Encoder:
     def _on_device(self) -> PyTree:
         return jax.device_put(self.params)
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        tokenizer = tokenizers().Tokenizer.from_str(self.tokenizer)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
-
 
 def _groups(lengths: np.ndarray) -> Iterator[np.ndarray]:
-    """The rows that have tokens, by falling length, in groups that the encoder takes at once."""
-    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    """The rows by falling length, in groups that the encoder takes at once."""
+    order = np.argsort(-lengths, kind="stable")
     ends, start = np.cumsum(lengths[order]), 0
     while start < len(order):
         room = ends[start] - lengths[order[start]] + _TOKENS_AT_ONCE

@@ -14,7 +14,9 @@ from optim_jax.errors import InputError, MissingExtraError
 from optim_jax.models.bert import ACTIVATIONS, BertConfig
 from optim_jax.pytorch import from_torch, load
 from optim_jax.pytorch.conversion.files import read_json
-from optim_jax.text.encoder import Encoder, shapes_of, tokenizers
+from optim_jax.pytorch.conversion.tensors import to_numpy
+from optim_jax.text.encoder import Encoder, shapes_of
+from optim_jax.text.tokenizer import Tokenizer, library
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 _FAMILY = ("bert", "distilbert", *_ROBERTAS)
@@ -47,7 +49,7 @@ _DISTILBERT_SETTINGS = {
 
 def load_encoder(name: str) -> Encoder:
     """Load the encoder in the folder ``name`` or, if there is none, the hub's of that name."""
-    tokenizers()  # a missing extra shows before any download
+    library()  # a missing extra shows before any download
     is_local = (folder := local_path(name)).exists() or name.startswith((".", "~", os.sep))
     if not is_local:
         folder = _download(name, "config.json")
@@ -65,7 +67,9 @@ def load_encoder(name: str) -> Encoder:
             if not any(folder.glob("*.safetensors")):
                 folder = _download(name, "pytorch_model*.bin", "pytorch_model.bin.index.json")
         table, params = _converted(load(folder), settings, config)
-        return Encoder(config, params, table, _tokenizer(folder, len(table)))
+        if (tokenizer := Tokenizer.of_model(folder)).size > len(table):
+            raise ValueError(f"its tokenizer has {tokenizer.size} tokens, its weights {len(table)}")
+        return Encoder(config, params, table, tokenizer)
     except (ValueError, ImportError) as error:
         raise InputError(f"cannot use the encoder {name}: {error}") from error
 
@@ -131,7 +135,8 @@ def _converted(
     # A single text has only the first token type, whose vector therefore joins the positions'.
     types = weights.pop("embeddings.token_type_embeddings.weight", [0])
     if (key := "embeddings.position_embeddings.weight") in weights:
-        weights[key] = weights[key][_first_position(settings) :] + types[0]
+        own = to_numpy(weights[key]).astype(np.float32)[_first_position(settings) :]
+        weights[key] = own + to_numpy(types)[0]
     rows = len(weights["embeddings.word_embeddings.weight"])
     table = {"embedding": jax.ShapeDtypeStruct((rows, config.width), np.float32)}
     like = {"table": table, "bert": shapes_of(config)}
@@ -150,23 +155,3 @@ def _encoder_part(saved: Mapping[str, Any], blocks: str) -> dict[str, Any]:
         if name.startswith(("embeddings.", blocks)) and not name.endswith("_ids"):
             weights[name] = tensor
     return weights
-
-
-def _tokenizer(folder: Path, rows: int) -> str:
-    whole, words, about = (
-        folder / x for x in ("tokenizer.json", "vocab.txt", "tokenizer_config.json")
-    )
-    if not (whole.is_file() or words.is_file()):
-        raise ValueError("it has no tokenizer.json or vocab.txt: save its tokenizer there too")
-    library = tokenizers()
-    try:
-        if whole.is_file():
-            tokenizer = library.Tokenizer.from_file(str(whole))
-        else:
-            lowercase = not about.is_file() or read_json(about).get("do_lower_case", True)
-            tokenizer = library.BertWordPieceTokenizer(str(words), lowercase=lowercase)
-    except Exception as error:  # the library raises no narrower type
-        raise ValueError(f"its tokenizer is damaged ({error})") from error
-    if (size := tokenizer.get_vocab_size()) > rows:
-        raise ValueError(f"its tokenizer has {size:,} tokens, but its weights only {rows:,}")
-    return str(tokenizer.to_str())

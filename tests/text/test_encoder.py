@@ -14,6 +14,7 @@ from optim_jax.errors import InputError, MissingExtraError
 from optim_jax.models.packing import pack_flat
 from optim_jax.text.encoded import EncodedCorpus
 from optim_jax.text.pretrained import load_encoder
+from optim_jax.text.tokenizer import Tokenizer
 from tests.encoders import WORDS, tiny_bert
 
 TEXTS = [
@@ -80,7 +81,7 @@ def test_each_architecture_loads_from_a_saved_task_model(bert, tmp_path, kind, s
     torch.manual_seed(0)
     model = transformers.AutoModelForMaskedLM.from_config(config).to(getattr(torch, dtype))
     model.save_pretrained(tmp_path, max_shard_size="8KB")
-    (tmp_path / "tokenizer.json").write_text(load_encoder(str(bert)).tokenizer)
+    (tmp_path / "tokenizer.json").write_text(load_encoder(str(bert)).tokenizer.specification)
     assert_as_transformers(tmp_path, ["my secret agents", "", "the new salt " * 20])
 
 
@@ -96,6 +97,16 @@ def test_an_old_folder_with_a_pickle_and_tensorflows_names_loads(bert, tmp_path)
     }
     torch.save(tensors, tmp_path / "old/pytorch_model.bin")
     assert load_encoder(str(tmp_path / "old")).fingerprint == load_encoder(str(bert)).fingerprint
+
+
+@pytest.mark.frameworks
+def test_a_list_of_words_gives_the_tokens_of_the_whole_tokenizer(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [x.replace("[", "") for x in TEXTS]
+    shutil.copy(hf_hub_download(name, "vocab.txt"), tmp_path)
+    ours, whole = Tokenizer.of_model(tmp_path), load_encoder(name).tokenizer
+    np.testing.assert_array_equal(ours.encode(texts, 500).tokens, whole.encode(texts, 500).tokens)
 
 
 @pytest.mark.frameworks
