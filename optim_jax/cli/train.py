@@ -44,7 +44,10 @@ def run(options: Options) -> int:
     from optim_jax.runs.fit import Stopped, fit
 
     settings, given, is_stored, began = options
-    settings = settings if is_stored else with_defaults(settings, given)
+    if is_stored:
+        given |= {"epochs"}  # they were chosen when the run began
+    else:
+        settings = with_defaults(settings, given)
     try:
         with joined(settings):
             fitted = fit(settings, began, given)

@@ -24,7 +24,7 @@ from optim_jax.runs import saves
 from optim_jax.runs.curves import draw_curves
 from optim_jax.runs.manifest import Manifest, as_data, fixed
 from optim_jax.runs.on_ray import RayTrainer
-from optim_jax.runs.presets import optimizer_of
+from optim_jax.runs.presets import optimizer_of, with_epochs
 from optim_jax.runs.recipe import metric_of
 from optim_jax.runs.settings import Cluster, Ray, Settings
 from optim_jax.runs.start import Start
@@ -58,7 +58,7 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     ``began`` is when the clock started, by ``time.monotonic``.
     """
     began = time.monotonic() if began is None else began
-    choice, training, output = optimizer_of(settings), settings.training, settings.output
+    choice, output = optimizer_of(settings), settings.output
     choice.build(1)  # mistakes in the options show before any file is read
     _check_ray_options(settings)
     stored = _stored_classifier(settings, given)
@@ -67,8 +67,9 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     task = read_task(settings, given, stored)
     if stored is None:  # word vectors or an earlier model may have set some sizes
         settings = dataclasses.replace(settings, model=task.classifier.model)
+        settings = with_epochs(settings, len(task.train.examples), given)
     # Everything that can be refused is, before the folder is touched.
-    parts = task, choice, training, output
+    parts = task, choice, settings.training, output
     trainer = RayTrainer(*parts, settings.ray) if settings.on_ray else EngineTrainer(*parts)
     manifest = Manifest(settings, task.fingerprint)
     _require_one_run(settings, task.fingerprint)

@@ -36,8 +36,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # Laid over a preset. They were chosen on validation data.
-_WITH_ENCODER = {"filters": 500, "hidden": 500, "epochs": 10, "subwords": 0}
-_FINE_TUNED = {"members": 1, "epochs": 4, "batch_size": 32}
+_WITH_ENCODER = {"filters": 500, "hidden": 500, "subwords": 0}
+_FINE_TUNED = {"members": 1, "batch_size": 32}
 _MULTI_LABEL = {"valid_fraction": 0.1}
 
 # What `compare` tries by default, and the settings of a run that have no meaning in
@@ -62,13 +62,22 @@ def comparison_defaults(name: str) -> Settings:
 
 
 def model_defaults(settings: Settings, comparing: bool = False) -> dict[str, Any]:
-    """The defaults that an encoder or several labels change. A comparison keeps its short runs."""
+    """The defaults that an encoder or several labels change. A comparison keeps its validation."""
     model, values = settings.model, dict[str, Any]()
     values |= _WITH_ENCODER if model.encoder else {}
     values |= _FINE_TUNED if model.fine_tune else {}
     values |= _MULTI_LABEL if model.multi_label else {}
-    own = {"epochs", "valid_fraction", *NOT_COMPARED} if comparing else set()
+    own = {"valid_fraction", *NOT_COMPARED} if comparing else set()
     return {name: value for name, value in values.items() if name not in own}
+
+
+def with_epochs(settings: Settings, rows: int, given: Collection[str]) -> Settings:
+    """Fit the epochs to the number of training ``rows``, for the models that soon overfit."""
+    model = settings.model
+    if "epochs" in given or not (model.encoder or model.multi_label):
+        return settings
+    seen, most = (40_000, 10) if model.fine_tune else (100_000 if model.encoder else 160_000, 20)
+    return settings.changed(epochs=min(max(round(seen / rows), 3), most))
 
 
 def optimizer_of(settings: Settings) -> "OptimizerChoice":

@@ -103,7 +103,7 @@ class Training:
     preset: Preset = "default"
     """Where the defaults come from. best is slower and more accurate; original is cnn.lua's."""
     epochs: int = 20
-    """Passes over the training data."""
+    """Passes over the training data. --encoder and --multi-label take fewer for many rows."""
     batch_size: int | None = 64
     """Texts in one worker's batch. --preset best and some methods for many workers change it."""
     seed: int = 0

@@ -1,0 +1,95 @@
+"""A pretrained encoder's tokenizer, through Hugging Face's ``tokenizers`` before and after 1.0."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from optim_jax.errors import MissingExtraError
+from optim_jax.pytorch.conversion.files import read_json
+from optim_jax.text.vocabulary import Corpus
+
+MARKS = 2  # one before a text, and one after it
+_TEXTS_AT_ONCE = 256
+_CHARACTERS_PER_TOKEN = 100  # far more than any text has, so that the rest need not be tokenized
+
+
+def library() -> ModuleType:
+    try:
+        import tokenizers
+    except ImportError:
+        raise MissingExtraError.naming("An encoder", "encoder") from None
+    return tokenizers
+
+
+class Tokenizer:
+    """Runs a ``specification``, which is the text of a ``tokenizer.json``."""
+
+    def __init__(self, specification: str) -> None:
+        self.specification, parse = specification, library().Tokenizer.from_str
+        try:
+            parsed = parse(specification)
+            self._engine = parsed.compile() if hasattr(parsed, "compile") else parsed
+            self.size, marks = self._engine.get_vocab_size(), len(self._engine.encode("").ids)
+        except Exception as error:  # the library raises no narrower type
+            raise ValueError(f"its tokenizer is damaged ({error})") from error
+        if marks != MARKS:
+            raise ValueError("its tokenizer does not put a mark before and after a text")
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "Tokenizer":
+        """Read the tokenizer in a model's folder, without the padding and the cut that it sets."""
+        if (whole := folder / "tokenizer.json").is_file():
+            return cls(json.dumps(read_json(whole) | {"padding": None, "truncation": None}))
+        if not (words := folder / "vocab.txt").is_file():
+            raise ValueError("it has no tokenizer.json or vocab.txt: save its tokenizer there too")
+        about = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+        return cls(json.dumps(_word_pieces(words.read_text("utf-8"), about)))
+
+    def encode(self, texts: Sequence[str], max_tokens: int) -> Corpus:
+        """Number each text's first ``max_tokens`` tokens, between the marks."""
+        parts, lengths, cut, room = [np.empty(0, np.int32)], [0], 0, max_tokens + MARKS
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            heads = [x[: room * _CHARACTERS_PER_TOKEN].encode(errors="replace") for x in some]
+            rows = [row.ids for row in self._engine.encode_batch([*map(bytes.decode, heads)])]
+            cut += sum(len(row) > room for row in rows)
+            rows = [row[: room - 1] + row[-1:] if len(row) > room else row for row in rows]
+            parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
+            lengths += map(len, rows)
+        return Corpus(np.concatenate(parts), np.cumsum(lengths), cut)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.specification,)
+
+
+def _word_pieces(lines: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The specification of BERT's own tokenizer, from the list of words that older models have."""
+    ids = {word: i for i, word in enumerate(lines.removesuffix("\n").split("\n"))}
+    if missing := [word for word in ("[CLS]", "[SEP]", "[UNK]") if word not in ids]:
+        raise ValueError(f"its vocab.txt has no {missing[0]}")
+    marks = {name.lower(): [f"[{name}]", ids[f"[{name}]"]] for name in ("CLS", "SEP")}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+            "strip_accents": settings.get("strip_accents"),
+            "lowercase": settings.get("do_lower_case", True),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", **marks},
+        "model": {
+            "type": "WordPiece",
+            "vocab": ids,
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
