@@ -50,7 +50,7 @@ class OptimizerSpec:
         command_names: Its names for ``--optimizer``, if they are other than ``name``.
         defaults: The arguments in which the command departs from the constructor's defaults. They
             were chosen on a validation split of BANKING77.
-        presets: The arguments that take the place of ``defaults`` under a preset.
+        presets: The arguments that take the place of ``defaults`` under a preset or an encoder.
         when_stale: The command's options for a server that takes 4 workers' pushes in turn.
         adaptive: Whether it divides its steps by the gradients' size. With many workers the
             command runs such a rule on the server, unless it is one of PyTorch's.

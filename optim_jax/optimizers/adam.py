@@ -34,7 +34,7 @@ class AdamState(NamedTuple):
     adaptive=True,
     when_stale={"learning_rate": 2e-3, "b1": 0.0},
     defaults={"learning_rate": 2e-3},
-    presets={"best": {"learning_rate": 4e-3}},
+    presets={"best": {"learning_rate": 4e-3}, "encoder": {"learning_rate": 1.5e-3}},
     examples=[{}, {"step_divisor": 2}],
 )
 def adam(

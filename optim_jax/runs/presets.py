@@ -36,9 +36,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # Laid over a preset. They were chosen on validation data.
-_WITH_ENCODER = {"filters": 500, "hidden": 500, "subwords": 0}
-_FINE_TUNED = {"members": 1, "batch_size": 32}
-_MULTI_LABEL = {"valid_fraction": 0.1}
+_WITH_ENCODER = {
+    "projection": 128,
+    "filters": 256,
+    "hidden": 256,
+    "word_dropout": 0.1,
+    "subwords": 0,
+    "batch_size": None,
+}
 
 # What `compare` tries by default, and the settings of a run that have no meaning in
 # a comparison or that it varies itself.
@@ -62,13 +67,15 @@ def comparison_defaults(name: str) -> Settings:
 
 
 def model_defaults(settings: Settings, comparing: bool = False) -> dict[str, Any]:
-    """The defaults that an encoder or several labels change. A comparison keeps its validation."""
-    model, values = settings.model, dict[str, Any]()
-    values |= _WITH_ENCODER if model.encoder else {}
-    values |= _FINE_TUNED if model.fine_tune else {}
-    values |= _MULTI_LABEL if model.multi_label else {}
-    own = {"valid_fraction", *NOT_COMPARED} if comparing else set()
-    return {name: value for name, value in values.items() if name not in own}
+    """The defaults that an encoder or several labels change."""
+    model, training, values = settings.model, settings.training, dict[str, Any]()
+    if model.encoder:
+        values = _WITH_ENCODER | {"members": max(model.members, 3), "valid_fraction": 0.0}
+    if model.fine_tune:
+        values["batch_size"] = 32
+    if model.multi_label or comparing or (model.encoder and training.keeps_best):
+        values["valid_fraction"] = Settings().data.valid_fraction
+    return values
 
 
 def with_epochs(settings: Settings, rows: int, given: Collection[str]) -> Settings:
@@ -85,6 +92,8 @@ def optimizer_of(settings: Settings) -> "OptimizerChoice":
     from optim_jax.runs.optimizer import OptimizerChoice  # the command's help needs no JAX
 
     name = settings.training.preset
+    if settings.model.encoder and name != "original":
+        name = "encoder"
     return OptimizerChoice(settings.optimizer, settings.parallel, name, settings.on_ray)
 
 
