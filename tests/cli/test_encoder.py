@@ -70,10 +70,10 @@ def test_checkpoints_do_not_repeat_a_frozen_encoder(run):
     assert not [path for path in paths if "blocks" in path or "table" in path]
 
 
-@pytest.mark.slow
+@pytest.mark.frameworks
 def test_neither_pytorch_nor_transformers_is_loaded(tiny, bert, tmp_path):
-    code = "import sys; sys.modules.update(torch=None, transformers=None); "
-    code += "from optim_jax.cli import main; sys.exit(main(sys.argv[1:]))"
+    code = "import sys; from optim_jax.cli import main; assert not main(sys.argv[1:]); "
+    code += "assert not {'torch', 'transformers'} & set(sys.modules)"
     options = [*tiny, "--encoder", bert, "--epochs", "1", "--out", tmp_path]
     subprocess.run([sys.executable, "-c", code, *options], check=True)
 
@@ -131,8 +131,8 @@ def test_fine_tuning_moves_the_encoder_and_a_later_run_starts_from_that(cli, tin
     "options",
     [
         "--optimizer diloco --workers 2 --period 2 --bfloat16 --freeze project",
-        "--fine-tune --workers 3 --period 2 --accumulate 2 --keep-best",
-        "--fine-tune --bfloat16 --optimizer adamsingle --workers 2 --width 3",
+        "--fine-tune --workers 2 --period 2 --accumulate 2 --keep-best --members 1",
+        "--fine-tune --bfloat16 --optimizer adamsingle --workers 2 --width 3 --members 1",
         "--preset best --optimizer lbfgs --learning-rate 1 --dropout 0",
     ],
 )

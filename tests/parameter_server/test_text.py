@@ -59,3 +59,16 @@ def test_real_text_ends_within_two_points_of_the_mesh(cli, ray_options, tmp_path
     print(mesh, ray)
     assert ray.min() > 0.4
     assert ray.mean() > mesh.mean() - 0.02
+
+
+def test_an_encoder_and_thresholds_are_saved_with_the_best_centre(
+    cli, tiny, bert, data, ray_options, tmp_path
+):
+    options = "--multi-label --class-weight balanced --members 1 --workers 2 --learning-rate 0.02"
+    more = [*options.split(), "--encoder", bert, "--test", data, *ray_options, "--out", tmp_path]
+    for again in ["--epochs", 15], ["--epochs", 16, "--resume"]:
+        status, _, err = cli(*tiny, *more, *again)
+        assert status == 0, err
+        report = json.loads(cli("evaluate", tmp_path, "--test", data, "--json").out)
+        assert report["micro_f1"] == read(tmp_path, "summary.json")["test_micro_f1"] > 0.8
+        assert {x["threshold"] for x in report["labels"].values()} != {0.5}

@@ -75,7 +75,6 @@ def test_a_clone_has_the_settings_and_no_model(fitted):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
 def test_it_works_in_cross_validation_a_pipeline_and_a_grid_search():
     assert cross_val_score(TextClassifier(**QUICK), TEXTS, LABELS, cv=2).min() > 0.9
     pipeline = make_pipeline(FunctionTransformer(np.char.upper), TextClassifier(**QUICK))
@@ -93,7 +92,6 @@ def test_it_trains_the_model_that_the_command_does(cli, tiny, data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
 def test_lists_and_matrices_of_labels_come_back_in_their_form(bert, tmp_path):
     texts, lists = several_topics(200)
     matrix = MultiLabelBinarizer().fit_transform(lists)
