@@ -35,7 +35,7 @@ class EncodedCNN(nnx.Module):
     """``members`` CNNs over one encoder, with the arguments and the output of ``TextEnsemble``.
 
     A token's features are its vector and its embedding, which keeps what the encoder has dropped
-    as unimportant. The mean of a text's vectors joins the pooled features.
+    as unimportant. Their mean over the text joins the pooled features.
 
     With an ``encoder_rate`` the encoder is part of the model. Its weights are then ``pretrained``
     plus that rate times ``changes``. Any optimizer therefore moves them more slowly than the
@@ -62,10 +62,10 @@ class EncodedCNN(nnx.Module):
         self.encoder_rate, self.multi_label, each = encoder_rate, multi_label, range(members)
         if encoder_rate is not None:
             self.pretrained, self.changes = Bert(encoder, rngs=rngs), Bert(encoder, rngs=rngs)
-        self.standardize = _Standardize(2 * encoder.width)
-        self.project = nnx.List([linear(2 * encoder.width, projection, rngs) for _ in each])
+        self.standardize = _Standardize(features := 2 * encoder.width)
+        self.project = nnx.List([linear(features, projection, rngs) for _ in each])
         self.conv = nnx.List([Convolution(width, projection, filters, rngs) for _ in each])
-        self.hidden = nnx.List([linear(filters + encoder.width, hidden, rngs) for _ in each])
+        self.hidden = nnx.List([linear(filters + features, hidden, rngs) for _ in each])
         self.output = nnx.List([linear(hidden, labels, rngs) for _ in each])
         self.input_dropout = nnx.Dropout(_INPUT_DROPOUT * dropout, rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
@@ -77,7 +77,7 @@ class EncodedCNN(nnx.Module):
         tokens = self.standardize(jnp.concatenate([vectors, batch.embeddings], axis=1))
         owners = _owners(packed)
         tokens = jnp.where(owners[:, None] < len(packed.lengths), tokens, 0)
-        total = jax.ops.segment_sum(tokens[:, : vectors.shape[1]], owners, len(packed.lengths))
+        total = jax.ops.segment_sum(tokens, owners, len(packed.lengths))
         mean = total / jnp.maximum(packed.lengths, 1)[:, None].astype(total.dtype)
         tokens, logits = self.input_dropout(tokens), []
         for project, conv, hidden, output in zip(
