@@ -31,6 +31,7 @@ def assert_predicts_as(original, folder, tolerance):
 # format-2/workers was saved under a name with [brackets], in the middle of an accumulation, and
 # with the server's defaults of that release.
 RUNS = ["format-1/run", "format-2/ensemble", "format-2/workers", "format-3/run", "format-4/run"]
+RUNS += ["format-4/encoder"]  # fine-tuned, with several labels
 
 
 @pytest.mark.parametrize("name", [*RUNS, "format-2/ray"])
@@ -39,7 +40,9 @@ def test_a_stored_model_predicts_as_it_did(name):
 
 
 def resume(run, tmp_path, *options):
-    folder = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    folder = shutil.copytree(run, tmp_path / "run")
+    for save in folder.glob("model/[0-9]*"):  # an encoder beside them stays
+        shutil.rmtree(save)
     assert (
         main(["train", "--out", str(folder), "--train", str(run.parent / "train.tsv"), *options])
         == 0

@@ -1,6 +1,5 @@
 """The text classifier in scikit-learn's shape, without files or run folders."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +15,7 @@ from optim_jax.errors import InputError, OptionError
 from optim_jax.runs import saves
 from optim_jax.runs.fit import task_of
 from optim_jax.runs.folder import find_manifest
-from optim_jax.runs.presets import optimizer_of, preset, with_defaults, with_epochs
+from optim_jax.runs.presets import completed, optimizer_of, preset, with_defaults
 from optim_jax.runs.settings import Settings
 from optim_jax.runs.trainer import EngineTrainer
 from optim_jax.text.classifier import Classifier
@@ -103,8 +102,9 @@ class TextClassifier:
         split = settings.data.valid_fraction, settings.training.seed, multi_label
         splits = divide("the training data", examples, targets.labels, *split)
         task = task_of(splits, settings, self._given())
-        settings = dataclasses.replace(settings, model=task.classifier.model)
-        settings = with_epochs(settings, len(task.train.examples), self._given())
+        settings = completed(
+            settings, task.classifier.model, len(task.train.examples), self._given()
+        )
         run = EngineTrainer(task, choice, settings.training, settings.output).run()
         self.classifier_, self.targets_ = task.trained(run.params)[0], targets
         self.history_ = run.history

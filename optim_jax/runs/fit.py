@@ -24,7 +24,7 @@ from optim_jax.runs import saves
 from optim_jax.runs.curves import draw_curves
 from optim_jax.runs.manifest import Manifest, as_data, fixed
 from optim_jax.runs.on_ray import RayTrainer
-from optim_jax.runs.presets import optimizer_of, with_epochs
+from optim_jax.runs.presets import completed, optimizer_of
 from optim_jax.runs.recipe import metric_of
 from optim_jax.runs.settings import Cluster, Ray, Settings
 from optim_jax.runs.start import Start
@@ -65,9 +65,8 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     if is_first():
         require_writable(output.out or folders.RUNS)
     task = read_task(settings, given, stored)
-    if stored is None:  # word vectors or an earlier model may have set some sizes
-        settings = dataclasses.replace(settings, model=task.classifier.model)
-        settings = with_epochs(settings, len(task.train.examples), given)
+    if stored is None:
+        settings = completed(settings, task.classifier.model, len(task.train.examples), given)
     # Everything that can be refused is, before the folder is touched.
     parts = task, choice, settings.training, output
     trainer = RayTrainer(*parts, settings.ray) if settings.on_ray else EngineTrainer(*parts)
@@ -109,10 +108,8 @@ def read_task(
     settings: Settings, given: Collection[str] = (), stored: Classifier | None = None
 ) -> Task:
     """Read the files that ``settings`` names. The other arguments are those of ``Start``."""
-    data, labelling = (
-        settings.data,
-        Labelling(settings.model.multi_label, settings.data.weight_column),
-    )
+    data = settings.data
+    labelling = Labelling(settings.model.multi_label, data.weight_column)
     with noting_memory(f"preparing the texts of {data.train}"):
         sources = data.train, data.valid, data.test
         split = data.valid_fraction, settings.training.seed

@@ -3,11 +3,13 @@
 A run stores them all, and so resumes with the values that it began with.
 """
 
+import dataclasses
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from optim_jax.errors import OptionError
 from optim_jax.runs.settings import Settings
+from optim_jax.text.architecture import Model
 
 if TYPE_CHECKING:
     from optim_jax.runs.optimizer import OptimizerChoice
@@ -78,9 +80,13 @@ def model_defaults(settings: Settings, comparing: bool = False) -> dict[str, Any
     return values
 
 
-def with_epochs(settings: Settings, rows: int, given: Collection[str]) -> Settings:
-    """Fit the epochs to the number of training ``rows``, for the models that soon overfit."""
-    model = settings.model
+def completed(settings: Settings, model: Model, rows: int, given: Collection[str]) -> Settings:
+    """Add what a new run learns from its files: the ``model``'s sizes, and the training ``rows``.
+
+    Word vectors or an earlier model may have set some sizes. The rows decide the epochs of the
+    models that soon overfit.
+    """
+    settings = dataclasses.replace(settings, model=model)
     if "epochs" in given or not (model.encoder or model.multi_label):
         return settings
     seen, most = (40_000, 10) if model.fine_tune else (100_000 if model.encoder else 160_000, 20)

@@ -83,7 +83,7 @@ def save_model(run: Path, params: Any, description: dict[str, Any], on_ray: bool
     data = last | {"metadata": last["metadata"] | description} if on_ray else description
     store.save({"params": params}, data)
     own = _encoder_store(run, description["encoder"]).directory
-    for other in set(store.directory.glob("encoder-*")) - {own}:
+    for other in set(store.directory.glob("encoder-" + "[0-9a-f]" * 16)) - {own}:
         shutil.rmtree(other)
 
 

@@ -21,16 +21,15 @@ def _localize(group: Any) -> None:
             object.__setattr__(group, name, local_path(value))
 
 
-def _require_choice(spec: dataclasses.Field[Any], value: Any) -> None:
-    """Refuse a value that is not among a field's literals, as the command's parser does."""
+def _as_field(spec: dataclasses.Field[Any], value: Any) -> Any:
+    """A value from JSON or from Python, as the command's parser would give or refuse it."""
+    if get_origin(spec.type) is tuple:
+        return (value,) if isinstance(value, str) else tuple(value or ())
     kinds = (spec.type, *get_args(spec.type))
     choices = [x for kind in kinds if get_origin(kind) is Literal for x in get_args(kind)]
-    is_many = get_origin(spec.type) is tuple
-    if is_many and isinstance(value, str):
-        raise OptionError(f"{spec.name} takes a list, such as [{value!r}]")
-    for one in value if is_many else [value]:
-        if choices and one not in choices and one != spec.default:
-            raise OptionError(f"{spec.name} must be one of {', '.join(choices)}, got {one!r}")
+    if choices and value not in choices and value != spec.default:
+        raise OptionError(f"{spec.name} must be one of {', '.join(choices)}, got {value!r}")
+    return Path(value) if value is not None and spec.type == Path | None else value
 
 
 @dataclass(frozen=True)
@@ -270,14 +269,8 @@ class Settings:
         """A copy with other values, given by name as in :meth:`flat`."""
         groups = {}
         for name, group in vars(self).items():
-            changes = {}
-            for spec in dataclasses.fields(group):
-                if spec.name in values:
-                    value = values.pop(spec.name)
-                    if value is not None and spec.type == Path | None:
-                        value = Path(value)
-                    _require_choice(spec, value)
-                    changes[spec.name] = tuple(value) if isinstance(value, list) else value
+            own = (spec for spec in dataclasses.fields(group) if spec.name in values)
+            changes = {spec.name: _as_field(spec, values.pop(spec.name)) for spec in own}
             groups[name] = dataclasses.replace(group, **changes)
         if values:
             raise OptionError(f"there is no setting {next(iter(values))!r}")

@@ -47,7 +47,7 @@ class Start:
                 raise InputError("--vectors and --init-from both set the word vectors")
             self._earlier = Classifier.load(training.init_from)
             model = _with_sizes_of(self._earlier.model, model, given, training.init_from)
-        _check_encoder_options(data, model, training, given)
+        _check_encoder_options(data, model, training)
         labels, earlier = splits.labels, self._earlier
         if model.encoder is None:
             new = self._with_words(labels, data, encoding, model, given)
@@ -104,10 +104,8 @@ def _with_sizes_of(earlier: Model, model: Model, given: Collection[str], run: ob
     return dataclasses.replace(model, **sizes)
 
 
-def _check_encoder_options(
-    data: Data, model: Model, training: Training, given: Collection[str]
-) -> None:
-    if "encoder_rate" in given and not model.fine_tune:
+def _check_encoder_options(data: Data, model: Model, training: Training) -> None:
+    if model.encoder_rate != Model().encoder_rate and not model.fine_tune:
         raise OptionError("--encoder-rate needs --fine-tune")
     if model.encoder is None:
         if model.fine_tune:

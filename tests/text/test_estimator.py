@@ -130,7 +130,6 @@ def test_the_forms_of_labels(labels, classes, form, rows):
         ({"class_weight": "auto"}, (["a", "b"], [0, 1]), "class_weight must be one of balanced"),
         ({"class_weight": {0: 2}}, (["a", "b"], [0, 1]), "class_weight must be one of balanced"),
         ({"preset": "fast"}, (["a", "b"], [0, 1]), "preset must be one of"),
-        ({"freeze": "embed"}, (["a", "b"], [0, 1]), "freeze takes a list"),
         ({"multi_label": False}, (["a", "b"], [["x"], []]), "the labels are lists"),
         ({}, (["a", "b"], [0]), "2 texts, but 1 labels"),
         ({}, ([], []), "there are no texts"),
