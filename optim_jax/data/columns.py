@@ -45,8 +45,8 @@ def holds_labels(cells: Sequence[str], known: Collection[str]) -> bool:
 
 
 def has_label_column(header: Sequence[str]) -> bool:
-    """Whether a column has the name "label" or "labels". Any other could be a label's own."""
-    return any(_fold(name) in _LABEL_NAMES[0].split() for name in header)
+    """Whether a column has one of the usual names for the labels."""
+    return any(_fold(name) in " ".join(_LABEL_NAMES).split() for name in header)
 
 
 def asked_columns(

@@ -9,8 +9,8 @@ from optim_jax.data.options import FileOptions
 from optim_jax.data.tables import Table, as_text
 from optim_jax.errors import InputError
 
-_FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y", "x"], True)
-_FLAGS |= dict.fromkeys(["0", "0.0", "0,0", "false", "no", "n", ""], False)
+_FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True)
+_FLAGS |= dict.fromkeys(["0", "false", "no", "n", ""], False)
 
 
 def take_flag_columns(table: Table, options: FileOptions, taken: Collection[int]) -> list[int]:
@@ -20,12 +20,12 @@ def take_flag_columns(table: Table, options: FileOptions, taken: Collection[int]
     header = table.header or [as_text(cell) for cell in table.rows[0].cells]
     if options.label_column:
         columns = asked_columns(table.path, "--label-column", options.label_column, header)
-    elif table.header and has_label_column(header):
-        return []
     else:
         rows = [row.cells for row in table.rows[table.header is None :]]
         named = (i for i, name in enumerate(header) if i not in taken and _flag(name) is None)
         columns = [i for i in named if _are_flags([x[i] for x in rows if i < len(x)])]
+        if has_label_column([name for i, name in enumerate(header) if i not in columns]):
+            return []
     if len(columns) < 2:
         return []
     if table.header is None:
@@ -37,15 +37,23 @@ def flagged(header: list[str], columns: list[int], cells: list[Any]) -> list[str
     """The names of the columns in which a row is marked."""
     flags = {i: _flag(cells[i]) for i in columns}
     for i in (i for i, flag in flags.items() if flag is None):
-        raise InputError(f"{header[i]!r} must be 1 or 0, not {as_text(cells[i])[:60]!r}")
+        raise InputError(
+            f"{header[i]!r} must be 1 or 0, not {as_text(cells[i])[:60]!r}. If it is no label, "
+            "name the labels' columns with --label-column"
+        )
     return [header[i] for i, flag in flags.items() if flag]
 
 
 def _flag(cell: Any) -> bool | None:
-    return _FLAGS.get(as_text(cell).strip().casefold())
+    if (text := as_text(cell).strip().casefold()) in _FLAGS:
+        return _FLAGS[text]
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return None
 
 
 def _are_flags(cells: list[Any]) -> bool:
-    """Whether nearly all filled cells are flags. The rest are then mistakes to report."""
+    """Whether most filled cells are flags. The rest are then mistakes to report."""
     filled = Counter(filter(str.strip, map(as_text, cells)))
-    return 10 * sum(n for cell, n in filled.items() if _flag(cell) is not None) > 9 * filled.total()
+    return 2 * sum(n for cell, n in filled.items() if _flag(cell) is not None) > filled.total()

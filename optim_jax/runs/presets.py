@@ -97,7 +97,7 @@ def optimizer_of(settings: Settings) -> "OptimizerChoice":
     """Pick out the settings that decide the optimizer."""
     from optim_jax.runs.optimizer import OptimizerChoice  # the command's help needs no JAX
 
-    name = settings.training.preset
+    name: str = settings.training.preset
     if settings.model.encoder and name != "original":
         name = "encoder"
     return OptimizerChoice(settings.optimizer, settings.parallel, name, settings.on_ray)

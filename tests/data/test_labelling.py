@@ -60,6 +60,10 @@ FILES = {
         "", '{{"text": "{}", "label": {}}}', ['"late"', '"late, broken"', "null", '["broken"]']
     ),
     "flags": lines("id,comment_text,late,broken", "{3},{0},{1},{2}", "1100", "0101", range(4)),
+    "flags that are not the labels": lines(
+        "text,tags,seen,kept", "{},{},1,0", ["late", "late;broken", "", "broken"]
+    ),
+    "numbers": lines("text;late;broken", "{};{};{}", ["1,00", "1e0", "0.0", "0"], "0101"),
     "crosses": lines("Text;late;broken", "{};{};{}", ["x", "X", "", ""], ["", "x", "", "x"]),
 }
 
@@ -95,8 +99,8 @@ def test_flag_columns_can_be_named_and_a_stray_value_is_reported(tmp_path):
     content = lines("text,late,broken,seen", "{},{},{},{}", "1100", "0101", "1111")
     path = written(tmp_path, content)
     assert [x.labels for x in read(path, label_column="Late, broken")] == LABELS
-    path.write_text(content + "\nfine so far,0,0,1" * 20 + "\nan odd one,0,2,1")
-    with pytest.raises(InputError, match="line 26: 'broken' must be 1 or 0, not '2'"):
+    path.write_text(content + "\nan odd one,0,2,1")
+    with pytest.raises(InputError, match="line 6: 'broken' must be 1 or 0, not '2'"):
         read(path)
 
 
