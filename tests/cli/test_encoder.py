@@ -20,7 +20,7 @@ from tests.helpers import assert_close
 
 TEXTS = ["my secret agent", "the salt is new", "a pear"]
 LABELS = ["007", "NA", "[red]fruit"]
-QUICK = "--epochs 8 --learning-rate 0.02 --members 2".split()
+QUICK = "--epochs 8 --learning-rate 0.02 --members 2 --valid-fraction 0.1".split()
 
 
 def summary_of(folder):
