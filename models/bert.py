@@ -11,7 +11,7 @@ from flax import nnx
 from optim_jax._trees import widen
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    # JAX's exact form goes through erfc, which takes a CPU several times as long.
+    # The exact form, as PyTorch writes it.
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,

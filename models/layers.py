@@ -1,9 +1,9 @@
 """Layers that the models share. Their weights start as Torch's do."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
+from optim_jax._trees import widen
 from optim_jax.models.packing import END
 
 
@@ -28,5 +28,4 @@ def embedding_table(rows: int, size: int, scale: float, rngs: nnx.Rngs) -> nnx.E
 
 def to_scores(logits: jax.Array, multi_label: bool) -> jax.Array:
     """Log-probabilities that sum to one or, with ``multi_label``, each label's own log-odds."""
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    return logits if multi_label else jax.nn.log_softmax(logits)
+    return widen(logits) if multi_label else jax.nn.log_softmax(widen(logits))

@@ -36,7 +36,7 @@ def take_flag_columns(table: Table, options: FileOptions, taken: Collection[int]
 def flagged(header: list[str], columns: list[int], cells: list[Any]) -> list[str]:
     """The names of the columns in which a row is marked."""
     flags = {i: _flag(cells[i]) for i in columns}
-    for i in (i for i, flag in flags.items() if flag is None):
+    if (i := next((i for i, flag in flags.items() if flag is None), None)) is not None:
         raise InputError(
             f"{header[i]!r} must be 1 or 0, not {as_text(cells[i])[:60]!r}. If it is no label, "
             "name the labels' columns with --label-column"

@@ -106,12 +106,12 @@ class Classifier:
             For each text, pairs of a label and its probability, the likeliest first.
         """
         _checks.counting(k=_checks.optional(k))
-        is_open, result = k is None and self.model.multi_label, []
+        by_threshold, result = k is None and self.model.multi_label, []
         thresholds = np.asarray(self.thresholds)
         for scores in self._scores(texts):
             for row, chances in zip(scores, self._probabilities(scores), strict=True):
                 order = np.argsort(-row, kind="stable")
-                chosen = order[(chances >= thresholds)[order]] if is_open else order[: k or 1]
+                chosen = order[(chances >= thresholds)[order]] if by_threshold else order[: k or 1]
                 result.append([(self.labels[i], float(chances[i])) for i in chosen])
         return result
 

@@ -96,11 +96,8 @@ class Encoder:
 
     def _contents(self) -> tuple[dict[str, PyTree], dict[str, Any]]:
         text = np.frombuffer(self.tokenizer.specification.encode(), np.uint8)
-        return {
-            "params": self.params,
-            "table": self.table,
-            "tokenizer": text,
-        }, self.config._asdict()
+        trees = {"params": self.params, "table": self.table, "tokenizer": text}
+        return trees, self.config._asdict()
 
     def _encode(self, ids: np.ndarray, lengths: np.ndarray) -> jax.Array:
         size = _FEW_TOKENS if len(ids) <= _FEW_TOKENS else power_of_two(len(ids), _TOKENS_AT_ONCE)
