@@ -24,7 +24,7 @@ def until_first_step(engine, *args, **kwargs):
     engine.on("update", lambda run: (float(run.metrics["loss"]), os._exit(0)))
     return train(engine, *args, **kwargs)
 oj.Engine.train = until_first_step
-main(sys.argv[1:])
+main()
 sys.exit(1)
 """
 

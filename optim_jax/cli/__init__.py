@@ -5,6 +5,7 @@ import io
 import logging
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 
@@ -25,8 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status.
 
     A mistake in the options gives a message and status 2, and any other foreseen failure status 1.
-    Without ``argv`` it is the program: it reads ``sys.argv``, and a signal ends the process.
+    Without ``argv`` it is the program: it reads ``sys.argv``, a signal ends the process, and the
+    traced step is kept for the next launch.
     """
+    launched = time.time() if argv is None else None
     if argv is None:
         process.exit_on_signals()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -47,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        status = _run(command, arguments)
+        status = _run(command, arguments, launched)
     except KeyboardInterrupt as stop:
         status = 128 + getattr(stop, "number", signal.SIGINT)
     finally:
@@ -57,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status or (0 if flushed else _BROKEN_PIPE)
 
 
-def _run(command: str, arguments: list[str]) -> int:
+def _run(command: str, arguments: list[str], launched: float | None) -> int:
     from optim_jax.cli import cache, failures
 
     try:
@@ -66,6 +69,8 @@ def _run(command: str, arguments: list[str]) -> int:
             module = importlib.import_module(f"optim_jax.cli.{command}")
             options = module.read_options(arguments)  # help and refusals come before JAX loads
             cache.cache_compilations()
+            if launched is not None and command == "train":
+                cache.cache_steps(launched)
             return module.run(options)
     except BrokenPipeError:  # the reader has gone, as in `| head`
         return _BROKEN_PIPE

@@ -19,6 +19,13 @@ def cache_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
+def cache_steps(launched: float) -> None:
+    """Keep traced steps there too. ``launched`` is the ``time.time()`` before the imports."""
+    from optim_jax.runs import exports
+
+    exports.enable(launched)
+
+
 def mended(warning: str) -> str:
     """If ``warning`` is JAX's of a damaged entry, remove that and say so. Otherwise return it.
 

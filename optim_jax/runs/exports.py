@@ -1,0 +1,104 @@
+"""The training step, kept between launches with ``jax.export`` so that it need not be traced again.
+
+JAX's own cache spares only the compilation, because its key is the traced program. The key here is
+all that a trace depends on: the recipe, the arguments' types, JAX's settings and the code. Code is
+known by its files, so only a process that has not changed it in memory may call :func:`enable`.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from optim_jax._files import replacing
+from optim_jax._trees import PyTree
+from optim_jax.training.state import TrainState
+
+Step = Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
+
+MAX_ENTRIES = 100
+_DIGEST_BYTES = 32
+_launched: float | None = None
+
+
+def enable(launched: float) -> None:
+    """Keep steps from now on. This process began to import its code at that ``time.time()``."""
+    global _launched
+    _launched = launched
+
+
+def kept(step: Step, recipe: object) -> Step:
+    """Return the jitted ``step`` of one worker, in a form that is kept beside JAX's cache.
+
+    The ``repr`` of ``recipe`` must tell all that went into the step. The state is donated.
+    """
+    if (folder := _folder()) is None or (code := _code()) is None:
+        return step
+    context = repr((recipe, code, sorted(jax.config.values.items())))
+
+    def kept_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        # An export can hold only built-in containers, so the arguments go as a list.
+        leaves, structure = jax.tree.flatten((state, batch))
+
+        def flat(*leaves: jax.Array) -> tuple[list[jax.Array], dict[str, Any]]:
+            new, metrics = step(*jax.tree.unflatten(structure, leaves))
+            return jax.tree.leaves(new), metrics
+
+        key = repr((context, structure, [jax.typeof(x) for x in leaves]))
+        path = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.export"
+        if (data := _read(path)) is None:
+            try:
+                data = bytes(jax.export.export(jax.jit(flat))(*leaves).serialize())
+            except (ValueError, NotImplementedError):  # an error of the step itself comes again
+                return step(state, batch)
+            _write(path, data)
+        new, metrics = jax.export.deserialize(bytearray(data)).call(*leaves)
+        return jax.tree.unflatten(jax.tree.structure(state), new), metrics
+
+    return jax.jit(kept_step, donate_argnums=0)
+
+
+def _folder() -> Path | None:
+    """None unless JAX's cache is a local folder. Exported steps are tested on a CPU only."""
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    is_on = jax.config.values["jax_enable_compilation_cache"] and cache and "://" not in cache
+    return Path(cache, "steps") if is_on and jax.default_backend() == "cpu" else None
+
+
+def _code() -> list[Any] | None:
+    """The files of all loaded modules, or None if they may not be the ones that were loaded."""
+    if _launched is None:
+        return None
+    files = []
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(KeyError, TypeError, OSError):  # it has no file
+            status = os.stat(name := vars(module)["__file__"])
+            if status.st_ctime >= _launched:
+                return None
+            files.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    interpreter = [x for x in sys.orig_argv if x not in sys.argv]  # with the code of -c
+    return [interpreter, *sorted(files)]
+
+
+def _read(path: Path) -> bytes | None:
+    """An entry is a checksum and the export. A damaged one counts as missing."""
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(data := entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
+            return data
+    return None
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Add an entry and drop the oldest. A cache that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(data).digest() + data)
+        for old in sorted(path.parent.glob("*.export"), key=os.path.getmtime)[:-MAX_ENTRIES]:
+            old.unlink()
