@@ -67,7 +67,7 @@ def launch(data: Path | None, scratch: str, *, cached: bool) -> Work:
     return Work(run)
 
 
-def million_rows(data: Path | None, folder: Path) -> Path:
+def million_rows(data: Path | None, folder: Path, rows: int = 10**6) -> Path:
     """A CSV file of the rows of ``data`` over and over, each time with its words in a new order."""
     from optim_jax.data.demo import standard_library
     from optim_jax.data.options import FileOptions
@@ -78,9 +78,9 @@ def million_rows(data: Path | None, folder: Path) -> Path:
     with (path := folder / "million.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "label"])
-        for text, labels, _ in itertools.islice(itertools.cycle(examples), 10**6):
-            words = text.split()[:40]
-            writer.writerow([" ".join(rng.sample(words, len(words))), labels[0]])
+        for example in itertools.islice(itertools.cycle(examples), rows):
+            words = example.text.split()[:40]
+            writer.writerow([" ".join(rng.sample(words, len(words))), example.labels[0]])
     return path
 
 
