@@ -1,4 +1,4 @@
-"""The training step, kept between launches with ``jax.export`` so that it need not be traced again.
+"""A cache of training steps, stored with ``jax.export`` so that a later launch need not trace them.
 
 JAX's own cache spares only the compilation, because its key is the traced program. The key here is
 all that a trace depends on: the recipe, the arguments' types, JAX's settings and the code. Code is
@@ -27,21 +27,21 @@ _launched: float | None = None
 
 
 def enable(launched: float) -> None:
-    """Keep steps from now on. This process began to import its code at that ``time.time()``."""
+    """Cache steps from now on. This process began to import its code at that ``time.time()``."""
     global _launched
     _launched = launched
 
 
-def kept(step: Step, recipe: object) -> Step:
-    """Return the jitted ``step`` of one worker, in a form that is kept beside JAX's cache.
+def cached_step(step: Step, recipe: object) -> Step:
+    """Return the jitted ``step`` of one worker, in a form that is cached between launches.
 
     The ``repr`` of ``recipe`` must tell all that went into the step. The state is donated.
     """
-    if (folder := _folder()) is None or (code := _code()) is None:
+    if (folder := _folder()) is None or (code := _code_version()) is None:
         return step
     context = repr((recipe, code, sorted(jax.config.values.items())))
 
-    def kept_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+    def exported_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         # An export can hold only built-in containers, so the arguments go as a list.
         leaves, structure = jax.tree.flatten((state, batch))
 
@@ -54,24 +54,24 @@ def kept(step: Step, recipe: object) -> Step:
         if (data := _read(path)) is None:
             try:
                 data = bytes(jax.export.export(jax.jit(flat))(*leaves).serialize())
-            except (ValueError, NotImplementedError):  # an error of the step itself comes again
+            except (ValueError, NotImplementedError):  # if the step is at fault, it raises again
                 return step(state, batch)
             _write(path, data)
         new, metrics = jax.export.deserialize(bytearray(data)).call(*leaves)
         return jax.tree.unflatten(jax.tree.structure(state), new), metrics
 
-    return jax.jit(kept_step, donate_argnums=0)
+    return jax.jit(exported_step, donate_argnums=0)
 
 
 def _folder() -> Path | None:
-    """None unless JAX's cache is a local folder. Exported steps are tested on a CPU only."""
+    """The cache's folder, or None unless JAX runs on a CPU and its own cache is a local folder."""
     cache = jax.config.values["jax_compilation_cache_dir"]
     is_on = jax.config.values["jax_enable_compilation_cache"] and cache and "://" not in cache
     return Path(cache, "steps") if is_on and jax.default_backend() == "cpu" else None
 
 
-def _code() -> list[Any] | None:
-    """The files of all loaded modules, or None if they may not be the ones that were loaded."""
+def _code_version() -> list[Any] | None:
+    """Identify the loaded modules' files. None if the cache is off, or one changed since launch."""
     if _launched is None:
         return None
     files = []
@@ -81,7 +81,7 @@ def _code() -> list[Any] | None:
             if status.st_ctime >= _launched:
                 return None
             files.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    interpreter = [x for x in sys.orig_argv if x not in sys.argv]  # with the code of -c
+    interpreter = [x for x in sys.orig_argv if x not in sys.argv]  # includes a `python -c` program
     return [interpreter, *sorted(files)]
 
 

@@ -10,7 +10,7 @@ import jax
 from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import is_first
 from optim_jax.errors import DivergenceError, InputError
-from optim_jax.runs.exports import kept
+from optim_jax.runs.exports import cached_step
 from optim_jax.runs.folder import drop_summary
 from optim_jax.runs.optimizer import OptimizerChoice
 from optim_jax.runs.recipe import CHECKPOINT_SECONDS, build_engine, metric_of
@@ -52,7 +52,7 @@ class EngineTrainer:
         # The F1 of several labels comes out of the step with a function, which no export can hold.
         if choice.workers is None and not task.classifier.model.multi_label:
             recipe = task.classifier.describe(), choice, training, len(task.batches)
-            engine.step.jitted = kept(engine.step.jitted, recipe)
+            engine.step.jitted = cached_step(engine.step.jitted, recipe)
         self._state = engine.step.init(task.initial_params(training.seed), seed=training.seed)
         if jax.process_count() == 1:
             jax.eval_shape(engine.step, self._state, task.batches.epoch(1)[0])

@@ -33,7 +33,7 @@ def launch(compilation_cache, tmp_path, monkeypatch):
         exports.enable(began or time.time())
         step = oj.make_train_step(loss, oj.sgd(rate))
         state = step.init(jnp.zeros(size))
-        new, metrics = exports.kept(step.jitted, rate)(state, np.full(size, 4, "f4"))
+        new, metrics = exports.cached_step(step.jitted, rate)(state, np.full(size, 4, "f4"))
         assert metrics["loss"] == 16 * size
         assert state.params.is_deleted()
         return new.params.tolist(), bool(traces)
