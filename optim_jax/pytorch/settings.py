@@ -49,6 +49,11 @@ def listening() -> Iterator[list[Configured]]:
         _listener.reset(token)
 
 
+def is_listening() -> bool:
+    """Whether optimizers are being collected, so that a wrapper must pass their states on as is."""
+    return _listener.get() is not None
+
+
 def torch_optimizer(**fields: Any) -> Callable[[_Build], _Build]:
     """Decorate a constructor to record it as ``pytorch.NAME``, and to keep its settings.
 

@@ -10,6 +10,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._patterns import Patterns
 from optim_jax._trees import PyTree, path_name
+from optim_jax.pytorch.conversion.continuing import Start, continued
 from optim_jax.pytorch.conversion.matching import Layout
 from optim_jax.pytorch.conversion.run import MatchedModel, MatchedOptimizers
 from optim_jax.pytorch.conversion.sources import checkpoint_of
@@ -102,7 +103,7 @@ def from_torch(
     steps = None if steps_per_epoch is None else int(steps_per_epoch)
     tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm, may_differ)
     result = Imported(params, opt_state, model_state, step)
-    result.tx = tx
+    result.tx = continued(tx, Start(opt_state, model_state, step))
     return result
 
 

@@ -26,6 +26,7 @@ from optim_jax.pytorch.conversion.saved import (
     unknown_settings,
 )
 from optim_jax.pytorch.conversion.view import view_name
+from optim_jax.pytorch.settings import listening
 
 
 def import_state(
@@ -41,7 +42,8 @@ def import_state(
 
     ``advice`` ends the error about settings that differ.
     """
-    fresh = tx.init(params)
+    with listening():  # the tx of an earlier conversion then starts afresh too
+        fresh = tx.init(params)
     state = at_step(fresh, step or 0)
     rules = locate(tx, state, params)
     entries = _as_seen(entries, rules)

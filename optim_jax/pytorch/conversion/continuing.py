@@ -1,0 +1,76 @@
+"""The transformation whose ``init`` gives the state of a converted run."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax._patterns import listing
+from optim_jax._sharding import like
+from optim_jax._trees import PyTree, path_name
+from optim_jax.pytorch.settings import is_listening
+
+
+class Start(NamedTuple):
+    """Where a converted run goes on.
+
+    Attributes:
+        opt_state: The optimizer's state.
+        model_state: The running statistics and other buffers.
+        step: The number of updates so far, if it is known.
+        epochs: The number of epochs that have ended, if the checkpoint tells it.
+        steps_in_epoch: The number of updates since the last of them.
+    """
+
+    opt_state: optax.OptState
+    model_state: PyTree
+    step: int | None
+    epochs: int | None = None
+    steps_in_epoch: int = 0
+
+
+class Continued(optax.GradientTransformationExtraArgs):
+    """An optimizer that goes on from ``imported``. It has the attributes of the one that it wraps.
+
+    Attributes:
+        imported: The converted state. Compiled code passes its ``opt_state`` to :meth:`init_from`
+            as an argument, since ``init`` would make it a constant of the program.
+        inner: The optimizer that it wraps, whose ``init`` starts afresh.
+    """
+
+    imported: Start
+    inner: optax.GradientTransformation
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def init_from(self, opt_state: optax.OptState, params: optax.Params) -> optax.OptState:
+        """A copy of ``opt_state``, placed as ``params`` are, less the weights that they lack."""
+        fresh = self.inner.init(params)
+        if is_listening():
+            return fresh
+        kept = {path_name(path): x for path, x in jax.tree.leaves_with_path(opt_state)}
+        wanted = {path_name(path): x for path, x in jax.tree.leaves_with_path(fresh)}
+        odd = [k for k, x in wanted.items() if k not in kept or jnp.shape(kept[k]) != jnp.shape(x)]
+        if odd:
+            raise ValueError(
+                f"the converted run has no state that fits {listing(odd)}. Give run.tx the weights "
+                "run.params, and freeze those that from_torch was given in frozen="
+            )
+        copies = [jnp.array(kept[name], jnp.result_type(x)) for name, x in wanted.items()]
+        return like(jax.tree.unflatten(jax.tree.structure(fresh), copies), fresh)
+
+
+def continued(tx: optax.GradientTransformation, start: Start) -> Continued:
+    """``tx``, with an ``init`` that gives the state of ``start``."""
+
+    def init(params: optax.Params) -> optax.OptState:
+        return result.init_from(start.opt_state, params)
+
+    result = Continued(init, optax.with_extra_args_support(tx).update)
+    result.imported = start
+    result.inner = tx
+    return result
