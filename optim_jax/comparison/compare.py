@@ -51,8 +51,8 @@ def compare(
     same dropout and noise. A run has diverged if a step or its score is not finite, or if it ends
     with over three times the training loss that it began with. It is marked, and the others go on.
 
-    Ctrl-C, SIGTERM and SIGHUP raise ``KeyboardInterrupt``. That, like any error in the training,
-    carries the ranking of the runs that had finished as its attribute ``comparison``.
+    Ctrl-C raises ``KeyboardInterrupt``, and SIGTERM and SIGHUP raise ``SystemExit``. These, like
+    any error in the training, carry the ranking of the finished runs as their ``comparison``.
 
     Args:
         fn: The loss function or, with ``criterion=``, the model, as for :func:`make_train_step`.
@@ -144,7 +144,7 @@ def compare(
                 runs = list(itertools.product(rates[name], seeds))
                 for start in range(0, len(runs), size):
                     train(name, runs[start : start + size])
-        if signals:
+        if signals:  # the program's own handler has returned, but there is no whole result
             raise Interrupted(signals[0])
     except BaseException as error:
         error.comparison = finished = ranking()  # type: ignore[attr-defined]

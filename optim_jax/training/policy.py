@@ -115,7 +115,7 @@ def stop_signal(stopped: str | None) -> signal.Signals | None:
 
 
 def report_signal(stopped: str | None, step: int, folder: Path) -> None:
-    """Say so if a signal has stopped a run, because the program itself goes on."""
+    """Say where a run was saved, if a signal has stopped it."""
     if stop_signal(stopped):
         log.warning("%s stopped the training after step %d, saved in %s", stopped, step, folder)
 

@@ -19,7 +19,7 @@ import numpy as np
 from optim_jax.errors import CheckpointError
 from optim_jax.training import orbax_io
 
-FORMAT = 4
+FORMAT = 5
 
 
 class DamagedError(CheckpointError):

@@ -20,7 +20,7 @@ from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree, leaf_names
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.processes import failing_together, highest, is_first
-from optim_jax.errors import CheckpointError
+from optim_jax.errors import CheckpointError, Interrupted
 from optim_jax.training.engine import Engine
 from optim_jax.training.extras import extras_of
 from optim_jax.training.loading import load_params as load_params  # also importable here
@@ -32,13 +32,14 @@ from optim_jax.training.state import TrainState
 from optim_jax.training.store import Store
 
 _AGREE_EVERY = 16  # steps between the votes of several processes
+_BEFORE_ALL = -(10**9)
 
 
 class Checkpoint:
     """Save the run from time to time and at its end.
 
-    Ctrl-C, SIGTERM and SIGHUP save and stop the run, with a warning. ``train`` then returns, and
-    ``run.stopped`` is the signal's name; ending the program is left to its caller.
+    Ctrl-C, SIGTERM and SIGHUP save the run, and then have their usual effect: ``train`` raises
+    ``KeyboardInterrupt``, or ``SystemExit`` with the signal's status. No ``end`` hook is called.
 
     A resumed run ends with the same weights as an unbroken one, if its batches come in the same
     order each time. It may have another mesh or number of devices. Weights that are not finite are
@@ -86,10 +87,14 @@ class Checkpoint:
         engine.on("update", self._save_if_due, order=100, exact=False)
         if self._every_steps is not None:
             engine.on("update", self._save_unless_stopped, every=self._every_steps, order=100)
+        # After a signal, every checkpoint hook saves before the first of them ends the run.
+        engine.on("end", self._save_if_signalled, training=True, order=_BEFORE_ALL - 1)
+        engine.on("end", self._interrupt, training=True, order=_BEFORE_ALL)
         engine.on("end", self._end, training=True, order=100)
 
     def _start(self, run: Run) -> None:
-        self._saved_at, self._signal = time.monotonic(), 0
+        self._saved_at = time.monotonic()
+        self._signal = 0
         run.cleanup.enter_context(on_signals(partial(self._note_signal, run)))
         if is_first():
             run.cleanup.enter_context(locked(self._store.directory))
@@ -102,6 +107,7 @@ class Checkpoint:
                 run.restored = run.step == 0  # the logs of a run that died before any save go
         if highest(run.step, -run.step) != [run.step, -run.step]:
             raise CheckpointError(f"all processes must see the same folder {self._store.directory}")
+        self._voted_at = run.step
 
     def _restore(self, run: Run, saved: Snapshot) -> None:
         if saved.workers != (workers := run.state.step.shape):
@@ -130,8 +136,9 @@ class Checkpoint:
     def _save_if_due(self, run: Run) -> None:
         due: int = time.monotonic() - self._saved_at >= self._every_seconds
         if jax.process_count() > 1:  # each has its own clock and signals, but they must act as one
-            if run.step % _AGREE_EVERY:
+            if run.step // _AGREE_EVERY == self._voted_at // _AGREE_EVERY:
                 return
+            self._voted_at = run.step
             due, number = highest(due, self._signal)
             if number:
                 run.stop(signal.Signals(number).name)
@@ -145,11 +152,21 @@ class Checkpoint:
         if not run.stopped:  # the end of the run saves
             self.save(run)
 
+    def _save_if_signalled(self, run: Run) -> None:
+        [self._ending_signal] = highest(self._signal)
+        if self._ending_signal:
+            run.stopped = signal.Signals(self._ending_signal).name
+            self._end(run)
+            if is_first():
+                report_signal(run.stopped, run.step, self._store.directory)
+
+    def _interrupt(self, run: Run) -> None:
+        if self._ending_signal:
+            raise Interrupted(self._ending_signal)
+
     def _end(self, run: Run) -> None:
         self.save(run)
         self.wait()
-        if is_first():
-            report_signal(run.stopped, run.step, self._store.directory)
 
     def _leave(self) -> None:
         """A run that fails still finishes its last save, unless that needs the other processes."""
