@@ -15,6 +15,7 @@ from optim_jax.models.bert import ACTIVATIONS, BertConfig
 from optim_jax.pytorch import from_torch, load
 from optim_jax.pytorch.conversion.files import read_json
 from optim_jax.pytorch.conversion.tensors import to_numpy
+from optim_jax.text import tokenizer_files
 from optim_jax.text.encoder import Encoder, shapes_of
 from optim_jax.text.tokenizer import Tokenizer, library
 
@@ -62,14 +63,16 @@ def load_encoder(name: str) -> Encoder:
         settings = read_json(folder / "config.json")
         config = _config(settings)  # another architecture is refused before its weights come
         if not is_local:
-            texts = "tokenizer.json", "tokenizer_config.json", "vocab.txt"
-            folder = _download(name, *texts, "model*.safetensors", "model.safetensors.index.json")
+            weights = "model*.safetensors", "model.safetensors.index.json"
+            folder = _download(name, *tokenizer_files.FILES, *weights)
             if not any(folder.glob("*.safetensors")):
                 folder = _download(name, "pytorch_model*.bin", "pytorch_model.bin.index.json")
         table, params = _converted(load(folder), settings, config)
         if (tokenizer := Tokenizer.of_model(folder)).size > len(table):
             raise ValueError(f"its tokenizer has {tokenizer.size} tokens, its weights {len(table)}")
-        return Encoder(config, params, table, tokenizer)
+        context = min(tokenizer_files.longest_text(folder) or config.context, config.context)
+        params["positions"] = jax.tree.map(lambda x: x[:context], params["positions"])
+        return Encoder(config._replace(context=context), params, table, tokenizer)
     except (ValueError, ImportError) as error:
         raise InputError(f"cannot use the encoder {name}: {error}") from error
 

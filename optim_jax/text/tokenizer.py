@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optim_jax.errors import MissingExtraError
-from optim_jax.pytorch.conversion.files import read_json
+from optim_jax.text import tokenizer_files
 from optim_jax.text.vocabulary import Corpus
 
 MARKS = 2  # one before a text, and one after it
@@ -42,13 +42,11 @@ class Tokenizer:
 
     @classmethod
     def of_model(cls, folder: Path) -> "Tokenizer":
-        """Read the tokenizer in a model's folder, without the padding and the cut that it sets."""
-        if (whole := folder / "tokenizer.json").is_file():
-            return cls(json.dumps(read_json(whole) | {"padding": None, "truncation": None}))
-        if not (words := folder / "vocab.txt").is_file():
-            raise ValueError("it has no tokenizer.json or vocab.txt: save its tokenizer there too")
-        about = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
-        return cls(json.dumps(_word_pieces(words.read_text("utf-8"), about)))
+        """Read the tokenizer in a model's folder."""
+        try:
+            return cls(json.dumps(tokenizer_files.specification(folder)))
+        except (TypeError, KeyError, AttributeError) as error:  # a file has another structure
+            raise ValueError(f"its tokenizer is damaged ({error!r})") from error
 
     def encode(self, texts: Sequence[str], max_tokens: int) -> Corpus:
         """Number each text's first ``max_tokens`` tokens, between the marks."""
@@ -65,31 +63,3 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.specification,)
-
-
-def _word_pieces(lines: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The specification of BERT's own tokenizer, from the list of words that older models have."""
-    ids = {word: i for i, word in enumerate(lines.removesuffix("\n").split("\n"))}
-    if missing := [word for word in ("[CLS]", "[SEP]", "[UNK]") if word not in ids]:
-        raise ValueError(f"its vocab.txt has no {missing[0]}")
-    marks = {name.lower(): [f"[{name}]", ids[f"[{name}]"]] for name in ("CLS", "SEP")}
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-            "strip_accents": settings.get("strip_accents"),
-            "lowercase": settings.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {"type": "BertProcessing", **marks},
-        "model": {
-            "type": "WordPiece",
-            "vocab": ids,
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
-    }

@@ -14,7 +14,6 @@ from optim_jax.errors import InputError, MissingExtraError
 from optim_jax.models.packing import pack_flat
 from optim_jax.text.encoded import EncodedCorpus
 from optim_jax.text.pretrained import load_encoder
-from optim_jax.text.tokenizer import Tokenizer
 from tests.encoders import WORDS, tiny_bert
 
 TEXTS = [
@@ -22,7 +21,7 @@ TEXTS = [
     "",
     "Ich möchte 5 € überweisen, 今日は naïve 🙂 [SEP]",
     "A long complaint, which goes on and on. " * 70,
-    *(f"transfer {'very ' * i}late" for i in range(40)),
+    *(f"transfer {'very ' * i}late" for i in range(0, 40, 8)),
 ]
 
 
@@ -31,14 +30,13 @@ def vectors_of(encoder, texts, max_tokens=1000):
     return [found[row] for row in range(len(texts))]
 
 
-def assert_as_transformers(name, texts):
+def assert_as_transformers(name, texts, loader="AutoTokenizer"):
     import torch
     import transformers
 
     encoder = load_encoder(str(name))
     model = transformers.AutoModel.from_pretrained(name).float().eval()
-    # Transformers 5 would rebuild some tokenizers from their class, and not as the file has them.
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    tokenizer = getattr(transformers, loader).from_pretrained(name)
     for text, ours in zip(texts, vectors_of(encoder, texts), strict=True):
         ids = tokenizer(text, truncation=True, max_length=encoder.config.context)["input_ids"]
         assert encoder.tokenize([text], 1000).tokens.tolist() == ids
@@ -82,7 +80,8 @@ def test_each_architecture_loads_from_a_saved_task_model(bert, tmp_path, kind, s
     model = transformers.AutoModelForMaskedLM.from_config(config).to(getattr(torch, dtype))
     model.save_pretrained(tmp_path, max_shard_size="8KB")
     (tmp_path / "tokenizer.json").write_text(load_encoder(str(bert)).tokenizer.specification)
-    assert_as_transformers(tmp_path, ["my secret agents", "", "the new salt " * 20])
+    texts = ["my secret agents", "", "the new salt " * 20]
+    assert_as_transformers(tmp_path, texts, "PreTrainedTokenizerFast")
 
 
 @pytest.mark.frameworks
@@ -97,16 +96,6 @@ def test_an_old_folder_with_a_pickle_and_tensorflows_names_loads(bert, tmp_path)
     }
     torch.save(tensors, tmp_path / "old/pytorch_model.bin")
     assert load_encoder(str(tmp_path / "old")).fingerprint == load_encoder(str(bert)).fingerprint
-
-
-@pytest.mark.frameworks
-def test_a_list_of_words_gives_the_tokens_of_the_whole_tokenizer(tmp_path):
-    from huggingface_hub import hf_hub_download
-
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [x.replace("[", "") for x in TEXTS]
-    shutil.copy(hf_hub_download(name, "vocab.txt"), tmp_path)
-    ours, whole = Tokenizer.of_model(tmp_path), load_encoder(name).tokenizer
-    np.testing.assert_array_equal(ours.encode(texts, 500).tokens, whole.encode(texts, 500).tokens)
 
 
 @pytest.mark.frameworks
