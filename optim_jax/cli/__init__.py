@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Sequence
 
+from optim_jax._signals import raising_interrupted
 from optim_jax._tuning import tune_for_cpu
 from optim_jax.cli import process
 from optim_jax.errors import log
@@ -64,7 +65,7 @@ def _run(command: str, arguments: list[str], launched: float | None) -> int:
     from optim_jax.cli import cache, failures
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), raising_interrupted():
             warnings.showwarning = lambda text, *_, **__: log.warning("%s", cache.mended(str(text)))
             module = importlib.import_module(f"optim_jax.cli.{command}")
             options = module.read_options(arguments)  # help and refusals come before JAX loads

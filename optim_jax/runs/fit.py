@@ -33,7 +33,7 @@ from optim_jax.runs.trainer import EngineTrainer, Trained
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.pretrained import load_encoder
 from optim_jax.text.scoring import score
-from optim_jax.training.policy import checkpoint_to_resume, prefixed, stop_signal
+from optim_jax.training.policy import checkpoint_to_resume, prefixed
 from optim_jax.training.store import Store
 
 
@@ -87,9 +87,10 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
             trainer.place,
             folder,
         )
-        run = trainer.train(folder, task.classifier.describe() | as_data(manifest))
-        if number := stop_signal(run.stopped):
-            raise Stopped(folder, number)
+        try:
+            run = trainer.train(folder, task.classifier.describe() | as_data(manifest))
+        except Interrupted as stop:
+            raise Stopped(folder, stop.number) from None
         classifier, scores = task.trained(run.params)
         run.figures.update(prefixed("valid", scores))
         summary = _summarize(task, run, classifier, trainer.place, settings.parallel.workers)

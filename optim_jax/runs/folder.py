@@ -174,7 +174,7 @@ def _bring_back(folder: Path) -> None:
 def _move(source: Path, target: Path, *names: str) -> None:
     for name in names:
         with contextlib.suppress(FileNotFoundError):
-            (source / name).rename(target / name)
+            shutil.move(source / name, target / name)
 
 
 def _remove(folder: Path, *names: str) -> None:

@@ -44,7 +44,7 @@ class RayTrainer:
         )
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
-        """Train to the end or to a signal, with ``metadata`` in each checkpoint."""
+        """Train to the end, with ``metadata`` in each checkpoint."""
         task, training, metric = self._task, self._training, f"valid_{self._metric}"
         run = train_on_ray(
             task.classifier.network,
@@ -68,7 +68,7 @@ class RayTrainer:
             seed=training.seed,
             **self._options,
         )
-        if task.valid_batches is None and not run.stopped:  # no tester has looked at this model
+        if task.valid_batches is None:  # no tester has looked at this model
             require_finite(self._evaluator.evaluate(run.best_params, task.sample), run.step)
         figures = {
             metric: (run.best_record or {}).get(metric),

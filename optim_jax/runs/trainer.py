@@ -18,7 +18,7 @@ from optim_jax.runs.settings import Output, Training
 from optim_jax.runs.task import Task
 from optim_jax.training import hooks
 from optim_jax.training.engine import Engine
-from optim_jax.training.policy import Record, stop_signal
+from optim_jax.training.policy import Record
 from optim_jax.training.run import Run
 
 
@@ -63,7 +63,7 @@ class EngineTrainer:
         self.place = device.platform.upper() + kind
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
-        """Train to the end or to a signal, with ``metadata`` in each checkpoint."""
+        """Train to the end, with ``metadata`` in each checkpoint."""
         task, engine = self._task, self._engine
         _RunCheckpoint(folder, self._output, metadata, engine, task.sample).attach(engine)
         hooks.JsonLines(folder / "metrics.jsonl").attach(engine)
@@ -80,7 +80,7 @@ class EngineTrainer:
         params = run.best_params if self._training.keeps_best else None
         params = engine.step.eval_params(run.state) if params is None else params
         figures = {"bytes_exchanged": 0} | engine.step.traffic(run.state)
-        if task.valid_batches is not None and not stop_signal(run.stopped):
+        if task.valid_batches is not None:
             scores = require_finite(engine.evaluate(params, task.valid_batches), run.step)
             figures[f"valid_{self._metric}"] = scores[self._metric]
         return Trained(params, run.history, run.step, run.stopped, figures)
