@@ -4,6 +4,7 @@ import os
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from optim_jax import tune_for_cpu
 from tests.commands import cli, compilation_cache, data, refused, tiny, trained  # noqa: F401
@@ -23,9 +24,6 @@ os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in FLAGS))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 jax.config.update("jax_default_matmul_precision", os.environ["JAX_DEFAULT_MATMUL_PRECISION"])
-# The command would otherwise keep its compilations in the user's own cache folder.
-os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
-jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 4)  # for meshes, which the tests lay over CPUs
 
 tune_for_cpu()  # Python would otherwise search all that JAX has cached for garbage, again and again
@@ -39,6 +37,23 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """Many tests compile the same programs, also in the processes that they start.
+
+    Each of pytest's workers has a folder of its own, because JAX does not write entries atomically.
+    """
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or tmp_path_factory.mktemp("compiled")
+    options = {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    for name, value in options.items():
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
+    reset_cache()
 
 
 @pytest.fixture(scope="session")

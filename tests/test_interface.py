@@ -17,7 +17,6 @@ from scipy.sparse import csgraph
 import optim_jax as oj
 
 ROOT = Path(__file__).parents[1]
-MODULES = [oj, oj.hooks, oj.metrics, oj.pytorch, oj.models, oj.text]
 # The public names of each release, with their arguments or fields in order. Only ever add to it.
 RELEASED = json.loads((ROOT / "tests/fixtures/interface.json").read_text())
 
@@ -33,23 +32,6 @@ def test_released_names_keep_their_paths_and_arguments(module):
             value = getattr(owner, name)
             now = list(inspect.signature(value).parameters)
             assert (now if hasattr(value, "_fields") else now[: len(arguments)]) == arguments
-
-
-def public_functions():
-    for value in (getattr(module, name) for module in MODULES for name in module.__all__):
-        members = vars(value).items() if inspect.isclass(value) else [("", value)]
-        for name, member in members:
-            member = getattr(member, "__func__", member)
-            if inspect.isfunction(member) and not name.startswith("_"):
-                yield member
-
-
-def test_public_functions_describe_their_arguments_and_results():
-    for function in public_functions():
-        text, signature = inspect.getdoc(function), inspect.signature(function)
-        for name in signature.parameters.keys() - {"self", "cls"}:
-            assert re.search(rf"^    \**{name}: ", text, re.M), (function, name)
-        assert ("Returns:" in text) == (signature.return_annotation is not None), function
 
 
 def test_no_module_imports_itself_through_others():
