@@ -10,6 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from optim_jax._trees import PyTree, find, variable_name, widen
+from optim_jax.errors import OptionError
 
 
 def eval_params(state: optax.OptState, params: optax.Params) -> optax.Params:
@@ -26,19 +27,47 @@ def eval_params(state: optax.OptState, params: optax.Params) -> optax.Params:
     Returns:
         Weights with the structure of ``params``.
 
+    Raises:
+        OptionError: If a chain goes on after such an optimizer. Its state then no longer tells.
+
     >>> import optim_jax as oj
     >>> w = jnp.array(1.0)
     >>> float(eval_params(oj.adam().init(w), w))
     1.0
     """
+    require_last(state, names_are_in_order=False)
     foreign = optax.contrib.ScheduleFreeState, optax.contrib.SAMState, optax.LookaheadState
     for part in find(state, lambda node: _answers(node) or isinstance(node, foreign)):
         params = part.eval_params(params) if _answers(part) else _foreign(part, params)
     return params
 
 
+def require_last(state: optax.OptState, *, names_are_in_order: bool) -> None:
+    """Refuse a chain that changes the updates of an optimizer which keeps track of the weights.
+
+    The state of ``optax.named_chain`` is a dict, whose order only holds until JAX has mapped it.
+    """
+    if isinstance(state, optax.PartitionState):  # its parts lie side by side
+        parts, is_chain = list(state.inner_states.values()), False
+    elif isinstance(state, dict):
+        parts, is_chain = list(state.values()), names_are_in_order
+    elif isinstance(state, tuple):
+        parts, is_chain = list(state), type(state) is tuple
+    else:
+        return
+    if is_chain and (found := find(parts[:-1], _tracks_weights)):
+        raise OptionError(
+            f"the weights to evaluate cannot be found: {type(found[0]).__name__} keeps track of "
+            "them, but the chain goes on after that optimizer and may change its updates. Make it "
+            "the last in the chain, and put any factor or schedule into its learning_rate"
+        )
+    for part in parts:
+        require_last(part, names_are_in_order=names_are_in_order)
+
+
 def without_lookahead(state: optax.OptState, params: optax.Params) -> optax.Params:
     """As :func:`eval_params`, but only for our own rules, which shift the weights by an offset."""
+    require_last(state, names_are_in_order=False)
     for part in find(state, _answers):
         params = part.eval_params(params)
     return params
@@ -74,6 +103,11 @@ def map_weights(
 
 def _answers(node: Any) -> bool:
     return callable(getattr(node, "eval_params", None))
+
+
+def _tracks_weights(node: Any) -> bool:
+    is_ours = _answers(node) and getattr(node, "lookahead", True) is not None
+    return is_ours or isinstance(node, optax.contrib.ScheduleFreeState)
 
 
 def _foreign(state: Any, params: optax.Params) -> optax.Params:

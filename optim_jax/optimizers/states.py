@@ -61,7 +61,7 @@ def last_rate(state: optax.OptState) -> jax.Array | None:
 
 
 def last_rates(state: optax.OptState) -> list[jax.Array]:
-    """Each rate that ``state`` records, with the factor of Optax's ``reduce_on_plateau`` in it."""
+    """Each rate that ``state`` records."""
 
     def is_injected(node: Any) -> bool:
         return "learning_rate" in getattr(node, "hyperparams", ())
@@ -69,8 +69,6 @@ def last_rates(state: optax.OptState) -> list[jax.Array]:
     rates = []
     for part in find(state, lambda node: is_rule(node) or is_injected(node)):
         rate = part.last_rate if is_rule(part) else part.hyperparams["learning_rate"]
-        for plateau in find(state, lambda x: isinstance(x, optax.contrib.ReduceLROnPlateauState)):
-            rate = rate * plateau.scale
         rates.append(jnp.asarray(rate, jnp.float32))
     return rates
 

@@ -109,7 +109,7 @@ class EMA(Average):
 class SWA(Average):
     """The plain mean of the weights (Izmailov et al., 2018), for ``make_train_step(average=...)``.
 
-    To average the ends of the epochs after the fifth, with ``n`` batches in each, give
+    To average the ends of the epochs after the fifth, with ``n`` updates in each, give
     ``SWA(start=5 * n, every=n)``.
 
     Attributes:

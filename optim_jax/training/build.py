@@ -73,13 +73,15 @@ def make_train_step(
             returns the distinct row ids, padded with -1, and the batch with each id replaced by
             its place among them. The model then sees a table of those rows alone.
         accumulate: Update once for this many batches, with the gradient that they would have as
-            one: each counts by its rows, or by the sum of its weights.
+            one: each counts by its rows, or by the sum of its weights. ``step.flush`` updates
+            for fewer, as ``Engine`` does at the end of each epoch.
         compute_dtype: Cast the floating-point weights and inputs of ``fn`` to this type, such as
             ``jnp.bfloat16``. A loss function's input is the whole batch, targets included. The
             stored weights, the optimizer, and a criterion with its targets keep their precision.
-        nonfinite: A step whose loss, gradient or update is not finite changes no weight. ``"skip"``
-            counts it and goes on. ``"raise"`` stops there, and raises ``NonFiniteError`` from the
-            next call, so that the host need not wait; ``step.check(state)`` covers the last one.
+        nonfinite: A batch whose loss, gradient, update or new model state is not finite changes
+            nothing. ``"skip"`` counts it and goes on. ``"raise"`` stops there, and raises
+            ``NonFiniteError`` from the next call, so that the host need not wait;
+            ``step.check(state)`` covers the last one.
         traced_hooks: Lists of pure functions by event; see ``Engine.trace``.
         donate: Reuse the memory of the state passed in, which can then no longer be read.
         workers: Deal each batch out among this many workers, along its first axis, as

@@ -14,6 +14,7 @@ from optim_jax import _branches
 from optim_jax._trees import PyTree, squared, widen
 from optim_jax.distributed.exchange import ExchangeState
 from optim_jax.lbfgs.state import LBFGSState
+from optim_jax.training.guard import newly_nonfinite
 
 _COSTLY = frozenset(["conv_general_dilated", "dot_general", "scan", "sort", "while"])
 
@@ -73,15 +74,13 @@ def _is_cheap(program: core.Jaxpr) -> bool:
 
 def _spoilt(old: optax.Params, new: optax.Params) -> jax.Array:
     """For each array of weights, whether one is NaN or has become infinite."""
-    pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True))
-
-    def look_closely() -> jax.Array:
-        return jnp.array([~(jnp.isfinite(b) | (a == b)).all() for a, b in pairs])
+    weights = jax.tree.leaves(new)
+    look_closely = partial(newly_nonfinite, old, new)
 
     def glance() -> jax.Array:
         # On a CPU this sum is by far the quickest way to see that all is well.
-        total = sum(jnp.sum(squared(widen(b)).real) for _, b in pairs)
-        return _branches.rarely(~jnp.isfinite(total), look_closely, jnp.zeros(len(pairs), bool))
+        total = sum(jnp.sum(squared(widen(w)).real) for w in weights)
+        return _branches.rarely(~jnp.isfinite(total), look_closely, jnp.zeros(len(weights), bool))
 
     return _branches.by_platform(glance, look_closely)
 

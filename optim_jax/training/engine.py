@@ -12,6 +12,8 @@ import optax
 from optim_jax import _checks
 from optim_jax._sharding import mesh_of
 from optim_jax._trees import PyTree
+from optim_jax.distributed.workers import common
+from optim_jax.pytorch.results import Imported
 from optim_jax.training.batches import sender
 from optim_jax.training.build import make_train_step
 from optim_jax.training.events import TracedHook, check_event
@@ -39,11 +41,14 @@ class Engine:
     """Trains and evaluates any model with any Optax optimizer.
 
     Training fires ``start``; for each epoch ``start_epoch``; for each batch ``sample``,
-    ``forward``, ``forward_criterion``, ``backward_criterion``, ``backward`` and ``update``; then
-    ``end_epoch``; and at last ``end``. Evaluation fires ``start``, ``sample``, ``forward``,
-    ``forward_criterion`` and ``end``. The four events from ``forward`` to ``backward`` happen
-    inside the jitted step and take pure functions, through :meth:`trace`. The others take ordinary
-    Python, through :meth:`on`. So does ``record``, which follows each new entry in the history.
+    ``forward``, ``forward_criterion``, ``backward_criterion`` and ``backward``; after each step
+    ``update``; then ``end_epoch``; and at last ``end``. Evaluation fires ``start``, ``sample``,
+    ``forward``, ``forward_criterion`` and ``end``. The four events from ``forward`` to ``backward``
+    happen inside the jitted step and take pure functions, through :meth:`trace`. The others take
+    ordinary Python, through :meth:`on`. So does ``record``, which follows each new record.
+
+    A step is an update. With ``accumulate`` it takes several batches, and an epoch's last step
+    takes those that are left.
 
     Args:
         fn: The loss function or, with ``criterion=``, the model.
@@ -96,7 +101,7 @@ class Engine:
             event: ``start``, ``start_epoch``, ``sample``, ``update``, ``end_epoch``, ``record`` or
                 ``end``.
             hook: A function of the :class:`Run`.
-            every: Call it only for each n-th epoch, record or batch.
+            every: Call it only for each n-th epoch, record, step or, at ``sample``, batch.
             training: True or False to call it only in training or only in evaluation.
             order: Hooks run from low to high, and otherwise as they were registered.
             exact: False lets an ``update`` hook be called once for several steps of a small model,
@@ -148,7 +153,7 @@ class Engine:
 
     def train(
         self,
-        start: optax.Params | TrainState,
+        start: optax.Params | TrainState | Imported,
         batches: Batches,
         *,
         epochs: int | None = None,
@@ -165,11 +170,12 @@ class Engine:
         """Train up to the end of epoch number ``epochs``, or up to step number ``steps``.
 
         Args:
-            start: Initial weights, or a state to carry on from. It is copied.
+            start: Initial weights, or a state or a run from ``from_torch`` to carry on from. It is
+                copied.
             batches: An iterable that is gone through once for each epoch, such as a list, PyTorch's
                 ``DataLoader`` or a Grain dataset, or a function from the epoch's number to one.
             epochs: The number of the last epoch, counted from the state's first. Without it or
-                ``steps`` there is one.
+                ``steps``, that is the current one.
             batches_per_epoch: Ends an epoch after this many batches. An iterable then carries on
                 across epochs, so it may be an endless sampler.
             valid: Batches to evaluate after each epoch.
@@ -192,14 +198,15 @@ class Engine:
         _checks.counting(**{name: _checks.optional(value) for name, value in limits.items()})
         if valid_every is not None and valid is None:
             raise ValueError("valid_every needs valid batches")
-        run = self._new_run(start, model_state, seed, epochs or int(not steps), steps or 0)
+        run = self._new_run(start, model_state, seed, epochs or 0, steps or 0)
         run.valid_every, previous, self._previous = valid_every, self._previous, None
         if isinstance(start, TrainState) and previous and previous.step is start.step:
             batches = previous.hand_over(run, batches, is_endless=batches_per_epoch is not None)
         with run.cleanup:
             self._handlers.fire("start", run)
-            delivery = self._delivery(run.state.params, prefetch, steps_per_call)
-            consumed = run.step if run.restored else 0
+            lookahead = (steps_per_call or 1) * self.step.accumulate
+            delivery = self._delivery(run.state.params, prefetch, lookahead)
+            consumed = common(run.state.run_batches()) if run.restored else 0
             feed = Feed(batches, batches_per_epoch, consumed, run.data_position(), delivery)
             validate = None if valid is None else partial(self._validate, run, valid, prefetch)
             plan = Plan(validate, log_every, steps_per_call)
@@ -303,6 +310,8 @@ class Engine:
             state = self.step.init(start, model_state=model_state, seed=seed)
         run = Run(True, state, self.step.new_totals(), epochs, steps=steps)
         run.epoch, run.step, run.batches = self.step.position(state)
+        if not epochs and not steps:
+            run.epochs = run.epoch
         for name, limit, done in ("epochs", epochs, run.epoch - 1), ("steps", steps, run.step):
             if 0 < limit <= done:
                 raise ValueError(f"{name}={limit}, but the state has finished {done} already")

@@ -1,5 +1,6 @@
 """What the step does for the few Optax optimizers that need more than gradients."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,8 +11,13 @@ import optax
 from optim_jax._sharding import automatically, like, specs_of
 from optim_jax._trees import PyTree, find
 from optim_jax.errors import OptionError
+from optim_jax.lbfgs.state import LBFGSState
 from optim_jax.optimizers.evaluation import map_weights
 from optim_jax.transforms.noise import GradientNoiseState
+
+_LINE_SEARCHES = (
+    LBFGSState | optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState
+)
 
 
 class Closures(NamedTuple):
@@ -37,8 +43,8 @@ class SlowWeights(NamedTuple):
         return map_weights(lambda _, slow: slow, params, self.slow)
 
 
-def init(optimizer: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
-    """The optimizer's first state. An optimizer that cannot work in the step is refused."""
+def init(first: optax.TransformInitFn, params: optax.Params) -> optax.OptState:
+    """Call an optimizer's ``init``, which is ``first``. One that the step cannot run is refused."""
     if isinstance(params, optax.LookaheadParams):
         raise OptionError("give the plain weights: the step keeps optax.lookahead's slow ones")
 
@@ -47,7 +53,7 @@ def init(optimizer: optax.GradientTransformation, params: optax.Params) -> optax
 
     logging.getLogger("absl").addFilter(is_shown)
     try:
-        state = optimizer.init(params)
+        state = first(params)
     except AttributeError as error:
         if error.obj is not None or "NoneType" not in str(error):
             raise
@@ -61,6 +67,12 @@ def init(optimizer: optax.GradientTransformation, params: optax.Params) -> optax
         raise OptionError(
             "dpsgd and differentially_private_aggregate need each example's own gradient, and the "
             "step computes only the batch's: use jax.vmap(jax.grad(loss)) in a loop of your own"
+        )
+    if _has(state, optax.contrib.ReduceLROnPlateauState):
+        raise OptionError(
+            "in the step, optax.contrib.reduce_on_plateau would judge each batch's loss, and soon "
+            "take the rate to 0. Give Engine hooks=[oj.hooks.ReduceLROnPlateau(...)], which judges "
+            "each validation, or call step.scale_rate in a loop of your own"
         )
     if not _has(state, optax.LookaheadState):
         return state
@@ -88,7 +100,7 @@ def update(
     extra: dict[str, Any] = {"value": value, "grad": grads, "value_fn": closures.value_fn}
     if _has(state, GradientNoiseState):
         extra["epoch"] = epoch
-    if _has(state, optax.contrib.SophiaState):
+    if needs_batch(state):
         extra["obj_fn"] = closures.obj_fn
     if _has(state, optax.contrib.SAMState):
         extra = {"grad_fn": closures.grad_fn}
@@ -97,6 +109,18 @@ def update(
         return tx.update(grads, state, params, **extra)
     both, inner = tx.update(grads, state.inner, optax.LookaheadParams(params, state.slow), **extra)
     return both.fast, SlowWeights(inner, optax.apply_updates(state.slow, both.slow))
+
+
+def needs_batch(state: optax.OptState) -> bool:
+    """Whether the optimizer looks at a batch again even when it updates for several."""
+    return _has(state, optax.contrib.SophiaState)
+
+
+def matmul_precision(state: optax.OptState) -> contextlib.AbstractContextManager[Any]:
+    """A line search stalls on the rounding of TF32 or bfloat16, which accelerators default to."""
+    if jax.default_matmul_precision.value is None and _has(state, _LINE_SEARCHES):
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
 
 
 def with_any_axes(fn: Callable[..., PyTree], *args: Any, model: PyTree) -> PyTree:
@@ -112,5 +136,5 @@ def with_any_axes(fn: Callable[..., PyTree], *args: Any, model: PyTree) -> PyTre
     return automatically(fn, *args, specs=specs_of(model))
 
 
-def _has(state: optax.OptState, kind: type) -> bool:
+def _has(state: optax.OptState, kind: Any) -> bool:
     return bool(find(state, lambda node: isinstance(node, kind)))

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from optim_jax._transformation import HIGHEST_RATE
-from optim_jax._trees import find, leaf_names
+from optim_jax._trees import PyTree, find, leaf_names
 from optim_jax.distributed.workers import gather
 from optim_jax.errors import DivergenceError
 from optim_jax.lbfgs.state import LBFGSState
@@ -22,7 +22,7 @@ _HALTED = 2**30
 
 
 class NonFiniteError(DivergenceError):
-    """A step's loss, gradient or new weights were NaN or infinite.
+    """A step's loss, gradient, new weights or new model state were NaN or infinite.
 
     Attributes:
         step: That step, counted from 1.
@@ -64,6 +64,21 @@ def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax
     return jnp.argmin(jnp.array([*finite, False])).astype(jnp.int32)
 
 
+def diagnose_model_state(params: optax.Params, flags: jax.Array) -> jax.Array:
+    """The culprit: the first array of the model state that ``flags`` marks as not finite."""
+    return (3 * len(jax.tree.leaves(params)) + 3 + jnp.argmax(flags)).astype(jnp.int32)
+
+
+def newly_nonfinite(old: PyTree, new: PyTree) -> jax.Array:
+    """For each array, whether an element is NaN or has become infinite."""
+
+    def leaf(old: jax.Array, new: jax.Array) -> Any:
+        is_inexact = jnp.issubdtype(new.dtype, jnp.inexact)
+        return is_inexact and ~(jnp.isfinite(new) | (old == new)).all()
+
+    return jnp.array(list(map(leaf, jax.tree.leaves(old), jax.tree.leaves(new))))
+
+
 def next_rate(optimizer: optax.GradientTransformation, state: TrainState) -> jax.Array | None:
     """The next update's rate, if that alone decides whether the weights can overflow."""
     rate = getattr(optimizer, "next_rate", None)
@@ -95,18 +110,16 @@ def raise_if_halted(state: TrainState) -> None:
         return
     worker = int(np.where(steps > 0, steps, np.inf).argmin())
     step = int(steps[worker])
-    message = describe(state.params, step, culprits[worker])
+    message = describe(state, step, culprits[worker])
     if not (steps == step).all():
         message += f" on worker {worker}"
-    if np.ndim(late := state.step - step) == 0:  # the calls that found the run halted
-        batch = jnp.maximum(state.batch - late, 0)
-        state = state._replace(step=state.step - late, batch=batch, skipped=state.skipped - late)
     raise NonFiniteError(message, step, state._replace(fault=optax.tree.scale(0, state.fault)))
 
 
-def describe(params: optax.Params, step: int, culprit: int) -> str:
+def describe(state: TrainState, step: int, culprit: int) -> str:
     """The message for a recorded fault."""
-    names = [name or "the parameters" for name in leaf_names(params)]
+    names = [name or "the parameters" for name in leaf_names(state.params)]
+    others = leaf_names({"model_state": state.model_state})
     causes = [
         *(f"the value of {name} is not finite" for name in names),
         *(f"the gradient of {name} is not finite" for name in names),
@@ -114,5 +127,6 @@ def describe(params: optax.Params, step: int, culprit: int) -> str:
         f"the learning rate is not finite, or is over {HIGHEST_RATE:g}",
         *(f"the value of {name} is not finite after the update" for name in names),
         "the loss where L-BFGS tried to go is not finite",
+        *(f"the new value of {name} is not finite" for name in others),
     ]
     return f"step {step}: {causes[culprit % _HALTED]}"

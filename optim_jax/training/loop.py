@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from optim_jax._trees import PyTree
+from optim_jax.distributed.workers import common, gather
 from optim_jax.training.feed import ONE_PASS, Feed
 from optim_jax.training.grouping import LOOP_STEPS, SmallSteps, Stack, grouped
 from optim_jax.training.handlers import Handlers
+from optim_jax.training.measures import Counts
 from optim_jax.training.policy import new_record, prefixed
 from optim_jax.training.run import Run
 from optim_jax.training.step import TrainStep
@@ -25,7 +28,11 @@ class Plan(NamedTuple):
 
 
 class Loop:
-    """Trains ``run`` to its end. ``steps`` gives the engine's step, which a hook may rebuild."""
+    """Trains ``run`` to its end. ``steps`` gives the engine's step, which a hook may rebuild.
+
+    A step is an update. The loop counts the batches that wait for one, so that it knows the step
+    without asking the device.
+    """
 
     def __init__(
         self,
@@ -38,6 +45,8 @@ class Loop:
         self._run, self._feed, self._plan, self._handlers = run, feed, plan, handlers
         self._steps, self._began = steps, 0.0
         self._intervals = [n for n in (run.valid_every, plan.log_every) if n]
+        self._waiting = self._step.waiting(run.state)
+        self._run_batches = common(run.state.run_batches())
 
     @property
     def _step(self) -> TrainStep:
@@ -60,19 +69,14 @@ class Loop:
         if run.batches == 0:
             self._handlers.fire("start_epoch", run, run.epoch)
         self._began = time.perf_counter() - run.seconds
-        self._record_if_due()  # a checkpoint may be from just before that
+        if not self._waiting:
+            self._record_if_due()  # a checkpoint may be from just before that
+        is_exhausted = self._take_all(iter(batches))
+        if is_exhausted and self._waiting and run.batches:
+            self._flush()
         if run.stopped:
             return False
-        left = max(self._left(), 0)
-        is_cut = run.steps and (run.total_batches is None or run.batches + left < run.total_batches)
-        for batch in self._grouped(itertools.islice(batches, left) if is_cut else batches):
-            if not run.stopped:
-                self._take(batch)
-            if run.stopped:
-                break
-        if run.stopped:
-            return False
-        if is_cut and self._left() <= 0:
+        if not is_exhausted:
             self._record(ends_epoch=False)
             return False
         if not run.batches:
@@ -81,23 +85,72 @@ class Loop:
         self._record(ends_epoch=True)
         return True
 
+    def _take_all(self, batches: Iterator[PyTree]) -> bool:
+        """Take the epoch's batches up to the run's end, and return whether that was all of them."""
+        run = self._run
+        while not run.stopped:
+            needed = self._batches_for(self._left())
+            goal = run.batches + needed
+            is_cut = run.steps and (run.total_batches is None or goal < run.total_batches)
+            for batch in self._grouped(itertools.islice(batches, needed) if is_cut else batches):
+                if not run.stopped:
+                    self._take(batch)
+                if run.stopped:
+                    break
+            if not is_cut or run.batches < goal:
+                return not run.stopped
+            if self._left() <= 0:
+                break
+        return False
+
     def _take(self, batch: Stack | PyTree) -> None:
         run, step = self._run, self._step
-        steps = batch.steps if isinstance(batch, Stack) else 1
+        batches = batch.steps if isinstance(batch, Stack) else 1
         if isinstance(batch, Stack):
             run.state, run.metrics, sums = step.scan(run.state, *batch)
-            run.totals.add_sums(sums, steps)
+            run.totals.add_sums(sums, batches)
         else:
             run.state, run.metrics = step(run.state, batch)
             run.totals.add(run.metrics)
-        run.step += steps
-        run.batches += steps
+        run.batches += batches
+        self._run_batches += batches
         run.seconds = time.perf_counter() - self._began
-        if steps > 1 and self._plan.steps_per_call is None:
-            self._check_all_but_last()
+        if step.skips_batches:  # only the device knows whether they counted
+            steps = common(run.state.step) - run.step
+            self._waiting = step.waiting(run.state)
+        else:
+            waiting = min(self._waiting, step.accumulate - 1)
+            steps, self._waiting = divmod(waiting + batches, step.accumulate)
+        if not steps:
+            return
+        if batches > 1 and self._plan.steps_per_call is None:
+            self._check_all_but_last(steps)
+        self._count(steps)
+
+    def _flush(self) -> None:
+        """End the epoch with an update for the batches that are left over."""
+        run = self._run
+        run.state, metrics = self._step.flush(run.state, run.batch)
+        run.metrics = run.metrics | metrics
+        run.totals.add_on_host({"skipped": Counts(np.sum(gather(metrics["skipped"])))})
+        self._step.check(run.state)
+        self._waiting = 0
+        self._count(1)
+
+    def _count(self, steps: int) -> None:
+        """Count so many updates, and call what is due after them."""
+        run = self._run
+        run.step += steps
         self._handlers.fire("update", run, run.step, steps)
         if self._intervals:
             self._record_if_due()
+
+    def _batches_for(self, steps: int) -> int:
+        """The fewest batches that can make so many more steps."""
+        accumulate = self._step.accumulate
+        skipped = accumulate - 1 if self._step.skips_batches else 0
+        ahead = min(self._waiting, accumulate - 1) + skipped
+        return max(steps * accumulate - ahead, 1) if steps > 0 else 0
 
     def _left(self) -> int:
         """The steps that the run may still take, or if they are not limited 1."""
@@ -117,7 +170,9 @@ class Loop:
         is_last = self._left() <= 0 or (ends_epoch and run.epoch == run.epochs)
         is_scheduled = run.step % run.valid_every == 0 if run.valid_every else ends_epoch
         validates = validate is not None and (is_scheduled or is_last)
-        last = run.history[-1] if run.history and run.history[-1]["step"] == run.step else None
+        last = run.history[-1] if run.history else None
+        if last is not None and (last["epoch"], last["step"]) != (run.epoch, run.step):
+            last = None
         is_new = last is None or (validates and "valid_loss" not in last)
         if is_new:
             record = dict(last or self._summary())
@@ -136,7 +191,8 @@ class Loop:
     def _summary(self) -> dict[str, Any]:
         run = self._run
         means, seconds = run.totals.result(), time.perf_counter() - self._began
-        batches = min(run.batches, run.step - (run.history[-1]["step"] if run.history else 0))
+        steps = run.step - (run.history[-1]["step"] if run.history else 0)
+        batches = min(run.batches, steps * self._step.accumulate)
         record = new_record(run.epoch, run.step, means, seconds, seconds)
         return record | {"seconds_per_batch": seconds / max(batches, 1)}
 
@@ -146,27 +202,38 @@ class Loop:
         if size == 1:
             return batches
         if size is not None:
-            return grouped(batches, size, lambda: _until(run.step, self._intervals, size))
+            length = size * self._step.accumulate
+            return grouped(batches, length, lambda: self._room(self._intervals, size))
         is_long = self._feed.is_fixed and (run.total_batches or 0) >= LOOP_STEPS
         if not is_long or jax.process_count() > 1:
             return batches
-        is_watched = self._handlers.intervals("sample") or self._room(0) == 1
-        room = None if is_watched else lambda: self._room(run.step)
+        intervals = self._update_intervals
+        is_watched = self._handlers.intervals("sample") or (
+            self._step.accumulate == 1 and 1 in intervals()
+        )
+        room = None if is_watched else lambda: self._room(intervals(), LOOP_STEPS)
         return self._steps()[1].grouped(run, batches, room)
 
-    def _room(self, step: int) -> int:
-        """How many steps can follow ``step`` until an exact hook or a record is due."""
-        return _until(step, self._handlers.intervals("update") + self._intervals, LOOP_STEPS + 1)
+    def _update_intervals(self) -> list[int]:
+        """The steps between two calls of each exact hook, and between two records."""
+        return self._handlers.intervals("update") + self._intervals
 
-    def _check_all_but_last(self) -> None:
-        """One at a time, a step that is not finite would have raised before this hook is due."""
+    def _room(self, intervals: list[int], most: int) -> int:
+        """How many batches can follow until one of ``intervals`` ends, or else ``most`` steps."""
+        return self._batches_for(min((n - self._run.step % n for n in intervals), default=most))
+
+    def _check_all_but_last(self, steps: int) -> None:
+        """One at a time, a batch that is not finite would have raised before a hook is due."""
         run = self._run
-        if self._room(run.step - 1) == 1 and 0 < int(run.state.fault.step) < run.step:
-            self._step.check(run.state)
+        step = run.step + steps
+        if any(step % n == 0 for n in self._update_intervals()):
+            fault = int(run.state.fault.step)
+            if 0 < fault < step or (fault and self._step.accumulate > 1):
+                self._step.check(run.state)
 
     def _sampled(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
         run, batches = self._run, iter(batches)
-        for step in itertools.count(run.step + 1):
+        for number in itertools.count(self._run_batches + 1):
             try:
                 run.batch = next(batches)
             except StopIteration:
@@ -175,11 +242,7 @@ class Loop:
                 if run.stopped:  # the signal that stops the run has ended a loader's workers too
                     return
                 raise
-            self._handlers.fire("sample", run, step)
+            self._handlers.fire("sample", run, number)
             if run.stopped:
                 return
             yield run.batch
-
-
-def _until(step: int, intervals: list[int], most: int) -> int:
-    return min((n - step % n for n in intervals), default=most)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,16 +31,34 @@ from optim_jax.transforms.noise import add_noise, as_key
 from optim_jax.transforms.penalties import add_l1, add_l2, penalty
 
 
+class Gradient(NamedTuple):
+    """The gradient of the batches since the last update, with the penalties and the noise in it.
+
+    ``loss`` has no ``penalty`` in it. Unless the gradient is ``usable``, ``culprit`` tells why.
+    """
+
+    grads: optax.Updates
+    norm: Norm
+    loss: jax.Array
+    penalty: jax.Array
+    usable: jax.Array
+    culprit: jax.Array
+
+
 class Pipeline:
-    """One step from ``state`` on ``batch``. Frozen weights are None in its gradients.
+    """What becomes of ``state`` on ``batch``. Frozen weights are None in its gradients.
 
     Under an optimizer that exchanges, such as ``downpour``, each worker has its own weights and
     runs the whole pipeline. It would miss its sync if it skipped a step, so it goes on with zeros
     in place of a gradient that is not finite. Under any other optimizer, the workers average their
     gradients first.
+
+    A batch that ``is_taken`` has been accumulated already, and only :meth:`flush` is left to do.
     """
 
-    def __init__(self, options: StepOptions, state: TrainState, batch: PyTree) -> None:
+    def __init__(
+        self, options: StepOptions, state: TrainState, batch: PyTree, is_taken: bool = False
+    ) -> None:
         self._extras = extras_of(state)
         state = state._replace(opt_state=self._extras.optimizer_state)
         self._rows, self._whole_state = UsedRows(options.lazy, state.params, batch), state
@@ -51,43 +69,85 @@ class Pipeline:
         self._with_frozen = partial(with_frozen, state.params)
         self._trace = Trace(True, state.epoch, state.step + 1, state.params, self._rows.batch)
         self._exchanges = bool(exchanges(state.opt_state))
-        model_key, noise_key = jax.random.split(jax.random.fold_in(as_key(state.key), state.step))
+        has_halted = options.halts & guard.has_halted(state.fault.culprit)
+        self._is_running = jnp.logical_or(self._exchanges, ~has_halted)
+        key = jax.random.fold_in(as_key(state.key), state.run_batches() - is_taken)
+        model_key, noise_key = jax.random.split(key)
         self._model_key = self._placement.own_key(model_key)
         self._noise_key = self._placement.own_key(noise_key) if self._exchanges else noise_key
 
     def run(self) -> tuple[TrainState, dict[str, Any]]:
         """Return the next state and the batch's metrics."""
-        state, params = self._state, self._params
-        outcome, batch_grads, examples = self._gradient(params)
+        state = self._state
+        outcome, batch_grads, examples = self._gradient(self._params)
         grads, loss = self._accumulate(batch_grads, outcome.loss, examples)
-        penalties = penalty(self._l1, self._l2, params).astype(loss.dtype)
-        grads = self._add_penalties(grads, params)
+        gradient = self._prepare(grads, loss, outcome.loss)
+        gradient = self._guard_model_state(gradient, outcome.model_state)
+        overflows = self._overflows(outcome.loss, gradient.norm)
+        accumulated, is_full = self._count_batch(
+            (batch_grads, outcome.loss, examples), gradient.usable, overflows
+        )
+        # So many skipped batches count as a skipped step, or a run of them would never end.
+        is_lost = ~gradient.usable & ((state.skipped + 1) % self._options.accumulate == 0)
+        if overflows is not None:
+            is_lost &= ~overflows
+        ends_step = is_full if self._exchanges else is_full | is_lost
+        new, metrics = self._conclude(gradient, outcome.model_state, overflows, is_full, ends_step)
+        new = new._replace(batch=state.batch + self._is_running, accumulated=accumulated)
+        return new, {"loss": outcome.loss, **metrics, **outcome.metrics}
+
+    def flush(self) -> tuple[TrainState, dict[str, Any]]:
+        """Update with the batches that wait, if any do. Return the next state and its metrics."""
+        state, waiting = self._state, self._state.accumulated
+        assert waiting is not None
+        grads = optax.tree.cast_like(waiting.mean(), self._params)
+        gradient = self._prepare(grads, waiting.loss, waiting.loss)
+        has_batches = self._placement.agreed((waiting.batches > 0) & self._is_running)
+        gradient = gradient._replace(usable=gradient.usable | ~has_batches)
+        overflows = None if self._extras.loss_scale is None else jnp.bool_(False)
+        is_full = has_batches & (self._exchanges or self._placement.agreed(gradient.usable))
+        new, metrics = self._conclude(gradient, state.model_state, overflows, is_full, has_batches)
+        return new._replace(accumulated=like(waiting.cleared(has_batches), waiting)), metrics
+
+    def _prepare(self, grads: optax.Updates, loss: jax.Array, latest_loss: jax.Array) -> Gradient:
+        """Add the penalties and the noise to ``grads``, and check the result."""
+        penalties = penalty(self._l1, self._l2, self._params).astype(loss.dtype)
+        grads = self._add_penalties(grads, self._params)
         grads = self._add_noise(grads)
         norm = global_norm(grads)
-        usable, culprit = self._guard(outcome.loss, grads, norm)
+        usable, culprit = self._guard(latest_loss, grads, norm)
         # Neither is ever negative. But both read the weights, and only an update that waits for
         # them may overwrite those; otherwise XLA works on a copy.
         usable &= ~((culprit < 0) | (penalties < 0))
-        overflows = self._overflows(outcome.loss, norm)
-        accumulated, is_full = self._count_batch(
-            (batch_grads, outcome.loss, examples), usable, overflows
-        )
+        return Gradient(grads, norm, loss, penalties, usable, culprit)
+
+    def _conclude(
+        self,
+        gradient: Gradient,
+        model_state: PyTree,
+        overflows: jax.Array | None,
+        is_full: Any,
+        ends_step: Any,
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Update if the step ``is_full`` of batches, and record what has failed."""
+        state, usable, halts = self._state, gradient.usable, self._options.halts
         due, scale = self._scale_loss(is_full, overflows)
-        new, spoilt = self._update(grads, norm, loss + penalties, usable, due)
-
-        model_state = optax.tree.where(usable & ~spoilt.any(), outcome.model_state, new.model_state)
-        new = new._replace(model_state=model_state, accumulated=accumulated)
+        new, spoilt = self._update(gradient, due)
+        model_state = optax.tree.where(usable & ~spoilt.any(), model_state, state.model_state)
+        new = new._replace(model_state=model_state)
         if overflows is not None:
-            new, usable = guard.record(new, overflows, culprit, halts=False), usable | overflows
-        new = guard.record(new, ~usable, culprit, self._options.halts)
-        new = guard.record_update(new, due, usable & spoilt, self._options.halts)
+            new = guard.record(new, overflows, gradient.culprit, halts=False)
+            usable |= overflows
+        new = guard.record(new, ~usable & self._is_running, gradient.culprit, halts)
+        new = guard.record_update(new, due, usable & spoilt, halts)
 
-        metrics = {"loss": outcome.loss, "penalty": penalties, "grad_norm": norm.value}
+        metrics = {"penalty": gradient.penalty, "grad_norm": gradient.norm.value}
         metrics |= self._settings(new.opt_state)
-        metrics |= {"skipped": new.skipped > state.skipped, **outcome.metrics}
-        new = new._replace(step=state.step + 1, batch=state.batch + 1)
+        metrics["skipped"] = (new.skipped > state.skipped) | ~self._is_running
+        ends_step &= self._is_running
+        new = new._replace(step=state.step + ends_step)
         new = like(self._rows.paste(self._whole_state, new), self._whole_state)
-        average = self._average(new, due & ~spoilt.any())
+        average = self._average(new, ends_step, due & ~spoilt.any())
         extras = StepState(new.opt_state, self._extras.rate_factor, average, scale)
         return new._replace(opt_state=extras.packed()), metrics
 
@@ -126,10 +186,20 @@ class Pipeline:
         """Return whether the step is usable and, if it is not, the culprit."""
         state = self._state
         usable = guard.is_usable(loss, norm, guard.next_rate(self._options.optimizer, state))
-        if not self._exchanges:
-            usable &= ~(self._options.halts & guard.has_halted(state.fault.culprit))
+        usable &= self._is_running
         diagnose = partial(guard.diagnose, state.params, grads, loss)
         return usable, rarely(self._placement.agreed(~usable), diagnose, jnp.int32(0))
+
+    def _guard_model_state(self, gradient: Gradient, new: PyTree) -> Gradient:
+        """A batch that leaves the model state not finite is not usable either."""
+        if not jax.tree.leaves(new):
+            return gradient
+        flags = guard.newly_nonfinite(self._state.model_state, new)
+        if not self._exchanges:  # each worker has its own model state, but they skip together
+            flags = self._placement.average(flags.astype(jnp.float32), jnp.float32(1))[0] > 0
+        own = guard.diagnose_model_state(self._state.params, flags)
+        culprit = jnp.where(gradient.usable, own, gradient.culprit)
+        return gradient._replace(usable=gradient.usable & ~flags.any(), culprit=culprit)
 
     def _overflows(self, loss: jax.Array, norm: Norm) -> jax.Array | None:
         """With loss scaling, whether the step is not finite and a lower scale may mend that."""
@@ -155,20 +225,21 @@ class Pipeline:
             return None, counts
         pending = optax.tree.where(counts, before.add(*_or_zeros(usable, batch)), before)
         due = counts & self._placement.agreed(pending.batches >= self._options.accumulate)
-        return _or_zeros(~due, pending), due
+        pending = dataclasses.replace(pending, run_batches=before.run_batches + self._is_running)
+        return like(pending.cleared(due), before), due
 
     def _clip(self, grads: optax.Updates, norm: Norm) -> optax.Updates:
         bound = self._options.clip_norm
         return grads if bound is None else clip(grads, norm, bound)
 
-    def _update(
-        self, grads: optax.Updates, norm: Norm, value: jax.Array, usable: jax.Array, due: Any
-    ) -> tuple[TrainState, jax.Array]:
+    def _update(self, gradient: Gradient, due: Any) -> tuple[TrainState, jax.Array]:
         """Clip and update if that is ``due``. The flags tell which weights it would spoil."""
         state, options = self._state, self._options
+        grads, norm = gradient.grads, gradient.norm
+        value = gradient.loss + gradient.penalty
         closures = foreign.Closures(self._exact_loss_at, self._loss_at, self._gradient_at)
         if self._exchanges:
-            grads, scaled = _or_zeros(usable, (grads, norm.scaled))
+            grads, scaled = _or_zeros(gradient.usable, (grads, norm.scaled))
             norm = norm._replace(scaled=scaled)
 
         def apply(
@@ -199,11 +270,11 @@ class Pipeline:
         new = state._replace(params=self._with_frozen(params), opt_state=opt_state)
         return new, jnp.array(jax.tree.leaves(flags))
 
-    def _average(self, new: TrainState, has_updated: jax.Array) -> Averaged | None:
+    def _average(self, new: TrainState, ends_step: Any, has_updated: Any) -> Averaged | None:
         """Take the new weights into the average, if there is one and that is due."""
         if (old := self._extras.weight_average) is None or (rule := self._options.average) is None:
             return old
-        due = self._placement.agreed(rule.is_due(new.step, has_updated))
+        due = self._placement.agreed(ends_step & rule.is_due(new.step, has_updated))
 
         def add(old: Averaged, due: Any = True) -> Averaged:
             weights = self._options.eval_params(new.opt_state, self._options.trainable(new.params))

@@ -104,7 +104,7 @@ class WorkerAxis(Placement):
             return {"bytes_exchanged": sum(bytes_sent(part, workers) for part in parts)}
         weights: list[optax.Params] = jax.tree.leaves(trainable(state.params))
         size = sum(w.size // workers * max(w.dtype.itemsize, 4) for w in weights)
-        return {"bytes_exchanged": 2 * (workers - 1) * size * common(state.step)}
+        return {"bytes_exchanged": 2 * (workers - 1) * size * common(state.run_batches())}
 
     def start(self, state: TrainState) -> TrainState:
         return state if exchanges(state.opt_state) else share_noise(state, self._axis)

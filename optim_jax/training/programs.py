@@ -1,5 +1,6 @@
 """The compiled functions behind ``TrainStep``."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,10 @@ import optax
 
 from optim_jax._patterns import with_frozen
 from optim_jax._sharding import like, like_weights, pin, under_mesh
-from optim_jax._trees import PyTree
+from optim_jax._trees import PyTree, find
+from optim_jax.errors import OptionError
+from optim_jax.optimizers import evaluation
+from optim_jax.pytorch.conversion.continuing import Continued
 from optim_jax.training import foreign
 from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.batches import ShapeCounter
@@ -29,12 +33,17 @@ class Programs:
         self._donated, self._shapes = (0,) if donate else (), ShapeCounter()
         self.init = jax.jit(each(self._first_state, None))
         self.complete = jax.jit(each(under_mesh(options.completed)))
+        self.accumulating = jax.jit(each(self._accumulating))
         self.eval_model = jax.jit(each(self._model_to_evaluate))
         self.evaluate, self.predict = jax.jit(self._evaluation), jax.jit(self._prediction)
 
-    def steps(self, shardings: Any) -> tuple[Any, Any]:
-        """One step and a loop of steps, which hold the state to these ``auto_shardings``."""
+    def steps(self, shardings: Any) -> tuple[Any, Any, Any]:
+        """One batch, a loop of them and a flush, which hold the state to ``auto_shardings``."""
         mapped = self._placement.map(self._step)
+
+        def flush(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+            state, metrics = self._placement.map(self._flush)(state, batch)
+            return pin(state, shardings), metrics
 
         def step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
             state, metrics = mapped(state, batch)
@@ -57,31 +66,51 @@ class Programs:
             state, *results = jax.lax.fori_loop(0, count, turn, start)
             return pin(state, shardings), *results
 
-        one = jax.jit(under_mesh(step), donate_argnums=self._donated)
-        return one, jax.jit(under_mesh(loop), donate_argnums=self._donated)
+        compiled = partial(jax.jit, donate_argnums=self._donated)
+        one = compiled(under_mesh(step))
+        return one, compiled(under_mesh(loop)), compiled(under_mesh(flush))
 
     @under_mesh
-    def _first_state(self, params: optax.Params, model_state: PyTree, key: jax.Array) -> TrainState:
+    def _first_state(
+        self,
+        params: optax.Params,
+        model_state: PyTree,
+        key: jax.Array,
+        imported: optax.OptState,
+        step: jax.Array,
+    ) -> TrainState:
         params, zero = _strong(params), jnp.zeros([], jnp.int32)
         trainable = self._options.trainable(params)
         self._options.coefficients(params)  # a misspelt module fails here, not at the first step
+        opt_state = _first_opt_state(self._options.optimizer, trainable, imported)
+        if self._options.eval_params is evaluation.eval_params:
+            evaluation.require_last(opt_state, names_are_in_order=True)
+        accumulates = self._options.accumulate > 1
         state = TrainState(
             params=params,
-            opt_state=like_weights(foreign.init(self._options.optimizer, trainable), trainable),
+            opt_state=like_weights(opt_state, trainable),
             model_state=model_state,
             key=key,
-            step=zero,
+            step=step,
             epoch=zero + 1,
             batch=zero,
             skipped=zero,
-            accumulated=Accumulated.empty(trainable) if self._options.accumulate > 1 else None,
+            accumulated=Accumulated.empty(trainable, step) if accumulates else None,
             fault=Fault(zero, zero),
         )
         return self._placement.start(_strong(self._options.completed(state)))
 
     def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         self._shapes.note("training", batch)
-        return Pipeline(self._options, state, batch).run()
+        with foreign.matmul_precision(state.opt_state):
+            return Pipeline(self._options, state, batch).run()
+
+    def _flush(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        return Pipeline(self._options, state, batch, is_taken=True).flush()
+
+    @under_mesh
+    def _accumulating(self, state: TrainState) -> Accumulated:
+        return _strong(Accumulated.empty(self._options.trainable(state.params), state.step))
 
     @under_mesh
     def _model_to_evaluate(self, state: TrainState) -> tuple[optax.Params, PyTree]:
@@ -111,6 +140,32 @@ class Programs:
         self._shapes.note("prediction", batch)
         trace = Trace(False, epoch, step, params, batch)
         return self._options.objective.predict(trace, model_state, as_key(key_data(0)))
+
+
+def _first_opt_state(
+    optimizer: optax.GradientTransformation, params: optax.Params, imported: optax.OptState
+) -> optax.OptState:
+    """The optimizer's first state. An ``imported`` one is all of it, or its part of a chain."""
+    if isinstance(optimizer, Continued) and imported is not None:
+        return foreign.init(partial(optimizer.init_from, imported), params)
+    state = foreign.init(optimizer.init, params)
+    if imported is None:
+        return state
+
+    def shapes(tree: PyTree) -> Any:
+        return jax.tree.structure(tree), list(map(jnp.shape, jax.tree.leaves(tree)))
+
+    wanted = shapes(imported)
+
+    def fits(node: Any) -> bool:
+        return shapes(node) == wanted
+
+    if len(find(state, fits)) != 1:
+        raise OptionError(
+            "the imported run's optimizer state does not fit this step: give the step run.tx as "
+            "its optimizer, and the same frozen= as from_torch. To start afresh, pass run.params"
+        )
+    return jax.tree.map(lambda node: imported if fits(node) else node, state, is_leaf=fits)
 
 
 def _strong(tree: PyTree) -> PyTree:

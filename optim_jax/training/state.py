@@ -25,10 +25,10 @@ class TrainState(NamedTuple):
         opt_state: The optimizer's state. Frozen parameters have none.
         model_state: What the model carries besides weights, such as batch statistics.
         key: Raw data of the key from which each step's dropout and noise are derived.
-        step: Batches taken so far, skipped ones included.
+        step: Updates so far, skipped ones included.
         epoch: The current epoch, from 1. It anneals the noise.
         batch: Batches taken in this epoch.
-        skipped: Batches left out because their loss, gradient or update was not finite.
+        skipped: Batches left out because something in their step was not finite.
         accumulated: Gradients that wait for an update, if the step accumulates.
         fault: The first non-finite step.
     """
@@ -43,6 +43,14 @@ class TrainState(NamedTuple):
     skipped: jax.Array
     accumulated: Accumulated | None
     fault: Fault
+
+    def run_batches(self) -> jax.Array:
+        """Count the batches of the whole run, of which a step that accumulates takes several.
+
+        Returns:
+            Their number, skipped ones included.
+        """
+        return self.step if self.accumulated is None else self.accumulated.run_batches
 
     def next_epoch(self) -> "TrainState":
         """Count an epoch as finished. ``Engine`` calls this for you.

@@ -19,7 +19,8 @@ from optim_jax._sharding import (
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
-from optim_jax.training import guard
+from optim_jax.pytorch.results import Imported
+from optim_jax.training import foreign, guard
 from optim_jax.training.events import Trace
 from optim_jax.training.extras import StepState, extras_of
 from optim_jax.training.options import StepOptions
@@ -40,31 +41,47 @@ class TrainStep:
         jitted: The compiled function itself, for ``lower``, ``vmap`` and ``jax.export``. It never
             raises, and with workers it takes a batch that has an entry for each.
         accumulate: The number of batches to an update.
+        skips_batches: Whether a batch may be left out, and the run go on with another in its place.
     """
 
     def __init__(self, options: StepOptions, donate: bool) -> None:
         self._options, self._placement = options, options.placement
         self.accumulate, self._programs = options.accumulate, Programs(options, donate)
+        self.skips_batches = options.accumulate > 1 and not options.halts
         self._latest: tuple[Any, Any] = None, None
         self._has_extras = bool(options.wanted(StepState(None)))
         self._compile_for(None)
 
     def init(
-        self, params: optax.Params, *, model_state: PyTree = None, seed: int | jax.Array = 0
+        self,
+        params: optax.Params | Imported,
+        *,
+        model_state: PyTree = None,
+        seed: int | jax.Array = 0,
     ) -> TrainState:
         """Build the state before the first step.
 
         Args:
-            params: The initial weights. They are copied.
+            params: The initial weights, which are copied, or a run from ``from_torch`` to go on
+                with. An optimizer from ``from_torch`` goes on with its run in either case.
             model_state: The model's other initial state, such as batch statistics.
             seed: A number or a JAX key, from which dropout and noise are drawn.
 
         Returns:
             The new state.
         """
+        imported = getattr(self._options.optimizer, "imported", None)
+        if isinstance(params, Imported):
+            imported, params = params, params.params
+        opt_state, step = None, 0
+        if imported is not None:
+            if model_state is None and jax.tree.leaves(imported.model_state):
+                model_state = imported.model_state
+            if imported.opt_state is not None:
+                opt_state, step = imported.opt_state, imported.step or 0
         if (model_state is not None) and "model_state" not in self._options.objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
-        state = self._programs.init(params, model_state, key_data(seed))
+        state = self._programs.init(params, model_state, key_data(seed), opt_state, np.int32(step))
         self._follow(state)
         return state
 
@@ -72,20 +89,40 @@ class TrainStep:
         """Fit a state from elsewhere to this step's options. Each step does so by itself.
 
         Args:
-            state: A state that may lack the average, the loss's scale or the rate's factor.
+            state: A state that may lack the average, the loss's scale or the rate's factor, or
+                is from a step with another ``accumulate``.
 
         Returns:
-            The same state, in which those start afresh.
+            The same state, in which those start afresh. Batches that wait join the next update.
         """
         if self._has_extras or isinstance(state.opt_state, StepState):
             extras = extras_of(state)
             if extras.options() != self._options.wanted(extras):
                 state = self._programs.complete(state)
+        if self.accumulate > 1:
+            state = self.accumulating(state)
+        elif (waiting := state.accumulated) is not None:
+            is_known = not isinstance(waiting.batches, jax.core.Tracer)
+            if is_known and not common(waiting.batches):
+                state = state._replace(accumulated=None)
         self._follow(state)
         return state
 
+    def accumulating(self, state: TrainState) -> TrainState:
+        """Give a state room for accumulated gradients, as a template for one that has them.
+
+        Args:
+            state: Any state of this step.
+
+        Returns:
+            The same state, whose ``accumulated`` is not None.
+        """
+        if state.accumulated is not None:
+            return state
+        return state._replace(accumulated=self._programs.accumulating(state))
+
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-        """Take one step.
+        """Take one batch, and update unless ``accumulate`` waits for more.
 
         Args:
             state: The state to step from. Unless ``donate=False``, it cannot be read afterwards.
@@ -97,10 +134,29 @@ class TrainStep:
         state = self.adopt(state)
         return self._watched(self.jitted, state, self._placement.split(batch, state))
 
+    def flush(self, state: TrainState, batch: PyTree = None) -> tuple[TrainState, dict[str, Any]]:
+        """Update with the batches that wait under ``accumulate``, as at the end of an epoch.
+
+        Args:
+            state: The state to step from. If no batch waits, it stays as it is.
+            batch: The last of those batches. Only Sophia needs it, for its Hessian.
+
+        Returns:
+            The next state, and the metrics of the update itself, such as ``grad_norm``.
+        """
+        state = self.adopt(state)
+        if state.accumulated is None:
+            return state, {}
+        if not foreign.needs_batch(state.opt_state):
+            return self._watched(self._flush, state, None)
+        if batch is None:
+            raise ValueError("Sophia needs a batch for its Hessian: give flush the last one")
+        return self._watched(self._flush, state, self._placement.split(batch, state))
+
     def scan(
         self, state: TrainState, batches: PyTree, steps: int | None = None
     ) -> tuple[TrainState, PyTree, PyTree]:
-        """Take several steps in one compiled loop. This does not work with workers.
+        """Take several batches in one compiled loop. This does not work with workers.
 
         Args:
             state: The state to step from.
@@ -274,9 +330,20 @@ class TrainStep:
             state: Any state of this step.
 
         Returns:
-            The epoch, the steps taken in all, and the batches taken in this epoch.
+            The epoch, the updates in all, and the batches taken in this epoch.
         """
         return common(state.epoch), common(state.step), common(state.batch)
+
+    def waiting(self, state: TrainState) -> int:
+        """Count the batches that wait for an update. This waits for the device.
+
+        Args:
+            state: Any state of this step.
+
+        Returns:
+            Their number, which is 0 right after an update.
+        """
+        return 0 if state.accumulated is None else common(state.accumulated.batches)
 
     def gather(self, state: TrainState) -> TrainState:
         """Collect a state in this process, so that it can be saved.
@@ -331,11 +398,12 @@ class TrainStep:
         Returns:
             None if they have, and otherwise the reason.
         """
-        steps, skipped = (int(np.min(x)) for x in gather((state.step, state.skipped)))
-        if steps == skipped:
+        counts = gather((state.step, state.run_batches(), state.skipped))
+        steps, batches, skipped = (int(np.min(x)) for x in counts)
+        if batches == skipped:
             return "every step was skipped as not finite"
-        if steps - skipped < self.accumulate:
-            return f"accumulate={self.accumulate}, but it had only {steps - skipped} batch(es)"
+        if not steps:
+            return f"accumulate={self.accumulate}, but it had only {batches - skipped} batch(es)"
         if any(not common(part.syncs) for part in exchanges(state.opt_state)):
             return "it was shorter than the period, so the workers never exchanged"
         return None
@@ -349,7 +417,7 @@ class TrainStep:
 
     def _compile_for(self, shardings: Any) -> None:
         self._shardings = shardings
-        self.jitted, self._scan = self._programs.steps(shardings)
+        self.jitted, self._scan, self._flush = self._programs.steps(shardings)
 
     def _watched(self, call: Callable[..., Any], state: TrainState, *batch: Any) -> Any:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""

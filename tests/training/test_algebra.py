@@ -72,8 +72,7 @@ def test_a_loss_functions_batches_count_by_their_rows_in_the_gradient_and_the_va
     tx = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
     step = oj.make_train_step(lambda w, x: (w[0] * x).mean(), tx, accumulate=2)
     state, _ = step(step.init(jnp.array([2.0, 0.0])), np.zeros(63, "f4"))
-    batches, _ = state.accumulated
-    assert batches == 1
+    assert step.waiting(state) == 1
     assert step(state, np.full(1, 64, "f4"))[0].params.tolist() == [2 + 1, 2]
 
 

@@ -111,3 +111,31 @@ def test_a_run_that_once_skipped_goes_on_under_raise_until_a_new_fault(through, 
     with pytest.raises(oj.NonFiniteError, match="step 5") as caught:
         train(state, "raise", 3, [np.nan, 1.0])
     assert caught.value.state.skipped == 2
+
+
+def with_statistics(w, x, model_state):
+    """The loss stays finite, as it does behind a batch normalization."""
+    var = 0.9 * model_state["var"] + 0.1 * jnp.mean(x**2)
+    return w * jnp.tanh(x).mean(), model_state | {"var": var}
+
+
+STATISTICS = {"least": jnp.float32(np.inf), "seen": jnp.int32(0), "var": jnp.float32(1)}
+WITH_A_HUGE_INPUT = list(np.float32([[1, 1], [1, 1e20], [1, 1]]))
+
+
+def test_a_model_state_that_is_no_longer_finite_raises_and_is_named():
+    with pytest.raises(oj.NonFiniteError, match=r"step 2: .* model_state/var is not") as caught:
+        oj.Engine(with_statistics, oj.sgd(1.0)).train(
+            0.0, WITH_A_HUGE_INPUT, model_state=STATISTICS
+        )
+    assert caught.value.state.model_state["var"] == 1
+    assert caught.value.state.params == pytest.approx(-np.tanh(1))
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, {"accumulate": 2}, {"loss_scale": True}])
+def test_such_a_batch_is_skipped_by_all(options):
+    engine = oj.Engine(with_statistics, oj.sgd(1.0), nonfinite="skip", **options)
+    state = engine.train(0.0, WITH_A_HUGE_INPUT, model_state=STATISTICS).state
+    assert np.all(state.skipped == 1)
+    assert np.all(state.model_state["var"] == 1)
+    assert np.allclose(state.params, -np.tanh(1) * 2 / engine.step.accumulate)

@@ -108,7 +108,8 @@ def test_a_nan_batch_is_skipped_while_accumulating():
     step = oj.make_train_step(linear, oj.sgd(1.0), accumulate=2, nonfinite="skip")
     state, reports = run(step, 0.0, np.array([np.nan] + [1.0] * 19, "f4"))
     assert [bool(r["skipped"]) for r in reports] == [True] + [False] * 19
-    assert (state.skipped, state.step, state.params) == (1, 20, -9)
+    assert (state.skipped, state.step, state.params) == (1, 9, -9)
+    assert step.flush(state)[0].params == -10
 
 
 def test_a_nan_stops_the_run_with_its_step_and_parameter_and_loses_nothing():
