@@ -40,12 +40,13 @@ class TrainStep:
     Attributes:
         jitted: The compiled function itself, for ``lower``, ``vmap`` and ``jax.export``. It never
             raises, and with workers it takes a batch that has an entry for each.
+        options: The checked arguments of :func:`make_train_step`.
         accumulate: The number of batches to an update.
         skips_batches: Whether a batch may be left out, and the run go on with another in its place.
     """
 
     def __init__(self, options: StepOptions, donate: bool) -> None:
-        self._options, self._placement = options, options.placement
+        self.options, self._placement = options, options.placement
         self.accumulate, self._programs = options.accumulate, Programs(options, donate)
         self.skips_batches = options.accumulate > 1 and not options.halts
         self._latest: tuple[Any, Any] = None, None
@@ -70,7 +71,7 @@ class TrainStep:
         Returns:
             The new state.
         """
-        imported = getattr(self._options.optimizer, "imported", None)
+        imported = getattr(self.options.optimizer, "imported", None)
         if isinstance(params, Imported):
             imported, params = params, params.params
         opt_state, step = None, 0
@@ -79,7 +80,7 @@ class TrainStep:
                 model_state = imported.model_state
             if imported.opt_state is not None:
                 opt_state, step = imported.opt_state, imported.step or 0
-        if (model_state is not None) and "model_state" not in self._options.objective.keywords:
+        if (model_state is not None) and "model_state" not in self.options.objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
         state = self._programs.init(params, model_state, key_data(seed), opt_state, np.int32(step))
         self._follow(state)
@@ -97,7 +98,7 @@ class TrainStep:
         """
         if self._has_extras or isinstance(state.opt_state, StepState):
             extras = extras_of(state)
-            if extras.options() != self._options.wanted(extras):
+            if extras.options() != self.options.wanted(extras):
                 state = self._programs.complete(state)
         if self.accumulate > 1:
             state = self.accumulating(state)
@@ -181,7 +182,7 @@ class TrainStep:
         Args:
             state: The latest state.
         """
-        if self._options.halts:
+        if self.options.halts:
             guard.raise_if_halted(state)
 
     def evaluate(
@@ -246,7 +247,7 @@ class TrainStep:
         """
         trace = Trace(True, jnp.int32(0), jnp.int32(0), params, batch)
         key = jax.random.fold_in(as_key(key_data(0)), seed)
-        return self._options.objective.evaluate(trace, model_state, key).model_state
+        return self.options.objective.evaluate(trace, model_state, key).model_state
 
     def learning_rates(self, state: TrainState) -> list[float]:
         """Read the optimizer's current rates. This waits for the device.
@@ -257,7 +258,7 @@ class TrainStep:
         Returns:
             One for each group of parameters, or none if the optimizer hides its rate.
         """
-        rates = self._options.rates(extras_of(state))
+        rates = self.options.rates(extras_of(state))
         return [float(np.ravel(rate)[0]) for rate in gather(rates)]
 
     def scale_rate(self, state: TrainState, factor: float, floor: float = 0.0) -> TrainState:
@@ -309,7 +310,7 @@ class TrainStep:
         Returns:
             The same tree with None in the place of each frozen weight.
         """
-        return self._options.trainable(params)
+        return self.options.trainable(params)
 
     def with_frozen(self, params: optax.Params, trainable: optax.Params) -> optax.Params:
         """Undo :meth:`trainable`.
@@ -376,7 +377,7 @@ class TrainStep:
         Returns:
             Empty totals. ``add(metrics)`` adds a step's, and ``result()`` gives the means.
         """
-        return Totals(self._placement.total, self._options.objective.metrics)
+        return Totals(self._placement.total, self.options.objective.metrics)
 
     def traffic(self, state: TrainState) -> dict[str, int]:
         """Count what the workers have sent to each other so far.
@@ -423,7 +424,7 @@ class TrainStep:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""
         culprit, (latest, skipped) = state.fault.culprit, self._latest
         together = self._placement.workers is not None and jax.process_count() > 1
-        if not self._options.halts or together or isinstance(culprit, jax.core.Tracer):
+        if not self.options.halts or together or isinstance(culprit, jax.core.Tracer):
             return call(state, *batch)  # several processes must raise together, in `check`
         # The call may donate the fault. For the state that we returned last, its metrics tell.
         halted = skipped if culprit is latest else guard.has_halted(culprit)
