@@ -7,8 +7,9 @@ from typing import Any
 
 from optim_jax.data.examples import checked_labels
 from optim_jax.data.flags import flagged
+from optim_jax.data.labels import resolve
 from optim_jax.data.lists import split_lists
-from optim_jax.data.tables import Table, as_text
+from optim_jax.data.tables import Formatted, Table, Unreadable, as_text, unformatted
 from optim_jax.data.weighting import checked_weight
 from optim_jax.errors import InputError
 
@@ -16,6 +17,7 @@ Cells = list[Any]
 LabelReader = Callable[[Cells], tuple[str, ...]]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_PLAIN = (list, dict, Unreadable)
 _LABELS = "a label or a list of labels"
 
 
@@ -24,8 +26,6 @@ def text_reader(table: Table, columns: list[int]) -> Callable[[Cells], str]:
         return operator.itemgetter(columns[0])
 
     def read(cells: Cells) -> str:
-        if table.needs_text and all(cells[i] is None for i in columns):
-            raise InputError(f"{_name(table, columns[0])} is missing or null")
         return " ".join(filter(None, (_plain(table, i, cells[i], "text") for i in columns)))
 
     return read
@@ -39,7 +39,7 @@ def label_reader(table: Table, column: int | None) -> LabelReader:
         return lambda cells: _at_least_one(checked_labels(cells[column]))
 
     def read(cells: Cells) -> tuple[str, ...]:
-        if (cell := cells[column]) is None and table.needs_text:
+        if (cell := cells[column]) is None and table.keyed:
             raise InputError(f"{_name(table, column)} is missing or null")
         given = cell if isinstance(cell, list) else [cell]
         return _at_least_one(checked_labels(*(_plain(table, column, x, _LABELS) for x in given)))
@@ -55,9 +55,10 @@ def list_reader(table: Table, column: int, known: Collection[str]) -> LabelReade
     def read(cells: Cells) -> tuple[str, ...]:
         if isinstance(cell := cells[column], list):
             return checked_labels(*(_plain(table, column, x, _LABELS) for x in cell))
-        if isinstance(cell, float) and "." in as_text(cell):
+        number = unformatted(cell)
+        if isinstance(number, float) and "." in as_text(number):
             raise InputError(
-                f"the labels are stored as the number {cell}. If a spreadsheet made that of a "
+                f"the labels are stored as the number {number}. If a spreadsheet made that of a "
                 "list, format the column as text and enter it again"
             )
         return checked_labels(*lists[_plain(table, column, cell, _LABELS)])
@@ -67,13 +68,36 @@ def list_reader(table: Table, column: int, known: Collection[str]) -> LabelReade
 
 def flag_reader(table: Table, columns: list[int]) -> LabelReader:
     """For rows with a column for each label."""
-    return lambda cells: checked_labels(*flagged(table.header or [], columns, cells))
+
+    def read(cells: Cells) -> tuple[str, ...]:
+        for column in () if table.separator else columns:
+            _require_readable(table, column, cells[column])
+        return checked_labels(*flagged(table.header or [], columns, cells))
+
+    return read
 
 
-def weight_reader(column: int | None) -> Callable[[Cells], float]:
+def weight_reader(table: Table, column: int | None) -> Callable[[Cells], float]:
     if column is None:
         return lambda cells: 1.0
-    return lambda cells: checked_weight(as_text(cells[column]))
+
+    def read(cells: Cells) -> float:
+        _require_readable(table, column, cells[column])
+        return checked_weight(as_text(unformatted(cells[column])))
+
+    return read
+
+
+def drop_unknown_formats(table: Table, column: int, known: Collection[str]) -> None:
+    """Take 7, shown as 007, for the label 7 if that is ``known`` and 007 is not."""
+    if table.separator or not known:
+        return
+    for row in table.rows:
+        cell = row.cells[column]
+        if not isinstance(cell, Formatted) or resolve(as_text(cell), known):
+            continue
+        if resolve(as_text(cell.number), known):
+            row.cells[column] = cell.number
 
 
 def _at_least_one(labels: tuple[str, ...]) -> tuple[str, ...]:
@@ -84,9 +108,15 @@ def _at_least_one(labels: tuple[str, ...]) -> tuple[str, ...]:
 
 def _plain(table: Table, column: int, cell: Any, kind: str) -> str:
     """The text of a cell that must be a single value."""
-    if isinstance(cell, list | dict) or _SURROGATE.search(text := as_text(cell)):
+    if isinstance(cell, _NOT_PLAIN) or _SURROGATE.search(text := as_text(cell)):
+        _require_readable(table, column, cell)
         raise InputError(f"{_name(table, column)} must be {kind}")
     return text
+
+
+def _require_readable(table: Table, column: int, cell: Any) -> None:
+    if isinstance(cell, Unreadable):
+        raise InputError(f"{_name(table, column)} {cell.cause}")
 
 
 def _name(table: Table, column: int) -> str:

@@ -17,6 +17,7 @@ _TEXT_NAMES = (
     "description phrase input",
 )
 _LABEL_NAMES = ("label labels", "category class intent target topic sentiment tag tags output")
+USUAL_NAMES = {"text": " ".join(_TEXT_NAMES).split(), "label": " ".join(_LABEL_NAMES).split()}
 _ASK = "Name the columns with --text-column and --label-column"
 _WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 
@@ -25,12 +26,17 @@ def names_columns(row: Sequence[str], options: FileOptions) -> int:
     """How many of the text and the label ``row`` names, if it is taken as a header."""
     cells = {_fold(cell) for cell in row}
     count = 0
-    for ranks, given in (_TEXT_NAMES, options.text_column), (_LABEL_NAMES, options.label_column):
-        names = " ".join(ranks).split()
-        if given and not re.fullmatch(r"[\d, ]+", given):
+    for role, given in ("text", options.text_column), ("label", options.label_column):
+        names = USUAL_NAMES[role]
+        if given and not is_numbers(given):
             names = [_fold(name) for name in (given, *given.split(",")) if name.strip()]
         count += not cells.isdisjoint(names)
     return count
+
+
+def is_numbers(given: str) -> bool:
+    """Whether an option gives its columns by their numbers."""
+    return bool(re.fullmatch(r"[\d, ]+", given))
 
 
 def is_full_header(row: Sequence[str], options: FileOptions) -> bool:
@@ -46,7 +52,7 @@ def holds_labels(cells: Sequence[str], known: Collection[str]) -> bool:
 
 def has_label_column(header: Sequence[str]) -> bool:
     """Whether a column has one of the usual names for the labels."""
-    return any(_fold(name) in " ".join(_LABEL_NAMES).split() for name in header)
+    return any(_fold(name) in USUAL_NAMES["label"] for name in header)
 
 
 def asked_columns(
@@ -144,7 +150,7 @@ def _other_columns(table: Table, taken: Collection[int | None]) -> dict[int, lis
 
 def are_numbers(cells: Sequence[str]) -> bool:
     """Whether the cells that are not empty are all numbers or dates."""
-    return all(re.fullmatch(r"[-+.,:/\d ]*", cell) for cell in cells)
+    return all(re.fullmatch(r"[-+.,:/%$€£¥()\d ]*", cell) for cell in cells)
 
 
 def _is_prose(cells: list[str]) -> bool:

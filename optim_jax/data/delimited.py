@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -10,25 +11,29 @@ from pathlib import Path
 
 from optim_jax.data.columns import holds_labels, is_full_header, names_columns
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS, Example
-from optim_jax.data.headers import TOP, take_named_header
+from optim_jax.data.headers import TOP, names_texts, take_named_header
 from optim_jax.data.opening import lines_of, numbered_lines, suffix_of
 from optim_jax.data.options import FileOptions
 from optim_jax.data.tables import Row, Table, usual_width
 from optim_jax.errors import InputError, log
 
 _SEPARATORS = "\t,;|"
+_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
 _HINT = re.compile(r'"?sep=(.)"?(?=[\r\n])', re.IGNORECASE)  # a line that Excel obeys
 _MOST = 0.8  # the share of the rows that shows a separator to be the file's
 
 
-def read_delimited(path: Path, text: str, options: FileOptions) -> Table:
+def read_delimited(path: Path, text: str, options: FileOptions, legacy: bool) -> Table:
     """Read every row, or name the line that cannot be read."""
     separator = options.delimiter
     if hint := _HINT.match(text):
         separator, text = separator or hint[1], text[hint.end() :]
     with _long_fields():
         separator = separator or _find_separator(path, text, options)
-        table = Table(path, None, _parse(str(path), text, separator), separator=separator)
+        rows = _parse(path, text, separator, options, legacy)
+    if options.quote is None and not legacy and rows and _is_all_quoted(rows[0], "'"):
+        raise InputError(f"{path} has single quotes around its cells: give --quote single")
+    table = Table(path, None, rows, separator=separator)
     take_named_header(table, options)
     return table
 
@@ -36,13 +41,15 @@ def read_delimited(path: Path, text: str, options: FileOptions) -> Table:
 def read_one_column(path: Path, text: str, options: FileOptions) -> Table:
     """Read a text from each line, or in a CSV file of one column from each row."""
     rows: list[Row] = []
-    if suffix_of(path) in (".csv", ".tsv"):
+    separator = _BY_SUFFIX.get(suffix_of(path))
+    if separator:
         with _long_fields():
-            rows = _parse(str(path), text, "," if suffix_of(path) == ".csv" else "\t")
+            rows = _parse(path, text, separator, options, legacy=False)
         if any(len(row.cells) > 1 for row in rows):
             log.warning("%s has no regular columns, so each whole line is a text", path)
             rows = []
-    table = Table(path, None, rows or [Row(n, [line]) for n, line in numbered_lines(text)])
+    rows = rows or [Row(n, [line]) for n, line in numbered_lines(text)]
+    table = Table(path, None, rows, plain=not separator)
     take_named_header(table, options)
     return table
 
@@ -63,18 +70,45 @@ def has_columns(path: Path, text: str, options: FileOptions, known: Collection[s
     """Whether a file that need have no labels is a table, and not texts that hold commas."""
     if options.separator or _HINT.match(text):
         return True
+    top = [line for _, line in itertools.islice(numbered_lines(text), 200)]
     for separator, rows in _samples(text, options).items():
-        named = [row for row in rows[:3] if names_columns(row.cells, options)]
-        if _has_header(rows, options) or (named and len(named[0].cells) > 1):
+        if _has_header(rows, options):
             return True
-        if not named and _regularity(rows) >= _MOST:
+        is_table = separator == "\t" or suffix_of(path) in _BY_SUFFIX
+        unspaced = sum(separator in line.replace(separator + " ", "") for line in top)
+        if not is_table and 2 * unspaced < len(top):
+            continue  # with a space after it, it is punctuation
+        named = [row for row in rows[:3] if names_columns(row.cells, options)]
+        if named and len(named[0].cells) > 1:
+            return True
+        is_headed = len(rows[0].cells) == 1 and names_texts(rows[0].cells[0])
+        if not named and not is_headed and _regularity(rows) >= _MOST:
             width = usual_width(rows)
             columns = zip(*(row.cells for row in rows if len(row.cells) == width), strict=True)
-            if separator == "\t" or suffix_of(path) in (".csv", ".tsv"):
-                return True
-            if any(holds_labels(cells, known) for cells in columns):
+            if is_table or any(holds_labels(cells, known) for cells in columns):
                 return True
     return False
+
+
+def with_usual_dialect(
+    text: str, options: FileOptions, usual: FileOptions, labelled: bool
+) -> FileOptions:
+    """``options``, with the training file's separator and quote where they give regular rows."""
+
+    def regularity(own: FileOptions) -> float:
+        return max(map(_regularity, _samples(text, own).values()), default=0)
+
+    # Texts without labels may all hold a comma, and first words are told by the known labels.
+    unfit = (None, " ", options.quote_character, *(() if labelled else _SEPARATORS))
+    if not options.separator and usual.delimiter not in unfit:
+        tried = dataclasses.replace(options, separator=usual.separator)
+        options = tried if regularity(tried) >= max(_MOST, regularity(options)) else options
+    if not options.quote and usual.quote and usual.quote_character != options.delimiter:
+        tried = dataclasses.replace(options, quote=usual.quote)
+        first = [rows[0] for rows in _samples(text, options).values()]
+        is_used = any(_is_all_quoted(row, usual.quote_character) for row in first)
+        options = tried if is_used or regularity(tried) > regularity(options) else options
+    return options
 
 
 def warn_of_swallowed_rows(
@@ -89,7 +123,11 @@ def warn_of_swallowed_rows(
         for part in parts[1:] if label_first else parts[:-1]:
             cells = part.split(separator)
             if len(cells) > 1 and cells[0 if label_first else -1].strip() in labels:
-                log.warning("%s, line %d: this quoted text seems to hold further rows", path, line)
+                log.warning(
+                    "%s, line %d: this quoted text seems to hold further rows (see --quote)",
+                    path,
+                    line,
+                )
                 break
 
 
@@ -102,32 +140,57 @@ def _long_fields() -> Iterator[None]:
         csv.field_size_limit(previous)
 
 
-def _rows(text: str, separator: str, *, quoted: bool = True, strict: bool = False) -> Iterator[Row]:
-    """The rows that are not blank. A ``csv.Error`` is given the line on which its row began."""
+def _rows(
+    text: str, separator: str, quote: str | None, *, strict: bool = True, lenient: bool = False
+) -> Iterator[Row]:
+    """The rows that are not blank. A ``csv.Error`` is given the line on which its row began.
+
+    With ``lenient``, a cell such as ``"Gold" plan``, whose quotes close within it, is no error.
+    """
+    lines = list(lines_of(text)) if lenient else []
     reader = csv.reader(
-        lines_of(text),
+        lines or lines_of(text),
         delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quotechar=quote,
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
         skipinitialspace=separator != " ",
         strict=strict,
     )
     line = 1
-    try:
-        for cells in reader:
-            if cells and (cells[0].strip() or "".join(cells).strip()):
-                yield Row(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise csv.Error(line, str(error)) from None
+    while True:
+        try:
+            for cells in reader:
+                if cells and (cells[0].strip() or "".join(cells).strip()):
+                    yield Row(line, cells)
+                line = reader.line_num + 1
+            return
+        except csv.Error as error:
+            if not (lenient and quote and reader.line_num == line):
+                raise csv.Error(line, str(error)) from None
+            cells = [cell.lstrip(" ") for cell in lines[line - 1].rstrip("\r\n").split(separator)]
+            if any(cell.count(quote) % 2 or _is_quoted(cell, quote) for cell in cells):
+                raise csv.Error(line, str(error)) from None
+            yield Row(line, cells)
+            line += 1
+
+
+def _is_quoted(cell: str, quote: str | None) -> bool:
+    cell = cell.strip()
+    return len(cell) > 1 and cell[0] == cell[-1] == quote
+
+
+def _is_all_quoted(row: Row, quote: str | None) -> bool:
+    return len(row.cells) > 1 and all(_is_quoted(cell, quote) for cell in row.cells)
 
 
 def _samples(text: str, options: FileOptions) -> dict[str, list[Row]]:
     """The first rows under each separator that splits any of them."""
     samples = {}
-    for separator in options.delimiter or _SEPARATORS:
+    quote = options.quote_character
+    for separator in options.delimiter or _SEPARATORS.replace(quote or "", ""):
         rows: list[Row] = []
         with _long_fields(), contextlib.suppress(csv.Error):
-            rows += itertools.islice(_rows(text[:2_000_000], separator), 200)
+            rows += itertools.islice(_rows(text[:2_000_000], separator, quote, strict=False), 200)
         if any(len(row.cells) > 1 for row in rows):
             samples[separator] = rows
     return samples
@@ -144,10 +207,11 @@ def _has_header(rows: list[Row], options: FileOptions) -> bool:
 
 def _find_separator(path: Path, text: str, options: FileOptions) -> str:
     """The separator that gives a header we know, or else the most rows of one width."""
-    samples = _samples(text, options)
+    literal = dataclasses.replace(options, quote="none")  # an open quote hides the separators
+    samples = _samples(text, options) or _samples(text, literal)
     scores = {x: (_has_header(rows, options), _regularity(rows)) for x, rows in samples.items()}
     if not scores:
-        _parse(str(path), text, ",")  # an open quote may be what hides the separators
+        _parse(path, text, ",", options, legacy=False)  # it may say why a row cannot be read
         raise InputError(
             f"{path} has one column. It needs a text and a label on each row, separated by a tab, "
             "comma, semicolon, bar or the --separator that you give. If the first word of each "
@@ -163,26 +227,69 @@ def _find_separator(path: Path, text: str, options: FileOptions) -> str:
     return best[0]
 
 
-def _parse(path: str, text: str, separator: str) -> list[Row]:
+def _parse(path: Path, text: str, separator: str, options: FileOptions, legacy: bool) -> list[Row]:
+    """Spreadsheets quote their cells. Other programs do not, and then a quote is just text."""
+    quote = options.quote_character
+    if separator == quote:
+        raise InputError(f"{path}: --quote {options.quote!r} is the file's separator")
+    may_be_literal = options.quote is None and separator != "," and '"' in text
     try:
-        rows = list(_rows(text, separator, strict=True))
-        failure = None
-    except csv.Error as error:
-        rows, failure = [], error
-    if separator == "\t" and '"' in text:
-        # Spreadsheets quote TSV fields. Other programs do not, and then a quote is just text.
-        with contextlib.suppress(csv.Error):
-            literal = list(_rows(text, separator, quoted=False))
-            body = list(itertools.dropwhile(lambda row: len(row.cells) < 2, literal))
-            regular = len({len(row.cells) for row in body}) == 1
-            if (failure and (regular or '\t"' not in text)) or (
-                regular and len(literal) > len(rows)
-            ):
-                return literal
-    if failure is not None:
-        line, cause = failure.args
-        problem = "a double quote is not closed, or one inside quotes is not doubled"
-        if "field limit" in cause:
-            problem = f"a field has over {MAX_TEXT_CHARACTERS:,} characters, or an open quote"
-        raise InputError(f"{path}, line {line}: {problem}")
+        rows = list(_rows(text, separator, quote))
+    except csv.Error:
+        literal = _literal_rows(text, separator) if may_be_literal else []
+        return literal or _lenient_rows(path, text, separator, quote)
+    if may_be_literal and _may_span_lines(rows):
+        literal = _literal_rows(text, separator)
+        has_more = len(literal) > len(rows) and _is_regular(literal)
+        # Texts with line breaks hold semicolons and bars, but hardly ever tabs.
+        if has_more and (separator == "\t" or (not legacy and _has_further_labels(literal, rows))):
+            return literal
     return rows
+
+
+def _literal_rows(text: str, separator: str) -> list[Row]:
+    """The rows with every quote as text, or none if the file does seem to quote its cells."""
+    try:
+        rows = list(_rows(text, separator, None))
+    except csv.Error:
+        return []
+    if any(_is_all_quoted(row, '"') for row in rows[:1]):
+        return []
+    return rows if _is_regular(rows) or (separator == "\t" and '\t"' not in text) else []
+
+
+def _lenient_rows(path: Path, text: str, separator: str, quote: str | None) -> list[Row]:
+    try:
+        return list(_rows(text, separator, quote, lenient=True))
+    except csv.Error as error:
+        line, cause = error.args
+    name = "a double quote" if quote == '"' else "a quote"
+    problem = (
+        f"{name} is not closed, or one inside quotes is not doubled. If the file's quotes are just "
+        "text, give --quote none"
+    )
+    if "field limit" in cause:
+        problem = f"a field has over {MAX_TEXT_CHARACTERS:,} characters, or an open quote"
+    raise InputError(f"{path}, line {line}: {problem}")
+
+
+def _may_span_lines(rows: list[Row]) -> bool:
+    """Whether a row may have taken up several lines, which the last one's number would show."""
+    if not rows:
+        return False
+    return rows[-1].number > len(rows) or not "".join(rows[-1].cells).isprintable()
+
+
+def _is_regular(rows: list[Row]) -> bool:
+    """Whether all rows below any titles have the same number of cells."""
+    body = itertools.dropwhile(lambda row: len(row.cells) < 2, rows)
+    return len({len(row.cells) for row in body}) == 1
+
+
+def _has_further_labels(literal: list[Row], quoted: list[Row]) -> bool:
+    """Whether lines within the ``quoted`` rows begin or end with a cell that those rows do."""
+    for end in (0, -1):
+        labels = {row.cells[end] for row in quoted}
+        if sum(row.cells[end] in labels for row in literal) > len(quoted):
+            return True
+    return False

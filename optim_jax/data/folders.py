@@ -14,7 +14,7 @@ _LEFT_BY_SYSTEMS = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
 
 def read_folder(path: Path, options: FileOptions, labelled: bool) -> Table:
     """Read the files by label, and then by name. Texts without labels need no subfolders."""
-    entries = _entries(path)
+    entries = entries_of(path)
     files = [entry for entry in entries if not entry.is_dir()]
     folders = [entry for entry in entries if entry.is_dir()]
     if labelled:
@@ -28,7 +28,7 @@ def read_folder(path: Path, options: FileOptions, labelled: bool) -> Table:
             log.warning("%s: skipped the files outside the labels' folders: %s", path, names)
         files = []
     for folder in folders:
-        if not (own := _entries(folder)):
+        if not (own := entries_of(folder)):
             log.warning("%s is empty, and so is no label", folder)
         files += own
     if odd := next((file for file in files if not file.is_file()), None):
@@ -52,7 +52,7 @@ def read_folder(path: Path, options: FileOptions, labelled: bool) -> Table:
     return Table(path, ["file", "label", "text"], rows, lambda n: names_of[n - 1], fixed=True)
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries_of(folder: Path) -> list[Path]:
     """What the user put in ``folder``, sorted so that 2.txt comes before 10.txt."""
 
     def key(entry: Path) -> tuple[str, str]:

@@ -4,27 +4,44 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from optim_jax.data.columns import are_numbers, is_full_header, names_columns
+from optim_jax.data.columns import (
+    USUAL_NAMES,
+    are_numbers,
+    holds_labels,
+    is_full_header,
+    names_columns,
+)
 from optim_jax.data.examples import clean_label
-from optim_jax.data.labels import resolve
+from optim_jax.data.labels import ERROR_VALUES, resolve
 from optim_jax.data.options import FileOptions
 from optim_jax.data.tables import Row, Table, as_text
 from optim_jax.errors import log
 
 TOP = 20  # the header is among this many first rows
+# Words of short messages, which the name of a column hardly has.
+_SPOKEN = frozenset(
+    "a an i me my we our you your it this is are am was not no yes ok please hi hello hey thanks "
+    "thank help what how why where when".split()
+)
 
 
-def take_named_header(table: Table, options: FileOptions) -> None:
-    """Move the header out of the rows, if its names give it away, and drop the titles above."""
+def take_named_header(table: Table, options: FileOptions, declared: Collection[int] = ()) -> None:
+    """Move the header out of the rows, if its names give it away, and drop the titles above.
+
+    The file itself says that the rows with the numbers in ``declared`` are headers.
+    """
     if options.header == "no" or not table.rows:
         return
     rows = table.rows
     top = [[as_text(cell) for cell in row.cells] for row in rows[:TOP]]
     full = [i for i, cells in enumerate(top) if sum(map(bool, map(str.strip, cells))) > 1]
     # A single column has no full row, and there the header stands within the first few.
-    full = full or [i for i, cells in enumerate(top[:3]) if names_columns(cells, options)]
+    few = top[: 1 if table.plain else 3]
+    full = full or [i for i, cells in enumerate(few) if names_columns(cells, options)]
     first_full = full[0] if full else 0
     at = next((i for i, cells in enumerate(top) if is_full_header(cells, options)), None)
+    if at is None:
+        at = next((i for i, row in enumerate(rows[:TOP]) if row.number in declared), None)
     if at is None and (options.header == "yes" or _has_unique_name(rows[first_full:], options)):
         at = first_full
     # Without a header, a row with an empty text or label is no title, but a mistake to report.
@@ -42,20 +59,32 @@ def take_unnamed_header(
     """Move the first row out if it is a header of unknown names: short, and unlike the others."""
     if table.header is not None or options.header != "auto":
         return
+    if label is None and _is_title_of_one_column(table):
+        title = table.rows.pop(0)
+        note_title(table, title.number, as_text(title.cells[0]))
     first = [as_text(cell) for cell in table.rows[0].cells]
-    if len(first) <= max(text, label or 0) or len(first[text].split()) > 3:
-        return
-    if re.search(r"[.!?。？！]\s*$", first[text]):  # noqa: RUF001
+    if len(first) <= max(text, label or 0) or not _is_short(first[text]):
         return
     if label is None:
-        columns = [cells for i, cells in enumerate(zip(*table.sample(), strict=True)) if i != text]
-        is_header = any(_heads_values(name, rest, known) for name, *rest in columns)
+        columns = list(zip(*table.sample(), strict=True))
+        others = [cells for i, cells in enumerate(columns) if i != text]
+        is_header = any(_heads_values(name, rest, known) for name, *rest in others) or (
+            all(_may_be_name(name, rest, known) for name, *rest in others)
+            and _heads_texts(first[text], columns[text][1:], known, table.plain)
+        )
     else:
         rest = [as_text(row.cells[label]) for row in table.rows[1:] if len(row.cells) > label]
         is_header = _heads_labels(first[label], rest, known)
     if is_header:
         table.header, row = first, table.rows.pop(0)
         log.warning("%s: took %s as the header (see --header)", table.path, table.place(row.number))
+
+
+def names_texts(cell: str) -> bool:
+    """Whether ``cell`` is written like ``Customer message`` or ``ticket_text``."""
+    words = _words(cell)
+    has_name = not words.isdisjoint(USUAL_NAMES["text"]) and words.isdisjoint(_SPOKEN)
+    return has_name and _is_short(cell) and _is_written_as_name(cell) and "," not in cell
 
 
 def note_title(table: Table, number: int, title: str) -> None:
@@ -66,16 +95,18 @@ def note_title(table: Table, number: int, title: str) -> None:
 def _has_unique_name(rows: list[Row], options: FileOptions) -> bool:
     """Whether the first row names a column. A label such as "question" would come again below."""
     first = rows[0].cells
-    names = {(i, x) for i, x in enumerate(first) if names_columns([as_text(x)], options)}
+    names = {i: x for i, x in enumerate(first) if names_columns([as_text(x)], options)}
     may_repeat = not any(" " in as_text(cell).strip() for cell in first)  # where files were joined
     below = (row.cells for row in rows[1:] if not (may_repeat and row.cells == first))
-    return bool(names) and all(names.isdisjoint(enumerate(cells)) for cells in below)
+    return bool(names) and not any(x[i : i + 1] == [names[i]] for x in below for i in names)
 
 
 def _heads_labels(name: str, cells: Sequence[str], known: Collection[str]) -> bool:
     counts, name = Counter(map(clean_label, cells)), clean_label(name)
-    if name in counts or resolve(name, known) or not name:
+    if name in counts or name in ERROR_VALUES or resolve(name, known) or not name:
         return False
+    for error in ERROR_VALUES:
+        del counts[error]
     if known:
         return any(resolve(value, known) for value in counts)
     return bool(cells) and 5 * sum(n == 1 for n in counts.values()) <= len(counts)
@@ -86,3 +117,47 @@ def _heads_values(name: str, cells: Sequence[str], known: Collection[str]) -> bo
     if any(map(str.isalpha, name)) and are_numbers(cells):
         return any(cells)
     return bool(known) and _heads_labels(name, cells, known)
+
+
+def _heads_texts(name: str, cells: Sequence[str], known: Collection[str], plain: bool) -> bool:
+    """Whether ``name`` is one for texts or, in a table, is a few words above longer texts."""
+    if not name or not _may_be_name(name, cells, known):
+        return False
+    if names_texts(name):
+        return True
+    words = _words(name)
+    if plain or "," in name or not words.isdisjoint(_SPOKEN) or not words.isdisjoint(known):
+        return False
+    if words.isdisjoint(USUAL_NAMES["text"]) and not _is_written_as_name(name):
+        return False
+    filled = [cell for cell in cells if cell.strip()]
+    longer = [x for x in filled if len(x.split()) > len(name.split()) or len(x) >= 2 * len(name)]
+    return len(longer) > 1 and 10 * len(longer) >= 9 * len(filled)
+
+
+def _may_be_name(name: str, cells: Sequence[str], known: Collection[str]) -> bool:
+    """Whether ``name`` is empty, or is neither a number, a label nor one of the ``cells`` below."""
+    is_value = are_numbers([name]) or name in cells or holds_labels([name], known)
+    return not name or not is_value
+
+
+def _is_title_of_one_column(table: Table) -> bool:
+    """Whether the first row stands apart, above the name of a single column of texts."""
+    top = [row for row in table.rows[:3] if len(row.cells) == 1]
+    if table.plain or len(top) < 3 or top[1].number - top[0].number < 2:
+        return False
+    return top[2].number - top[1].number == 1 and names_texts(as_text(top[1].cells[0]))
+
+
+def _is_short(cell: str) -> bool:
+    return len(cell.split()) <= 3 and not re.search(r"[.!?。？！]\s*$", cell)  # noqa: RUF001
+
+
+def _is_written_as_name(cell: str) -> bool:
+    return len(cell.split()) == 1 or cell.strip()[:1].isupper()
+
+
+def _words(name: str) -> set[str]:
+    """The words of a name, also where underscores or capitals part them."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200])
+    return set(re.findall(r"[^\W_]+", spaced.casefold()))

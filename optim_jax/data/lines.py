@@ -54,21 +54,19 @@ def starts_with_labels(
 ) -> bool:
     """Whether the first word of each line is its label.
 
-    Such words are known labels or, in a training file, words of which nearly all come again. The
-    first words of ordinary sentences have a long tail of words that come once.
+    In a file that must have labels, such words are known ones, or nearly all come again. The first
+    words of ordinary sentences have a long tail of words that come once.
     """
     if options.separator not in (None, " "):
         return options.separator == "space"
     if _is_trec(head):
         return True
-    if names_columns(head[:1], options):  # the header of a single column
+    if not labelled or names_columns(head[:1], options):  # that is the header of a single column
         return False
     if may_be_delimited(text, options) or 2 * sum(" " in line for line in head) <= len(head):
         return False
     if known and holds_labels([line.split(None, 1)[0] for line in head], known):
         return True
-    if not labelled:
-        return False
     counts = Counter(line.split(None, 1)[0].casefold() for _, line in numbered_lines(text))
     once, lines = sum(n == 1 for n in counts.values()), counts.total()
     if any(word.startswith('"') for word, n in counts.items() if n > 1):

@@ -18,6 +18,9 @@ class FileOptions:
     """The label's column or JSON key."""
     separator: str | None = None
     """The character between columns, or 'tab'. With 'space', a line's first word is its label."""
+    quote: str | None = None
+    """The character around cells that hold the separator, if it is not the double quote. With
+    'none', every quote is text."""
     header: Literal["auto", "yes", "no"] = "auto"
     """Whether the first row names the columns."""
     sheet: str | None = None
@@ -28,6 +31,12 @@ class FileOptions:
         """The character that ``separator`` stands for."""
         return {"tab": "\t", "\\t": "\t", "space": " "}.get(self.separator or "", self.separator)
 
+    @property
+    def quote_character(self) -> str | None:
+        """The character that ``quote`` stands for, if any."""
+        quote = '"' if self.quote is None else self.quote
+        return {"double": '"', "single": "'", "none": None}.get(quote, quote)
+
     def __post_init__(self) -> None:
         try:
             "a".encode(self.encoding)
@@ -37,10 +46,23 @@ class FileOptions:
             raise OptionError(
                 f"--separator takes one character or 'tab', or 'space', got {self.separator!r}"
             )
+        quote = self.quote_character
+        if quote is not None and (len(quote) != 1 or quote.isspace() or quote == self.delimiter):
+            raise OptionError(
+                "--quote takes one character other than the separator, or 'single', 'double' or "
+                f"'none', got {self.quote!r}"
+            )
 
 
 class Labelling(NamedTuple):
-    """Whether a row may have any number of labels, and which column holds its weight."""
+    """How the rows of a labelled file become examples."""
 
     multi_label: bool = False
+    """Whether a row may have any number of labels."""
     weight_column: str | None = None
+    """The column that holds a row's weight."""
+    usual_weights: str | None = None
+    """The same, but only if the file has it."""
+    legacy: bool = False
+    """Whether to give the examples that a run of formats 1 to 4 has hashed, so that it can resume.
+    No row is then left out, no label is respelled, and a cell is its stored value."""

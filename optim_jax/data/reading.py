@@ -3,93 +3,174 @@
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from optim_jax._files import local_path
 from optim_jax.data import cells, delimited, lines, parquet, records, workbooks
 from optim_jax.data.columns import choose_columns, report_columns, weight_column_of
-from optim_jax.data.examples import Example, checked_text, noting_memory, without_collection
+from optim_jax.data.examples import Example, checked_text, noting_memory, some, without_collection
 from optim_jax.data.flags import take_flag_columns
 from optim_jax.data.folders import read_folder
 from optim_jax.data.headers import take_unnamed_header
+from optim_jax.data.labels import ERROR_VALUES, respelled
 from optim_jax.data.opening import decode, numbered_lines, read_bytes
 from optim_jax.data.options import FileOptions, Labelling
+from optim_jax.data.summaries import restore_examples, take_summaries
 from optim_jax.data.tables import Row, Table
+from optim_jax.data.usual import as_used, found, with_usual_columns, with_usual_names
 from optim_jax.errors import InputError, log
 
 _ONE_LABEL = Labelling()
+
+
+class _Columns(NamedTuple):
+    """What a table's columns are for. The labels are in one column, in ``flags``, or nowhere."""
+
+    texts: list[int]
+    label: int | None
+    flags: list[int]
+    weight: int | None
+
+    @property
+    def labels(self) -> list[int]:
+        return self.flags if self.label is None else [self.label]
 
 
 def read_examples(
     path: Path, options: FileOptions, known: Collection[str] = (), labelling: Labelling = _ONE_LABEL
 ) -> list[Example]:
     """Read a labelled file. ``known`` are the training labels, which help to tell the columns."""
+    return read_labelled(path, options, known, labelling)[0]
+
+
+def read_labelled(
+    path: Path,
+    options: FileOptions,
+    known: Collection[str] = (),
+    labelling: Labelling = _ONE_LABEL,
+    usual: FileOptions | None = None,
+) -> tuple[list[Example], FileOptions]:
+    """As :func:`read_examples`, but also return ``options`` with the names of the columns read.
+
+    ``usual`` is what that gave for the training file. It fills the options that are not given,
+    where it fits this file.
+    """
     with noting_memory(f"reading {path}"), without_collection():
-        table = _read_table(local_path(path), options, known, labelling)
-        return _examples(table, options, known, labelling)
+        _, examples, used = _read(local_path(path), options, known, labelling, usual)
+    return examples, used
 
 
-def read_texts(path: Path, options: FileOptions, known: Collection[str]) -> tuple[Table, list[str]]:
+def read_texts(
+    path: Path, options: FileOptions, known: Collection[str], usual: FileOptions | None = None
+) -> tuple[Table, list[str]]:
     """Read a file that need have no labels. Returns its rows, and the text of each."""
     with noting_memory(f"reading {path}"), without_collection():
-        table = _read_table(local_path(path), options, known, None)
-        examples = _examples(table, options, known, None)
+        table, examples, _ = _read(local_path(path), options, known, None, usual)
     table.rows = [row for row in table.rows if row.cells != table.header]
     return table, [example.text for example in examples]
 
 
+def _read(
+    path: Path,
+    options: FileOptions,
+    known: Collection[str],
+    labelling: Labelling | None,
+    usual: FileOptions | None,
+) -> tuple[Table, list[Example], FileOptions]:
+    usual = usual or FileOptions()
+    table = _read_table(path, with_usual_names(options, usual), known, labelling, usual)
+    no_rows = InputError(f"{path} has no rows" + " below its header" * bool(table.separator))
+    if not table.rows:
+        raise no_rows
+    several = bool(labelling and labelling.multi_label)
+    options = with_usual_columns(options, usual, table, known, several)
+    columns = _find_columns(table, options, known, labelling)
+    examples = _read_rows(table, columns, known, several)
+    if not examples:
+        raise no_rows
+    if labelling and not labelling.legacy:
+        examples = respelled(_without_errors(table, examples), known)
+    if empty := [example.line for example in examples if not example.text.strip()]:
+        first = table.place(empty[0])
+        log.warning("%s: %d row(s) have no text, the first on %s", path, len(empty), first)
+    return table, examples, as_used(options, table, columns.texts, columns.labels)
+
+
 def _read_table(
-    path: Path, options: FileOptions, known: Collection[str], labelling: Labelling | None
+    path: Path,
+    options: FileOptions,
+    known: Collection[str],
+    labelling: Labelling | None,
+    usual: FileOptions,
 ) -> Table:
-    labelled = labelling is not None
+    legacy = bool(labelling and labelling.legacy)
     if path.is_dir():
-        return read_folder(path, options, labelled)
+        if files := parquet.files_of_parts(path):
+            return parquet.read_parts(path, files, options.encoding)
+        return read_folder(path, options, labelling is not None)
     data = read_bytes(path)
     if workbooks.is_workbook(path, data):
-        return workbooks.read_workbook(path, data, options)
+        return workbooks.read_workbook(path, data, options, usual.sheet, legacy)
     if parquet.is_parquet(path, data):
-        return parquet.read_parquet(path, data)
+        return parquet.read_parquet(path, data, options.encoding, legacy)
     text = decode(path, data, options.encoding)
     del data
+    options = delimited.with_usual_dialect(text, options, usual, labelling is not None)
     head = [line for _, line in itertools.islice(numbered_lines(text), 20)]
     if not head:
         raise InputError(f"{path} is empty")
     if records.is_json(path, head):
-        return records.read_json(path, text, labelled)
+        return records.read_json(path, text, options, labelling)
     if lines.is_fasttext(head):
-        return lines.read_fasttext(path, text, labelling == _ONE_LABEL)
-    if lines.starts_with_labels(text, head, options, known, labelled):
+        return lines.read_fasttext(path, text, bool(labelling and not labelling.multi_label))
+    if lines.starts_with_labels(text, head, options, known, labelling is not None):
         return lines.read_label_lines(path, text, options, known)
-    if labelled or delimited.has_columns(path, text, options, known):
-        return delimited.read_delimited(path, text, options)
+    if labelling or delimited.has_columns(path, text, options, known):
+        return delimited.read_delimited(path, text, options, legacy)
     return delimited.read_one_column(path, text, options)
 
 
-def _examples(
+def _find_columns(
     table: Table, options: FileOptions, known: Collection[str], labelling: Labelling | None
-) -> list[Example]:
-    path = table.path
-    examples = _read_rows(table, options, known, labelling) if table.rows else []
-    if not examples:
-        raise InputError(f"{path} has no rows" + " below its header" * bool(table.separator))
-    if empty := [example.line for example in examples if not example.text.strip()]:
-        first = table.place(empty[0])
-        log.warning("%s: %d row(s) have no text, the first on %s", path, len(empty), first)
-    return examples
-
-
-def _read_rows(
-    table: Table, options: FileOptions, known: Collection[str], labelling: Labelling | None
-) -> list[Example]:
-    multi_label, weight_column = labelling or Labelling()
+) -> _Columns:
+    """Tell the columns, and take the rows that are no examples out of ``table``."""
+    multi_label, weight_column, usual_weights, legacy = labelling or Labelling()
+    summaries = take_summaries(table) if labelling and not legacy else []
+    if not weight_column and len(found(table, usual_weights)) == 1:
+        weight_column = usual_weights
     weight = weight_column_of(table, weight_column) if weight_column else None
     others = [] if weight is None else [weight]
     flags = take_flag_columns(table, options, others) if multi_label else []
-    others += flags
-    texts, label = choose_columns(table, options, known, bool(labelling) and not flags, others)
+    has_label = labelling is not None and not flags
+    try:
+        texts, label = choose_columns(table, options, known, has_label, [*others, *flags])
+    except InputError as error:
+        if labelling and not multi_label and _has_flags(table, options, others):
+            advice = "If each of several columns marks a label with 1 or 0, give --multi-label"
+            raise InputError(f"{error}. {advice}") from None
+        raise
     take_unnamed_header(table, texts[0], label, known, options)
-    report_columns(table, texts, flags if label is None else [label], weight)
+    columns = _Columns(texts, label, flags, weight)
+    restore_examples(table, summaries, columns.labels, known)
+    if label is not None:
+        cells.drop_unknown_formats(table, label, known)
+    report_columns(table, texts, columns.labels, weight)
+    return columns
 
-    text_of, weight_of = cells.text_reader(table, texts), cells.weight_reader(weight)
+
+def _has_flags(table: Table, options: FileOptions, taken: list[int]) -> bool:
+    try:
+        return bool(take_flag_columns(table, options, taken))
+    except InputError:
+        return False
+
+
+def _read_rows(
+    table: Table, columns: _Columns, known: Collection[str], multi_label: bool
+) -> list[Example]:
+    texts, label, flags, weight = columns
+    text_of = cells.text_reader(table, texts)
+    weight_of = cells.weight_reader(table, weight)
     if flags:
         labels_of = cells.flag_reader(table, flags)
     elif multi_label and label is not None:
@@ -97,7 +178,7 @@ def _read_rows(
     else:
         labels_of = cells.label_reader(table, label)
     examples = []
-    for number, row in _whole_rows(table, needed=max(*texts, *others, label or 0) + 1):
+    for number, row in _whole_rows(table, needed=max(*texts, *columns.labels, weight or 0) + 1):
         try:
             text = checked_text(text_of(row))
             examples.append(Example(text, labels_of(row), number, weight_of(row)))
@@ -106,6 +187,26 @@ def _read_rows(
     if table.separator and label is not None:
         delimited.warn_of_swallowed_rows(table.path, examples, table.separator, label < texts[0])
     return examples
+
+
+def _without_errors(table: Table, examples: list[Example]) -> list[Example]:
+    """Leave out the rows whose label is what a spreadsheet shows where a formula has failed."""
+    failed = {own for own in {x.labels for x in examples} if not ERROR_VALUES.isdisjoint(own)}
+    if not failed:
+        return examples
+    errors = some(sorted(ERROR_VALUES.intersection(itertools.chain(*failed))))
+    kept = [example for example in examples if example.labels not in failed]
+    if not kept:
+        raise InputError(f"{table.path}: every label is a spreadsheet's error, as in {errors}")
+    first = next(example.line for example in examples if example.labels in failed)
+    log.warning(
+        "%s: left out %d row(s) whose label is a spreadsheet's error (%s), the first on %s",
+        table.path,
+        len(examples) - len(kept),
+        errors,
+        table.place(first),
+    )
+    return kept
 
 
 def _whole_rows(table: Table, needed: int) -> Iterator[Row]:
@@ -119,6 +220,7 @@ def _whole_rows(table: Table, needed: int) -> Iterator[Row]:
             raise InputError(
                 f"{table.path}, line {number}: {len(own)} field(s) where the file has {width}. A "
                 f"text that holds {table.separator!r} or a line break needs double quotes around it"
+                ", or the quotes that you name with --quote"
                 + ". If a line's first word is its label, give --separator space"
                 * (not header)
             )

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from optim_jax.data.number_formats import shown
+
 # What a cell adds to a file's size besides its text, since an empty one takes memory too.
 CELL_BYTES = 8
 
@@ -17,6 +19,22 @@ class Row(NamedTuple):
 
     number: int
     cells: list[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Formatted:
+    """A number in a sheet with the format in which it is shown, such as 7 with ``000``."""
+
+    number: float
+    code: str
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A cell that is an error only if its column is read. ``text`` is written in its place."""
+
+    cause: str
+    text: str | None = None
 
 
 @dataclass
@@ -32,8 +50,12 @@ class Table:
     """What stood between the cells. Such a file has only strings, and its rows may be ragged."""
     fixed: bool = False
     """Whether the format itself says that the last column is the text, after the label if any."""
-    needs_text: bool = False
-    """Whether a text of None is a mistake, since the format could have said that it is empty."""
+    keyed: bool = False
+    """Whether the rows are records, in which None stands for a key that is missing or null."""
+    plain: bool = False
+    """Whether the rows are the whole lines of a file that is no table by its kind."""
+    arrow: Any = None
+    """The columns of a Parquet file as PyArrow read them, to be written back unchanged."""
 
     @property
     def width(self) -> int:
@@ -67,4 +89,19 @@ def as_text(cell: Any) -> str:
             return json.dumps(cell, ensure_ascii=False, default=as_text)
         case datetime.datetime():
             return str(cell).removesuffix(" 00:00:00")
+        case Formatted():
+            return shown(cell.number, cell.code)
+        case Unreadable():
+            return cell.text or "#N/A"
     return str(cell)
+
+
+def unformatted(cell: Any) -> Any:
+    return cell.number if isinstance(cell, Formatted) else cell
+
+
+def exported(cell: Any) -> Any:
+    """A cell for a file without formats. A code such as 007 keeps its zeros, as text."""
+    if isinstance(cell, Formatted):
+        return as_text(cell) if "00" in cell.code.partition(".")[0] else cell.number
+    return cell.text if isinstance(cell, Unreadable) else cell

@@ -1,9 +1,10 @@
-"""Excel's ``.xlsx`` workbooks, through openpyxl."""
+"""Excel's ``.xlsx`` workbooks."""
 
+import bisect
+import contextlib
 import datetime
 import io
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,14 @@ from optim_jax.data.examples import some
 from optim_jax.data.headers import take_named_header
 from optim_jax.data.opening import require_within_limit, suffix_of
 from optim_jax.data.options import FileOptions
-from optim_jax.data.tables import CELL_BYTES, Row, Table, as_text, fold_name
+from optim_jax.data.sheets import MAX_COLUMNS, MAX_ROWS, Area, Sheet, Workbook
+from optim_jax.data.summaries import note_total
+from optim_jax.data.tables import CELL_BYTES, Formatted, Row, Table, as_text, exported, fold_name
 from optim_jax.errors import InputError, MissingExtraError, log
 
-_MAX_ROWS, _MAX_COLUMNS, _MAX_CHARACTERS = 2**20, 2**14, 2**15 - 1  # Excel's own limits
-# The format writes a character that XML forbids as _x001B_.
-_ESCAPED, _FORBIDDEN = re.compile("_x(00[01][0-9A-F])_"), re.compile("[\0-\x08\x0b-\x1f]")
+_MAX_CHARACTERS = 2**15 - 1  # Excel's limit for a cell, in units of UTF-16
+# What XML forbids, and the start of a text that would be taken for the escape of such a character.
+_TO_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 
 def is_workbook(path: Path, data: bytearray) -> bool:
@@ -36,20 +39,22 @@ def library() -> ModuleType:
     return openpyxl
 
 
-def read_workbook(path: Path, data: bytearray, options: FileOptions) -> Table:
-    """Read one sheet. A formula gives the value that was saved with it."""
-    openpyxl, file = library(), io.BytesIO(data)
-    try:
-        require_within_limit(path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
-        with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            rows = list(_rows(path, _choose_sheet(path, book.worksheets, options.sheet)))
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, OSError, ValueError) as error:
-        raise InputError(f"{path} is damaged, or is no Excel workbook ({error})") from None
-    table = Table(path, None, rows, "row {}".format)
-    take_named_header(table, options)
+def read_workbook(
+    path: Path, data: bytearray, options: FileOptions, usual_sheet: str | None, legacy: bool
+) -> Table:
+    """Read one sheet as it is shown. Of several, that is ``usual_sheet`` unless one is chosen."""
+    with _opened(path, data, legacy) as book:
+        sheet = _choose_sheet(path, book, options.sheet, usual_sheet)
+        log.info("%s: the sheet %r", path, sheet.name)
+        rows = list(_within_limits(path, book.rows(sheet)))
+    _fill_merged(path, rows, sheet.merged)
+    table = Table(
+        path, None, [x for x in rows if x.number not in sheet.total_rows], "row {}".format
+    )
+    for row in rows:
+        if row.number in sheet.total_rows:
+            note_total(table, row)
+    take_named_header(table, options, sheet.header_rows)
     width = max([len(table.header or ()), *(len(row.cells) for row in table.rows)])
     require_within_limit(path, CELL_BYTES * width * len(table.rows))
     for row in table.rows:
@@ -59,71 +64,123 @@ def read_workbook(path: Path, data: bytearray, options: FileOptions) -> Table:
     return table
 
 
+def first_row(path: Path, data: bytearray) -> list[str]:
+    """The first row of a workbook that has only one sheet."""
+    with _opened(path, data, legacy=False) as book:
+        rows = book.rows(book.sheets[0]) if len(book.sheets) == 1 else ()
+        return next(([as_text(cell) for cell in row.cells] for row in rows), [])
+
+
 def write_workbook(file: BinaryIO, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """Write one sheet, in which a string is always text and never a formula."""
-    if len(rows) >= _MAX_ROWS or len(header) > _MAX_COLUMNS:
-        raise InputError(f"a sheet holds {_MAX_ROWS:,} rows and {_MAX_COLUMNS:,} columns: use .csv")
+    if len(rows) >= MAX_ROWS or len(header) > MAX_COLUMNS:
+        raise InputError(f"a sheet holds {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns: use .csv")
     values = [[_for_sheet(cell) for cell in row] for row in (header, *rows)]
-    if any(isinstance(x, str) and len(x) > _MAX_CHARACTERS for row in values for x in row):
-        raise InputError(f"a cell of a sheet holds only {_MAX_CHARACTERS:,} characters: use .csv")
     openpyxl = library()
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
+
+    def cell_of(value: Any) -> Any:
+        if isinstance(value, Formatted):
+            cell = openpyxl.cell.WriteOnlyCell(sheet, value.number)
+            cell.number_format = value.code
+            return cell
+        cell = openpyxl.cell.WriteOnlyCell(sheet, value)
+        if isinstance(value, str):
+            cell.data_type = "s"
+        return cell
+
     for row in values:
-        cells = [openpyxl.cell.WriteOnlyCell(sheet, value) for value in row]
-        for cell, value in zip(cells, row, strict=True):
-            if isinstance(value, str):
-                cell.data_type = "s"
-        sheet.append(cells)
+        sheet.append([cell_of(value) for value in row])
     book.save(file)
 
 
-def _choose_sheet(path: Path, sheets: list[Any], given: str | None) -> Any:
-    names = [sheet.title for sheet in sheets]
-    if given is None:
-        shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-        filled = [sheet for sheet in shown if next(_rows(path, sheet), None)]
-        if len(filled) > 1:
-            names = [sheet.title for sheet in filled]
-            raise InputError(f"{path} has the sheets {some(names)}: choose one with --sheet")
-        if not filled:
-            raise InputError(f"{path} is empty")
-        sheet = filled[0]
-    elif named := [x for x in sheets if fold_name(x.title) == fold_name(given)]:
-        sheet = named[0]
-    elif given.isdecimal() and 1 <= int(given) <= len(sheets):
-        sheet = sheets[int(given) - 1]
-    else:
-        raise InputError(f"{path}: --sheet {given!r} matches no sheet; it has {some(names)}")
-    log.info("%s: the sheet %r", path, sheet.title)
-    return sheet
+@contextlib.contextmanager
+def _opened(path: Path, data: bytearray, legacy: bool) -> Iterator[Workbook]:
+    openpyxl = library()
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        require_within_limit(path, sum(part.file_size for part in archive.infolist()))
+        yield Workbook(archive, openpyxl, bare=legacy)
+    except InputError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        LookupError,
+        OSError,
+        OverflowError,
+        RuntimeError,  # a password on the archive, or an unknown compression
+        SyntaxError,
+        ValueError,
+    ) as error:
+        raise InputError(f"{path} is damaged, or is no Excel workbook ({error})") from None
 
 
-def _rows(path: Path, sheet: Any) -> Iterator[Row]:
-    """The rows that are not blank, each up to its last filled cell."""
-    sheet.reset_dimensions()  # the size that a sheet claims is often wrong
+def _choose_sheet(path: Path, book: Workbook, given: str | None, usual: str | None) -> Sheet:
+    if given is not None:
+        if sheet := _named(book.sheets, given):
+            return sheet
+        if given.isdecimal() and 1 <= int(given) <= len(book.sheets):
+            return book.sheets[int(given) - 1]
+        names = some([sheet.name for sheet in book.sheets])
+        raise InputError(f"{path}: --sheet {given!r} matches no sheet; it has {names}")
+    filled = [sheet for sheet in book.sheets if sheet.is_visible and next(book.rows(sheet), None)]
+    if len(filled) == 1:
+        return filled[0]
+    if not filled:
+        hidden = some([sheet.name for sheet in book.sheets if not sheet.is_visible])
+        advice = f", but for the hidden sheets {hidden}: choose one with --sheet" if hidden else ""
+        raise InputError(f"{path} is empty{advice}")
+    if usual and (sheet := _named(filled, usual)):
+        return sheet
+    names = some([sheet.name for sheet in filled])
+    raise InputError(f"{path} has the sheets {names}: choose one with --sheet")
+
+
+def _named(sheets: list[Sheet], name: str) -> Sheet | None:
+    return next((sheet for sheet in sheets if fold_name(sheet.name) == fold_name(name)), None)
+
+
+def _within_limits(path: Path, rows: Iterator[Row]) -> Iterator[Row]:
     size = 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        if number > _MAX_ROWS:
-            raise InputError(f"{path} has more than the {_MAX_ROWS:,} rows that a sheet can have")
-        cells = [_unescaped(x) if isinstance(x, str) else x for x in values]
+    for row in rows:
+        if row.number > MAX_ROWS:
+            raise InputError(f"{path} has more than the {MAX_ROWS:,} rows that a sheet can have")
         # Many cells can share one stored string, so the archive's size does not bound this.
-        size += CELL_BYTES * len(cells) + sum(len(x) for x in cells if isinstance(x, str))
+        size += CELL_BYTES * len(row.cells) + sum(len(x) for x in row.cells if isinstance(x, str))
         require_within_limit(path, size)
-        while cells and not as_text(cells[-1]).strip():
-            cells.pop()
-        if cells:
-            yield Row(number, cells)
+        yield row
 
 
-def _unescaped(text: str) -> str:
-    return _ESCAPED.sub(lambda code: chr(int(code[1], 16)), text) if "_x00" in text else text
+def _fill_merged(path: Path, rows: list[Row], merged: list[Area]) -> None:
+    """Give a merged cell's value to each row that it covers, in its first column."""
+    numbers = [row.number for row in rows]
+    size = 0
+    for left, top, _, bottom in merged:
+        covered = rows[bisect.bisect_left(numbers, top) : bisect.bisect_right(numbers, bottom)]
+        size += CELL_BYTES * len(covered)
+        if covered and covered[0].number == top and len(covered[0].cells) >= left:
+            value = covered[0].cells[left - 1]
+            size += (CELL_BYTES * left + len(as_text(value))) * (len(covered) - 1)
+        else:
+            covered = []
+        require_within_limit(path, size)
+        for row in covered[1:]:
+            row.cells.extend([None] * (left - len(row.cells)))
+            row.cells[left - 1] = value
 
 
 def _for_sheet(cell: Any) -> Any:
     """``cell`` itself where a sheet can hold it exactly, and otherwise its text."""
-    if isinstance(cell, int | float) and abs(cell) < 1e15:
+    if isinstance(cell, Formatted) or (isinstance(cell, int | float) and abs(cell) < 1e15):
         return cell
-    if isinstance(cell, datetime.date | datetime.time) and not getattr(cell, "tzinfo", None):
+    is_time = isinstance(cell, datetime.date | datetime.time)
+    if is_time and not getattr(cell, "tzinfo", None) and getattr(cell, "year", 1900) >= 1900:
         return cell
-    return _FORBIDDEN.sub(lambda found: f"_x{ord(found[0]):04X}_", as_text(cell)) or None
+    text = as_text(exported(cell)).encode(errors="backslashreplace").decode()
+    text = _TO_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    if len(text.encode("utf-16-le")) > 2 * _MAX_CHARACTERS:
+        raise InputError(f"a cell of a sheet holds only {_MAX_CHARACTERS:,} characters: use .csv")
+    return text or None

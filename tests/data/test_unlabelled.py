@@ -36,6 +36,10 @@ FORMS = {
     "quoted.csv": lines('"{text}"'),
     "header.csv": "Text\n" + lines('"{text}"'),
     "header, no quotes.csv": "text\n" + lines("{text}"),
+    "named.txt": "Customer message\n" + lines("{text}"),
+    "named, no quotes.csv": "Customer message\n" + lines("{text}"),
+    "named, title.csv": "Open tickets\n\nCustomer message\n" + lines('"{text}"'),
+    "named, and words.csv": "Channel,Customer message\n" + lines('web,"{text}"'),
     "title.csv": "Open tickets\n\ntext\n" + lines('"{text}"'),
     "ids.csv": "id,message\n" + lines('{i},"{text}"'),
     "ids, title.txt": "Open tickets\nid;message\n" + lines("{i};{text}"),
@@ -71,10 +75,41 @@ def test_ids_are_never_taken_for_the_texts(tmp_path):
     assert read(tmp_path / "b.csv") == ["hi", "no"]
 
 
-def test_only_a_known_label_is_taken_off_a_line(tmp_path):
-    folder(tmp_path, {"a": "card is here\nfee why this\n", "b": "send it\nsend more\nsend all\n"})
-    assert read(tmp_path / "a") == ["is here", "why this"]
-    assert read(tmp_path / "b") == ["send it", "send more", "send all"]
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        *((name, ["fee please", "card please"]) for name in ("a.txt", "a.csv", "a.tsv")),
+        ("a.txt", ["fee, please", "card, please"]),
+        ("a.txt", ["where is it, card", "why this, fee"]),
+        ("a.txt", ["Review, please", "it is late; card"]),
+        ("a.txt", ["where is it", "question", "why this"]),
+        ("a.txt", ["Complaint", *TEXTS]),
+        *(("a.csv", [x, *TEXTS]) for x in ("Thanks", "Lost card", "wrong amount", "Late!")),
+        ("a.csv", ["a quick question", "some other thing entirely", "and one more of them"]),
+        ("a.csv", ["Wrong amount", "Cash limit", "Top up"]),
+    ],
+)
+def test_a_line_is_a_whole_text(tmp_path, name, texts):
+    quote = '"' * name.endswith(".csv")
+    path = folder(tmp_path, {name: "".join(f"{quote}{x}{quote}\n" for x in texts)}) / name
+    assert read(path) == texts
+
+
+def test_first_words_are_taken_off_only_on_request(tmp_path):
+    path = folder(tmp_path, {"a": "card is here\nfee why this\n"}) / "a"
+    assert read(path, separator="space") == ["is here", "why this"]
+
+
+@pytest.mark.parametrize(
+    "name", ["Customer message", "customer message", "ticket_text", "ReviewBody", "Anliegen"]
+)
+def test_the_name_of_a_single_column_is_its_header(tmp_path, name):
+    rows = [(name,), *((text,) for text in TEXTS)]
+    folder(tmp_path, {"a.csv": name + "\n" + lines('"{text}"')})
+    for path in tmp_path / "a.csv", workbook(tmp_path / "a.xlsx", data=rows):
+        table, texts = read_texts(path, FileOptions(), {"card", "fee"})
+        assert (table.header, texts) == ([name], TEXTS)
+        assert read(path, header="no") == [name, *TEXTS]
 
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", '=HYPERLINK("x")']
