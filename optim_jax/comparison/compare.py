@@ -192,7 +192,7 @@ def _metric(asked: str | None, scores: Record, validated: bool) -> str:
 def _divergence(state: TrainState, history: list[Record], metric: str, began: float) -> str | None:
     step, culprit = jax.device_get(state.fault)
     if step:
-        return guard.describe(state.params, int(step), int(culprit))
+        return guard.describe(state, int(step), int(culprit))
     last = history[-1]
     for name in (metric, "valid_loss"):
         if not math.isfinite(last.get(name, 0)):

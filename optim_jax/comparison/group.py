@@ -24,7 +24,7 @@ Factory = Callable[[Any], optax.GradientTransformation]
 
 _ACCELERATOR_BYTES = 2e9  # on an accelerator, all runs at once need only fit
 MOST_STACKED = 64
-_LOOK_EVERY = 32  # steps between looks at whether any run is still finite
+_LOOK_EVERY = 32  # batches between looks at whether any run is still finite
 
 
 class Group:
@@ -41,6 +41,8 @@ class Group:
         self._begin = jax.jit(self._first_state)
         self._one = jax.jit(self._advance, donate_argnums=0)
         self._many = jax.jit(jax.vmap(self._advance, (0, 0, None)), donate_argnums=0)
+        self._flush_one = jax.jit(self._flush, donate_argnums=0)
+        self._flush_many = jax.jit(jax.vmap(self._flush, (0, 0, None)), donate_argnums=0)
         self._compiled: dict[Any, Any] = {}
 
     def start(
@@ -96,7 +98,7 @@ class Group:
         self, state: TrainState, rate: jax.Array, batches: Iterable[PyTree]
     ) -> tuple[TrainState, list[Record], float]:
         """The state after the batches, each run's metrics, and the time without compilation."""
-        step, began = self._many if rate.ndim else self._one, time.perf_counter()
+        began = time.perf_counter()
         totals = [Totals() for _ in range(rate.size)]
         waiting: list[PyTree] = []
 
@@ -106,20 +108,27 @@ class Group:
                 total.add_on_host(jax.tree.map(operator.itemgetter(i), sums) if rate.ndim else sums)
             waiting.clear()
 
-        for count, batch in enumerate(batches):
+        def call(step: Any, state: TrainState, batch: PyTree) -> Any:
+            nonlocal began
             leaves, layout = jax.tree.flatten(batch)
-            shapes = rate.shape, layout, *((np.shape(x), jnp.result_type(x)) for x in leaves)
+            shapes = step, rate.shape, layout, *((np.shape(x), jnp.result_type(x)) for x in leaves)
             if shapes not in self._compiled:
                 jax.block_until_ready(state)
                 paused = time.perf_counter()
                 self._compiled[shapes] = step.lower(state, rate, batch).compile()
                 began += time.perf_counter() - paused
-            state, share = self._compiled[shapes](state, rate, batch)
+            return self._compiled[shapes](state, rate, batch)
+
+        count = 0
+        for count, batch in enumerate(batches, 1):
+            state, share = call(self._many if rate.ndim else self._one, state, batch)
             waiting.append(share)
-            if count % _LOOK_EVERY == 0:
+            if count % _LOOK_EVERY == 1:
                 add_up()
                 if np.all(state.fault.step):
                     break
+        if count % self._evaluator.step.accumulate:  # the epoch's last update takes what is left
+            state = call(self._flush_many if rate.ndim else self._flush_one, state, batch)
         if waiting:
             add_up()
         jax.block_until_ready(state)
@@ -136,3 +145,6 @@ class Group:
     def _advance(self, state: TrainState, rate: jax.Array, batch: PyTree) -> tuple[TrainState, Any]:
         state, metrics = self._step(rate).jitted(state, batch)
         return state, shares(metrics)
+
+    def _flush(self, state: TrainState, rate: jax.Array, batch: PyTree) -> TrainState:
+        return self._step(rate).flush(state, batch)[0]

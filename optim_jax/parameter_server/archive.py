@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,8 +16,9 @@ from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
 from optim_jax.training.hooks.checkpoint import locked
+from optim_jax.training.outline import outline
 from optim_jax.training.policy import checkpoint_to_resume
-from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.snapshot import Kind, Snapshot
 from optim_jax.training.store import Store
 
 
@@ -46,7 +48,7 @@ class Archive:
             raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
         number = checkpoint_to_resume(self._checkpoints, resume)
         saved = None if number is None else self._checkpoints.load(number)
-        if saved is not None and "shards" not in saved.data:
+        if saved is not None and saved.kind != "ray":
             raise CheckpointError(f"the run in {folder} was not trained on Ray")
         return saved
 
@@ -56,7 +58,7 @@ class Archive:
         number = self._snapshots.last_sound(numbers) or 0
         for damaged in (self._snapshots.directory / str(n) for n in numbers if n > number):
             log.warning("%s is damaged, and is set aside", damaged)
-            damaged.rename(tempfile.mkdtemp(prefix="damaged-", dir=damaged.parent))
+            shutil.move(damaged, tempfile.mkdtemp(prefix="damaged-", dir=damaged.parent))
         if not number:
             return None
         saved = self._snapshots.read(number)
@@ -65,17 +67,19 @@ class Archive:
 
     def keep(self, best: Best) -> None:
         trees = {"params": best.params, "model_state": best.model_state}
-        self._save(self._snapshots, trees, {"record": best.record})
+        self._save(self._snapshots, trees, {"record": best.record}, "model")
 
     def checkpoint(self, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
-        self._save(self._checkpoints, trees, data)
+        self._save(self._checkpoints, trees, data, "ray")
 
     def wait(self) -> None:
         """Wait for the saves in hand, and raise the error of one that failed."""
         for _, save in self._saves:
             save.result()
 
-    def _save(self, store: Store, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
+    def _save(
+        self, store: Store, trees: dict[str, PyTree], data: dict[str, Any], kind: Kind
+    ) -> None:
         """A save that has not begun gives way to this one, so a slow disk builds no queue."""
         earlier, self._saves = self._saves, []
         for where, save in earlier:
@@ -83,8 +87,11 @@ class Archive:
                 save.result()
             elif where is not store or not save.cancel():
                 self._saves.append((where, save))
-        data = json.loads(json.dumps(data | {"metadata": self._metadata}))  # the run goes on
-        self._saves.append((store, self._writer.submit(store.save, trees, data)))
+        weights = trees["weights" if kind == "ray" else "params"]
+        shapes = {"params": outline(weights), "model_state": outline(trees["model_state"])}
+        data = data | {"metadata": self._metadata, "outline": shapes}
+        data = json.loads(json.dumps(data))  # a copy, as the run goes on
+        self._saves.append((store, self._writer.submit(store.save, trees, data, kind)))
 
 
 def part(saved: Snapshot | None, name: str) -> Snapshot | None:

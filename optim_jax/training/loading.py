@@ -2,31 +2,39 @@
 
 import os
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError
+from optim_jax.training.outline import template, template_of_paths
 from optim_jax.training.snapshot import Snapshot
-from optim_jax.training.store import Store
+from optim_jax.training.store import Store, read_save
+from optim_jax.training.stored import is_save
+
+T = TypeVar("T")
 
 
 def load_model(
     directory: str | os.PathLike[str],
-    params: optax.Params,
+    params: optax.Params = None,
     model_state: PyTree = None,
     *,
     best: bool = False,
 ) -> tuple[optax.Params, PyTree]:
-    """Load the weights and the model state of the last checkpoint in ``directory``.
+    """Load the weights and the model state of a checkpoint.
 
     Args:
-        directory: The folder of a ``Checkpoint`` hook.
+        directory: The folder of a ``Checkpoint`` hook, whose last checkpoint is taken, or the
+            folder of one checkpoint, such as ``run/6``.
         params: Weights with the structure, shapes and dtypes of the stored ones. Any difference is
             an error that names it. The result is sharded as these are. They may be
-            ``jax.ShapeDtypeStruct``s.
-        model_state: The same for the model's other state, such as batch statistics.
+            ``jax.ShapeDtypeStruct``s. Without them the result has the structure that was saved,
+            with dicts and named tuples in the place of other classes, and lies on one device.
+        model_state: The same for the model's other state, such as batch statistics. With
+            ``params``, a model that has such state needs it.
         best: Load what ``KeepBest`` had kept, and not the latest ``eval_params``.
 
     Returns:
@@ -35,21 +43,22 @@ def load_model(
 
     def load(saved: Snapshot) -> tuple[optax.Params, PyTree]:
         model = model_of(saved, best)
-        return model.fill("params", params), model.fill("model_state", model_state)
+        like = model_state
+        if params is None and model_state is None:
+            like = _template(model, "model_state")
+        return _weights(model, params), model.fill("model_state", like)
 
-    return Store(directory).load_with(load)
+    return _load(directory, load)
 
 
-def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.Params:
-    """Load the ``eval_params`` of the last checkpoint, to use or to start a new run from.
+def load_params(directory: str | os.PathLike[str], like: optax.Params = None) -> optax.Params:
+    """Load the ``eval_params`` of a checkpoint, to use or to start a new run from.
 
-    Any difference from ``like`` is an error that names it.
     For a model with batch statistics, or for the best weights, use :func:`load_model`.
 
     Args:
-        directory: The folder of a ``Checkpoint`` hook.
-        like: Weights with the structure, shapes and dtypes of the stored ones. The result is
-            sharded as these are. They may be ``jax.ShapeDtypeStruct``s.
+        directory: As in :func:`load_model`.
+        like: As ``params`` in :func:`load_model`.
 
     Returns:
         The weights.
@@ -57,9 +66,9 @@ def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.
 
     def load(saved: Snapshot) -> tuple[optax.Params, bool]:
         model = model_of(saved)
-        return model.fill("params", like), bool(model.part("model_state", "model_state"))
+        return _weights(model, like), bool(model.part("model_state", "model_state"))
 
-    params, has_state = Store(directory).load_with(load)
+    params, has_state = _load(directory, load)
     if has_state:
         warnings.warn(
             "the checkpoint also has model state, such as batch statistics, without which these "
@@ -70,22 +79,47 @@ def load_params(directory: str | os.PathLike[str], like: optax.Params) -> optax.
 
 
 def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
-    """The model in a snapshot of the engine or of Ray, as ``params`` and ``model_state``."""
+    """The model in a snapshot of any kind, as ``params`` and ``model_state``."""
 
-    def first(name: str, *sources: str) -> dict[str, Any]:
-        return next(filter(None, (saved.part(source, name) for source in sources)), {})
+    def parts(weights: str, model_state: str) -> dict[str, Any]:
+        return saved.part(weights, "params") | saved.part(model_state, "model_state")
 
-    if best:
-        if not (weights := first("params", "best/0", "params")):
+    if saved.kind == "model":
+        arrays = parts("params", "model_state")
+    elif best:
+        if not (arrays := parts("best/0", "best/1")):
             raise CheckpointError(
                 "the checkpoint has no best weights. The engine keeps them with the KeepBest hook, "
                 "and a run on Ray in its folder model/"
             )
-        return Snapshot(weights | first("model_state", "best/1", "model_state"), saved.data)
-    # The engine stores the model to evaluate apart only if it may differ from the state's.
-    weights = first("params", "weights", "state/params", "params")
-    own = first("model_state", "state/model_state")
-    state = first("model_state", "model_state") or {
-        path: saved.mean_over_workers(x) for path, x in own.items()
-    }
-    return Snapshot(weights | state, saved.data)
+    elif saved.kind == "ray":
+        arrays = parts("weights", "model_state")
+    else:  # the engine stores the model to evaluate apart only if it may differ from the state's
+        weights = saved.part("weights", "params") or saved.part("state/params", "params")
+        own = saved.part("state/model_state", "model_state")
+        state = saved.part("model_state", "model_state") or {
+            path: saved.mean_over_workers(x) for path, x in own.items()
+        }
+        arrays = weights | state
+    return Snapshot(arrays, saved.data)
+
+
+def _load(directory: str | os.PathLike[str], use: Callable[[Snapshot], T]) -> T:
+    store = Store(directory)
+    if is_save(store.directory):
+        return read_save(store.directory, use)
+    if not store.numbers():
+        for inner in (store.directory / name for name in ("model", "checkpoints")):
+            if Store(inner).numbers():
+                raise CheckpointError(f"{store.directory} is a whole run: give {inner}")
+    return store.load_with(use)
+
+
+def _weights(model: Snapshot, like: optax.Params) -> optax.Params:
+    return model.fill("params", _template(model, "params") if like is None else like)
+
+
+def _template(model: Snapshot, name: str) -> PyTree:
+    if "outline" in model.data:
+        return template(model.data["outline"][name])
+    return template_of_paths(model.arrays, name)

@@ -24,22 +24,48 @@ def begin_write(folder: Path, arrays: Sequence[Any], together: bool) -> contextl
     """
     import orbax.checkpoint as ocp
 
+    errors: list[Exception] = []
+
+    class PatientNumpyHandler(ocp.type_handlers.NumpyHandler):
+        """Keeps a write's error until all have ended. The rest would report to a closed loop."""
+
+        async def _open_and_write(self, *arguments: Any) -> None:
+            try:
+                await super()._open_and_write(*arguments)
+            except Exception as error:
+                errors.append(error)
+
+    def raise_first_error() -> None:
+        if errors:
+            raise errors[0]
+
     me = jax.process_index()
     who = ocp.options.MultiprocessingOptions(*(() if together else (me, {me})))
     # Cutting replicated arrays up would compile a program for each shape.
     types = ocp.type_handlers
     sharded = types.ArrayHandler(primary_host=who.primary_host, use_replica_parallel=False)
     registry = types.create_type_handler_registry(
-        (jax.Array, sharded), (np.ndarray, types.NumpyHandler())
+        (jax.Array, sharded), (np.ndarray, PatientNumpyHandler(deepcopy_host_arrays=False))
     )
-    # Weights hardly compress, and the attempt would take the processor from the training.
-    handler = ocp.PyTreeCheckpointHandler(
-        use_compression=False, multiprocessing_options=who, type_handler_registry=registry
+    # This handler sets no limit on the bytes in flight, and so writes JAX's arrays in one
+    # transaction, which fails as one.
+    handler = ocp.BasePyTreeCheckpointHandler(
+        use_compression=False,  # weights hardly compress, and the training needs the processor
+        enable_pinned_host_transfer=False,  # JAX's own copy on the host also serves the checksums
+        multiprocessing_options=who,
+        type_handler_registry=registry,
     )
+    in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_quiet())
         path = stack.enter_context(_plain(folder))
-        writer = stack.enter_context(ocp.AsyncCheckpointer(handler, multiprocessing_options=who))
+        stack.callback(raise_first_error)
+        writer = ocp.AsyncCheckpointer(
+            ocp.PyTreeCheckpointHandler(handler_impl=handler, multiprocessing_options=who),
+            multiprocessing_options=who,
+            atomicity_options=in_place,
+        )
+        stack.enter_context(writer)
         numbered = {str(i): x for i, x in enumerate(arrays) if x.size}
         if numbered:
             writer.save(path / "arrays", args=ocp.args.PyTreeSave(numbered))
@@ -72,7 +98,10 @@ def read_part(folder: Path, number: int, index: tuple[Any, ...]) -> np.ndarray:
 
 
 def cause(error: BaseException) -> str:
-    """The first cause of ``error`` in one short line, without TensorStore's bracketed details."""
+    """The first cause of ``error`` in one short line. It is for people: nothing is decided by it.
+
+    TensorStore raises only ``ValueError``, and gives the system's error number in its text.
+    """
     while error.__cause__ is not None:
         error = error.__cause__
     text = str(error).strip().split("\n")[0]

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from optim_jax.errors import CheckpointError, log
 from optim_jax.training.store import Store
+from optim_jax.training.stored import is_save
 
 # What a stretch of training, usually an epoch, has measured.
 Record: TypeAlias = dict[str, Any]
@@ -103,8 +104,12 @@ def progress_line(
 
 def checkpoint_to_resume(store: Store, resume: bool | int) -> int | None:
     """The number of the checkpoint that ``resume`` asks for: none, the last if any, or itself."""
+    folder = store.directory
+    if is_save(folder):
+        raise CheckpointError(
+            f"{folder} is one checkpoint: give the folder that holds it, and its number as resume"
+        )
     if resume is False and store.numbers():
-        folder = store.directory
         raise CheckpointError(f"{folder} has checkpoints: pass resume=True, or another folder")
     return max(store.numbers(), default=None) if isinstance(resume, bool) else resume
 

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,43 +19,49 @@ from optim_jax._trees import PyTree, leaf_names
 from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError
 from optim_jax.training import orbax_io
-from optim_jax.training.snapshot import without_key_type
+from optim_jax.training.snapshot import Kind, without_key_type
 from optim_jax.training.stored import (
     Block,
     DamagedError,
     StoredArray,
     bounds_of,
     checksum,
+    marker_of,
+    remove,
     write_header,
 )
 
 _POLL_SECONDS = 0.05
 _ELSEWHERE = "another process failed"
+_EARLIER_TEMPORARY = re.compile(r"\d+\.(tmp|orbax-checkpoint-tmp.*)")  # before format 5
 
 
 class Save:
-    """Writes ``trees`` and ``data`` as the folder ``final`` while the caller goes on.
+    """Writes ``trees`` and ``data`` as ``folder`` while the caller goes on.
 
-    Each process writes its own shards into a temporary folder, and reads them back. Once all have,
-    the first adds the header, renames the folder and calls ``after``. With ``together``, all
-    processes must make the save and call its methods together, and it appears in one of them.
+    The folder is marked as unfinished. Each process writes its own shards and reads them back. Once
+    all have, the first adds the header, removes the mark and calls ``after``. With ``together``,
+    all processes must make the save and call its methods together, and it appears in one of them.
     """
 
     def __init__(
         self,
-        final: Path,
+        folder: Path,
         trees: dict[str, PyTree],
         data: dict[str, Any],
+        kind: Kind,
         after: Callable[[], None],
         together: bool,
     ) -> None:
-        self._final, self._folder = final, final.with_suffix(".tmp")
-        self._after, self._together = after, together
+        self._folder = folder
+        self._after = after
+        self._together = together
         self._is_leader = is_first() or not together
         arrays = [_as_array(x) for x in jax.tree.leaves(trees)]
         paths = zip(leaf_names(trees), arrays, strict=True)
         listing = [[path, str(x.dtype), x.shape] for path, x in paths]
-        self._header = json.loads(json.dumps({"arrays": listing, "data": data}))
+        self._header = json.loads(json.dumps({"kind": kind, "arrays": listing, "data": data}))
+        self._is_begun = False
         self._on_all(self._prepare)
         try:
             writing = orbax_io.begin_write(self._folder, arrays, together)
@@ -86,10 +93,18 @@ class Save:
 
     def _prepare(self) -> None:
         """Remove what killed saves have left."""
-        for pattern in ("*.tmp", "*.orbax-checkpoint-tmp*"):
-            for stale in self._folder.parent.glob(f"[0-9]{pattern}"):
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        for stale in list(self._folder.parent.glob("[0-9]*tmp*")):
+            if stale.is_dir() and _EARLIER_TEMPORARY.fullmatch(stale.name):
                 shutil.rmtree(stale, ignore_errors=True)
-        self._folder.mkdir(parents=True)
+            elif stale.stem.isdecimal() and stale == marker_of(stale.with_suffix("")):
+                with suppress(OSError):
+                    remove(stale.with_suffix(""))
+        if self._folder.exists():
+            raise FileExistsError(f"{self._folder} is in the way")
+        marker_of(self._folder).touch()
+        self._is_begun = True
+        self._folder.mkdir()
 
     def _own_parts(self, arrays: list[Any]) -> Iterator[tuple[int, Any, np.ndarray]]:
         """The blocks that this process answers for, on the host, where no step can change them."""
@@ -121,7 +136,8 @@ class Save:
             blocks += json.loads((path := self._folder / f"blocks-{i}").read_bytes())
             os.remove(path)
         write_header(self._folder, self._header | {"blocks": sorted(blocks)})
-        os.rename(self._folder, self._final)
+        marker_of(self._folder).unlink()
+        self._is_begun = False
         self._after()
 
     def _on_all(self, action: Callable[[], None]) -> None:
@@ -135,12 +151,12 @@ class Save:
             raise self._failure(error) from error
 
     def _failure(self, error: BaseException) -> CheckpointError:
-        if self._is_leader:
+        if self._is_begun:  # the mark stays, since writes that are under way may add files
             shutil.rmtree(self._folder, ignore_errors=True)
         stage = "what was written cannot be read: " * isinstance(error, DamagedError)
         cause = orbax_io.cause(error)
         return CheckpointError(
-            f"could not save to {self._final.parent}: {stage}{cause}. Earlier saves are intact"
+            f"could not save to {self._folder.parent}: {stage}{cause}. Earlier saves are intact"
         )
 
 

@@ -1,6 +1,6 @@
 """What a save holds, and how its arrays are put into a tree on that tree's devices."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,16 @@ from optim_jax._trees import PyTree, leaf_names, mean_of
 from optim_jax.errors import CheckpointError
 from optim_jax.training.stored import StoredArray, read_sharded
 
+# A run of the engine, a run on Ray, or weights alone.
+Kind: TypeAlias = Literal["engine", "ray", "model"]
+
 
 class Snapshot(NamedTuple):
     """Arrays by path, and JSON data. The arrays are NumPy's, or are read when they are used."""
 
     arrays: dict[str, Any]
     data: dict[str, Any]
+    kind: Kind = "model"
 
     def part(self, source: str, name: str) -> dict[str, Any]:
         """The arrays at or below the path ``source``, with ``name`` in the place of that path."""
@@ -28,8 +32,9 @@ class Snapshot(NamedTuple):
 
         It is sharded as ``target`` is, and each process reads only its own shards.
         """
-        paths, likes = leaf_names({name: target}), jax.tree.leaves(target)
-        self._require_fit(name, paths, likes)
+        self.require_fit(name, target)
+        paths = leaf_names({name: target})
+        likes = jax.tree.leaves(target)
         places = {path: sharding_of(like) for path, like in zip(paths, likes, strict=True)}
         sharded = {
             path: (array, place)
@@ -60,14 +65,17 @@ class Snapshot(NamedTuple):
         each = {path: _Repeated(x, bool(self.workers), workers) for path, x in state.items()}
         for path, x in self.part("state/model_state", "state/model_state").items():
             each[path] = _Repeated(self.mean_over_workers(x), False, workers)
-        return Snapshot(self.arrays | each, self.data)
+        return self._replace(arrays=self.arrays | each)
 
     def mean_over_workers(self, array: Any) -> Any:
         """One array from that of the engine's state, in which each worker has its own entry."""
         return mean_of(list(np.asarray(array))) if self.workers else array
 
-    def _require_fit(self, name: str, paths: list[str], likes: list[Any]) -> None:
-        stored = {path for path in self.arrays if path.split("/")[0] == name}
+    def require_fit(self, name: str, target: PyTree) -> None:
+        """Name the first difference between ``target`` and what is saved at the path ``name``."""
+        paths = leaf_names({name: target})
+        likes = jax.tree.leaves(target)
+        stored = set(self.part(name, name))
         if missing := [path for path in paths if path not in stored]:
             raise CheckpointError(f"the checkpoint has no {missing[0]}")
         if extra := stored.difference(paths):

@@ -2,21 +2,28 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._files import local_path
 from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import highest
 from optim_jax.errors import CheckpointError
+from optim_jax.training import migrations
 from optim_jax.training.saving import Save
-from optim_jax.training.snapshot import Snapshot
-from optim_jax.training.stored import DamagedError, open_arrays, read_header
+from optim_jax.training.snapshot import Kind, Snapshot
+from optim_jax.training.stored import (
+    DamagedError,
+    marker_of,
+    open_arrays,
+    read_header,
+    remove,
+    unreadable,
+)
 
 T = TypeVar("T")
 
@@ -28,25 +35,33 @@ class Store:
         self.directory, self._keep = local_path(directory).resolve(), keep
 
     def numbers(self) -> list[int]:
-        names = (path.name for path in self.directory.glob("*") if path.is_dir())
-        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+        """The numbers of the saves that are whole."""
+        try:
+            names = [x for x in os.listdir(self.directory) if x.isascii() and x.isdigit()]
+            folders = (self.directory / name for name in names)
+            return sorted(int(x.name) for x in folders if not marker_of(x).is_file() and x.is_dir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise unreadable(error, self.directory) from error
 
-    def save(self, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
+    def save(self, trees: dict[str, PyTree], data: dict[str, Any], kind: Kind = "model") -> None:
         """Write a new snapshot from this process alone, and wait for it."""
-        self.begin_save(trees, data, together=False).wait()
+        self.begin_save(trees, data, kind, together=False).wait()
 
-    def begin_save(self, trees: dict[str, PyTree], data: dict[str, Any], together: bool) -> Save:
+    def begin_save(
+        self, trees: dict[str, PyTree], data: dict[str, Any], kind: Kind, together: bool
+    ) -> Save:
         """Start a :class:`Save`. Only when it has been read back are the oldest ones removed."""
 
         def remove_oldest() -> None:
             for old in self.numbers()[: -self._keep]:
-                with contextlib.suppress(OSError):  # a kill must not leave half of one
-                    os.rename(self.directory / str(old), doomed := self.directory / f"{old}.tmp")
-                    shutil.rmtree(doomed)
+                with contextlib.suppress(OSError):
+                    remove(self.directory / str(old))
 
         last = max(self.numbers(), default=0)
         last = highest(last)[0] if together else last
-        return Save(self.directory / str(last + 1), trees, data, remove_oldest, together)
+        return Save(self.directory / str(last + 1), trees, data, kind, remove_oldest, together)
 
     def load(self, number: int | None = None) -> Snapshot:
         """As :meth:`read`, for a run to go on from. An error says how it still can."""
@@ -90,17 +105,11 @@ class Store:
             raise CheckpointError(f"{self.directory} has {wanted}; it holds {numbers or 'none'}")
         chosen = numbers[-1] if number is None else number
         try:
-            header = read_header(folder := self.directory / str(chosen))
-            arrays = open_arrays(folder, header)
-            current = arrays if header["format"] >= 3 else _to_format_3(arrays)
-            result = use(Snapshot(current, header["data"]))
-            for array in arrays.values() if jax.process_count() == 1 else ():
-                array.verify()  # the blocks that were not needed
+            return read_save(self.directory / str(chosen), use)
         except DamagedError:
             if number is None and chosen not in self.numbers():  # a run has just saved a newer one
                 return self._read_with(use, None)
             raise
-        return result
 
     def peek(self) -> dict[str, Any]:
         """The last snapshot's data, quickly and unverified. It is empty if none can be read."""
@@ -110,16 +119,17 @@ class Store:
         return {}
 
 
+def read_save(folder: Path, use: Callable[[Snapshot], T]) -> T:
+    """Call ``use`` on the snapshot in ``folder``, brought to the current format, and verify it."""
+    if marker_of(folder).is_file():
+        raise DamagedError(f"{folder} is not a finished save")
+    header = read_header(folder)
+    arrays = open_arrays(folder, header)
+    result = use(migrations.current(header, arrays))
+    for array in arrays.values() if jax.process_count() == 1 else ():
+        array.verify()  # the blocks that were not needed
+    return result
+
+
 def _in_memory(saved: Snapshot) -> Snapshot:
-    return Snapshot({path: np.asarray(x) for path, x in saved.arrays.items()}, saved.data)
-
-
-def _to_format_3(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Add what accumulation now keeps. The weight -1 counts each batch as the next one."""
-    added = {}
-    for path, batches in arrays.items():
-        owner, _, rest = path.partition("/")
-        if rest == "accumulated/batches" and f"{owner}/fault/step" in arrays:
-            added[f"{owner}/accumulated/examples"] = np.where(batches, -1, 0).astype("f4")
-            added[f"{owner}/accumulated/loss"] = np.zeros(batches.shape, jnp.result_type(float))
-    return arrays | added
+    return saved._replace(arrays={path: np.asarray(x) for path, x in saved.arrays.items()})

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,10 @@ FORMAT = 5
 
 class DamagedError(CheckpointError):
     """A snapshot cannot be read, or is not what was written."""
+
+
+class DeniedError(CheckpointError, PermissionError):
+    """A snapshot may well be sound, but its files' permissions keep this user out."""
 
 
 class Block(NamedTuple):
@@ -52,6 +57,27 @@ def checksum(arrays: Iterable[np.ndarray], header: Mapping[str, Any] | None = No
     for array in arrays:
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def marker_of(folder: Path) -> Path:
+    """The file beside a save's folder that is there while the save is written or removed.
+
+    Creating and deleting one file is atomic also on mounted buckets, which cannot rename a folder.
+    """
+    return folder.with_name(f"{folder.name}.tmp")
+
+
+def remove(folder: Path) -> None:
+    """Remove a save so that a kill leaves no half of it that counts."""
+    marker_of(folder).touch()
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+    marker_of(folder).unlink()
+
+
+def is_save(folder: Path) -> bool:
+    """Whether ``folder`` is one save, and not a folder of them."""
+    return os.path.exists(folder / "header/metadata")
 
 
 def write_header(folder: Path, header: dict[str, Any]) -> None:
@@ -141,7 +167,31 @@ def read_sharded(wanted: list[tuple[StoredArray, jax.sharding.Sharding]]) -> lis
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (CheckpointError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+    except (CheckpointError, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many types
+        _require_readable(folder)
         raise DamagedError(f"{folder} is damaged ({orbax_io.cause(error)})") from error
+
+
+def _require_readable(folder: Path) -> None:
+    """Raise the system's reason if it withholds a file that is there, which is no damage."""
+    try:
+        for path in folder.iterdir():
+            if path.is_dir():
+                _require_readable(path)
+            elif path.is_file():
+                with path.open("rb") as file:
+                    file.read(1)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise unreadable(error, folder) from error
+
+
+def unreadable(error: OSError, folder: Path) -> CheckpointError:
+    """The error for a file in ``folder`` that the system has refused to read."""
+    kind = DeniedError if isinstance(error, PermissionError) else CheckpointError
+    return kind(f"cannot read {error.filename or folder}: {error.strerror}")

@@ -140,7 +140,7 @@ def test_a_save_that_cannot_be_read_back_fails_and_removes_no_older_one(tmp_path
 
     def lose_the_arrays(writer):
         close(writer)
-        shutil.rmtree(tmp_path / "2.tmp/arrays")
+        shutil.rmtree(tmp_path / "2/arrays")
 
     monkeypatch.setattr(ocp.AsyncCheckpointer, "close", lose_the_arrays)
     with pytest.raises(oj.CheckpointError, match="what was written cannot be read"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import signal
 import time
@@ -15,15 +14,16 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax import _checks
-from optim_jax._sharding import sharding_of
 from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree, leaf_names
-from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError, Interrupted
+from optim_jax.training import resuming, settings
 from optim_jax.training.engine import Engine
 from optim_jax.training.extras import extras_of
-from optim_jax.training.loading import load_params as load_params  # also importable here
+from optim_jax.training.hooks.logs import is_new
+from optim_jax.training.migrations import counting_updates
+from optim_jax.training.outline import outline
 from optim_jax.training.policy import checkpoint_to_resume, report_signal
 from optim_jax.training.run import Run
 from optim_jax.training.saving import Save
@@ -31,7 +31,7 @@ from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.state import TrainState
 from optim_jax.training.store import Store
 
-_AGREE_EVERY = 16  # steps between the votes of several processes
+_AGREE_EVERY = 16  # batches between the votes of several processes
 _BEFORE_ALL = -(10**9)
 
 
@@ -41,10 +41,10 @@ class Checkpoint:
     Ctrl-C, SIGTERM and SIGHUP save the run, and then have their usual effect: ``train`` raises
     ``KeyboardInterrupt``, or ``SystemExit`` with the signal's status. No ``end`` hook is called.
 
-    A resumed run ends with the same weights as an unbroken one, if its batches come in the same
-    order each time. It may have another mesh or number of devices. Weights that are not finite are
-    never saved. Each process writes its own shards while the training goes on, and ``train``
-    returns only when the last save is on disk.
+    A resumed run takes the same steps as an unbroken one, or says how it differs. A new rate,
+    length or option applies and is logged; another rule or model is refused. It may have another
+    mesh or number of devices. Weights that are not finite are never saved. Each process writes its
+    own shards while the training goes on, and ``train`` returns only when the last save is on disk.
 
     Args:
         directory: Holds a numbered folder for each save. One run at a time can use it.
@@ -54,7 +54,12 @@ class Checkpoint:
         every_steps: The steps between saves, instead of the time.
         keep: How many checkpoints to keep.
         metadata: JSON data to store in each one.
+        allow_changes: Go on from a checkpoint of another rule or another model of the same shapes.
+            An optimizer that the saved state does not fit then starts afresh.
     """
+
+    # A subclass that checks its run's settings in a way of its own need not trace them.
+    compares_settings = True
 
     def __init__(
         self,
@@ -65,12 +70,15 @@ class Checkpoint:
         every_steps: int | None = None,
         keep: int = 3,
         metadata: dict[str, Any] | None = None,
+        allow_changes: bool = False,
     ) -> None:
         _checks.counting(keep=keep, every_steps=_checks.optional(every_steps))
         _checks.positive(every_seconds=every_seconds)
         self._store, self._resume = Store(directory, keep), resume
         self._every_seconds, self._every_steps = every_seconds, every_steps
         self._metadata = json.loads(json.dumps(metadata or {}))
+        self._allow_changes = allow_changes
+        self._settings: settings.Settings | None = None
         self._pending: Save | None = None
         self._copy: TrainState | None = None
         self._is_training = False
@@ -95,6 +103,7 @@ class Checkpoint:
     def _start(self, run: Run) -> None:
         self._saved_at = time.monotonic()
         self._signal = 0
+        self._settings = None
         run.cleanup.enter_context(on_signals(partial(self._note_signal, run)))
         if is_first():
             run.cleanup.enter_context(locked(self._store.directory))
@@ -104,29 +113,50 @@ class Checkpoint:
             if (number := checkpoint_to_resume(self._store, self._resume)) is not None:
                 self._store.load_with(partial(self._restore, run), number)
             elif self._resume:
-                run.restored = run.step == 0  # the logs of a run that died before any save go
+                run.restored = is_new(run)  # the logs of a run that died before any save go
         if highest(run.step, -run.step) != [run.step, -run.step]:
             raise CheckpointError(f"all processes must see the same folder {self._store.directory}")
         self._voted_at = run.step
 
     def _restore(self, run: Run, saved: Snapshot) -> None:
-        if saved.workers != (workers := run.state.step.shape):
-            if exchanges(run.state.opt_state):
-                raise CheckpointError(
-                    f"the checkpoint is of {math.prod(saved.workers)} worker(s), and this run has "
-                    f"{math.prod(workers)}. Under this optimizer each has weights of its own, so "
-                    "keep their number, or start a new run from the result of load_model"
-                )
-            saved = saved.for_workers(workers)
+        if saved.kind != "engine":
+            raise CheckpointError(
+                f"{self._store.directory} holds no run of the engine, but "
+                f"{'one on Ray' if saved.kind == 'ray' else 'weights alone'}: start a new run in "
+                "another folder from the result of load_model"
+            )
+        step = self._engine.step
+        saved = counting_updates(saved, step.accumulate)
         # With only their shapes kept, the devices never hold two states.
-        model = jax.tree.map(_described, self._engine.step.eval_model(run.state))
-        run.state = jax.tree.map(_described, run.state)
-        extras = extras_of(run.state)  # an option that has been turned on since starts afresh
-        stored = [name for name in extras.options() if saved.part(f"state/opt_state/{name}", name)]
-        state = saved.fill("state", run.state._replace(opt_state=extras.only(stored).packed()))
-        run.restore(self._engine.step.adopt(state), saved.data)
+        model = resuming.described(step.eval_model(run.state))
+        run.state = resuming.template_for(saved, step, run.state)
+        saved = resuming.for_workers(saved, run.state)
+        saved.require_fit("state/params", run.state.params)
+        changes = []
+        if self.compares_settings and (old := saved.data.get("settings")):
+            new = self._describe(run, model, old["batch"])
+            changes = settings.check(old, new, self._allow_changes)
+            saved = resuming.with_hyperparameters(saved, settings.new_hyperparameters(old, new))
+            self._settings = new
+        state = resuming.restored_state(saved, step, run.state, self._allow_changes)
+        run.restore(state, saved.data)
         if saved.data["has_best"]:
             run.best_params, run.best_model_state = saved.fill("best", model)
+        if is_first():
+            settings.report(changes)
+
+    def _describe(self, run: Run, model: tuple[PyTree, PyTree], batch: Any) -> settings.Settings:
+        told = {"epochs": run.epochs or None, "steps": run.steps or None}
+        return settings.describe(self._engine.step.options, *model, batch, **told)
+
+    def _settings_to_save(self, run: Run, model: tuple[PyTree, PyTree]) -> settings.Settings | None:
+        """They are described once. A model that is not known yet is tried on this run's batch."""
+        is_known = self._settings is not None and self._settings["model"] is not None
+        if self.compares_settings and not is_known:
+            batch = outline(run.batch)
+            if self._settings is None or self._settings["batch"] != json.loads(json.dumps(batch)):
+                self._settings = self._describe(run, model, batch)
+        return self._settings
 
     def _note_signal(self, run: Run, number: int) -> None:
         self._signal = number
@@ -136,7 +166,8 @@ class Checkpoint:
     def _save_if_due(self, run: Run) -> None:
         due: int = time.monotonic() - self._saved_at >= self._every_seconds
         if jax.process_count() > 1:  # each has its own clock and signals, but they must act as one
-            if run.step // _AGREE_EVERY == self._voted_at // _AGREE_EVERY:
+            interval = max(_AGREE_EVERY // self._engine.step.accumulate, 1)
+            if run.step // interval == self._voted_at // interval:
                 return
             self._voted_at = run.step
             due, number = highest(due, self._signal)
@@ -183,7 +214,8 @@ class Checkpoint:
         Args:
             run: The run that the hook was given.
         """
-        step, params = self._engine.step, run.state.params
+        step = self._engine.step
+        params = run.state.params
         self.wait()
         step.check(run.state)
         for name, is_finite in zip(leaf_names(params), _are_finite(params).tolist(), strict=True):
@@ -201,7 +233,10 @@ class Checkpoint:
         if run.state.step.ndim or not _are_equal(weights, params):
             trees["weights"] = weights
         data = run.progress() | {"has_best": "best" in trees, "metadata": self._metadata}
-        self._pending = self._store.begin_save(trees, data, together=jax.process_count() > 1)
+        data["outline"] = {"params": outline(weights), "model_state": outline(model_state)}
+        data["settings"] = self._settings_to_save(run, (weights, model_state))
+        together = jax.process_count() > 1
+        self._pending = self._store.begin_save(trees, data, "engine", together)
         self._saved_at = time.monotonic()
         if not self._is_training:  # nothing else would wait for it
             self.wait()
@@ -237,10 +272,6 @@ def _are_finite(tree: PyTree) -> jax.Array:
 @jax.jit
 def _are_equal(one: PyTree, other: PyTree) -> jax.Array:
     return jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other))).all()
-
-
-def _described(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype, sharding=sharding_of(x))
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ class JsonLines:
         text = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
         if run.restored:
             write_records(self._path, run.history)
-        elif run.step:
+        elif not is_new(run):
             lines = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
             replace_text(self._path, "".join(x for x in lines if json.loads(x)["step"] <= run.step))
         elif text and not self._overwrite:
@@ -89,6 +89,11 @@ class TensorBoard:
             if isinstance(value, int | float) and name != "step":
                 self._writer.add_scalar(name, value, run.step)
         self._writer.flush()
+
+
+def is_new(run: Run) -> bool:
+    """Whether a run has taken no batch yet. One from PyTorch has taken steps, but none here."""
+    return run.epoch == 1 and run.batches == 0
 
 
 def to_json(value: Any) -> Any:
