@@ -102,7 +102,9 @@ def _with_options(saved: Snapshot, like: TrainState) -> Snapshot:
     """Leave out what was kept for an option that is now off, as ``TrainStep.adopt`` does."""
     extras = extras_of(like)
     for name in set(extras._fields[1:]) - extras.options():
-        saved = _without(saved, saved.part(f"{_OPT_STATE}/{name}", f"{_OPT_STATE}/{name}"))
+        if unused := saved.part(f"{_OPT_STATE}/{name}", f"{_OPT_STATE}/{name}"):
+            log.warning("the checkpoint's %s is left out, as this run has none", name)
+            saved = _without(saved, unused)
     if extras.options():
         return saved
     packed = f"{_OPT_STATE}/optimizer_state"

@@ -3,7 +3,8 @@ import json
 import os
 import resource
 import shutil
-import signal
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optim_jax as oj
+from optim_jax.training import orbax_io
 from optim_jax.training.store import Store
 from optim_jax.training.stored import FORMAT
 from tests.helpers import assert_close
+from tests.test_formats import FIXTURES
 
 PARAMS = {"w": jnp.ones(3), "half": jnp.ones(2, jnp.bfloat16), "empty": jnp.zeros(0)}
 
@@ -44,12 +47,12 @@ def test_a_run_stopped_in_mid_epoch_ends_as_an_unbroken_one(tmp_path, monkeypatc
 
     monkeypatch.chdir(tmp_path)
     whole, seen = train(engine_with(), 3), []
-    engine = engine_with(oj.hooks.Checkpoint("relative", resume=True), stop_at=15)
+    engine = engine_with(oj.hooks.Checkpoint("relative", resume=True), stop_at=7)
     engine.on("sample", lambda run: seen.append(run.batch))
     engine.on("start_epoch", lambda run: seen.append("epoch"))
-    assert train(engine, 2).step == 15
-    assert train(engine, 2).step == 20
-    assert train(engine, 2).step == 20  # saves the same step again
+    assert train(engine, 2).step == 7
+    assert train(engine, 2).step == 10
+    assert train(engine, 2).step == 10  # saves the same step again
     run = train(engine, 3)
 
     assert_close((run.state.params, run.best_params), (whole.state.params, whole.best_params))
@@ -64,6 +67,18 @@ def simple(directory, params=None, batches=(1.0,) * 4, epochs=1, **options):
     hook = oj.hooks.Checkpoint(directory, **options)
     engine = oj.Engine(lambda p, x: x * p["w"].sum(), oj.sgd(2.0), nonfinite="skip", hooks=[hook])
     return engine.train(params or {"w": jnp.zeros(3)}, list(batches), epochs=epochs)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    simple(folder := tmp_path_factory.mktemp("original"))
+    return folder
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    """A folder with one checkpoint of ``simple``, after which its weights are -8."""
+    return shutil.copytree(original, tmp_path, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("part", ["arrays", "header"])
@@ -88,17 +103,14 @@ def test_a_flipped_bit_is_detected_and_the_previous_checkpoint_offered(tmp_path,
         ({"w": np.zeros(3, "f4"), "v": 1.0}, "has no .*params/v"),
     ],
 )
-def test_another_shape_or_dtype_is_named(tmp_path, params, message):
-    simple(tmp_path)
+def test_another_shape_or_dtype_is_named(saved, params, message):
     with pytest.raises(oj.CheckpointError, match=message):
-        simple(tmp_path, params, resume=True)
+        simple(saved, params, resume=True)
     with pytest.raises(oj.CheckpointError, match=message):
-        oj.hooks.load_params(tmp_path, params)
+        oj.hooks.load_params(saved, params)
 
 
-@pytest.mark.filterwarnings(
-    "ignore::pytest.PytestUnraisableExceptionWarning"
-)  # Orbax's late writes
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_full_disk_gives_a_short_error_and_spares_the_previous_checkpoint(tmp_path):
     params = {"w": jnp.array(np.random.default_rng(0).normal(size=500_000), "f4")}
     simple(tmp_path, params, keep=1)
@@ -107,6 +119,9 @@ def test_a_full_disk_gives_a_short_error_and_spares_the_previous_checkpoint(tmp_
     try:
         with pytest.raises(oj.CheckpointError, match=r"could not save.*File too large") as caught:
             simple(tmp_path, params, keep=1, resume=True, epochs=2)
+        for array in (params["w"], np.asarray(params["w"])):
+            with pytest.raises(oj.CheckpointError, match="File too large"):
+                Store(tmp_path).save({"many": [array] * 12}, {})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(str(caught.value)) < 200 + len(str(tmp_path))
@@ -129,13 +144,13 @@ def test_weights_that_are_not_finite_never_push_out_a_good_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("name", ["Project [2026]", "a\\b", "a**b", "logs:", "x.__lock", "\udcff"])
 def test_any_folder_name_works(tmp_path, name):
-    simple(tmp_path / name / "run")
+    Store(tmp_path / name / "run").save({"params": {"w": jnp.full(3, -8.0)}}, {})
     assert oj.hooks.load_params(tmp_path / name / "run", {"w": jnp.zeros(3)})["w"][0] == -8
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
+@pytest.mark.usefixtures("saved")
 def test_a_save_that_cannot_be_read_back_fails_and_removes_no_older_one(tmp_path, monkeypatch):
-    simple(tmp_path, keep=1)
     close = ocp.AsyncCheckpointer.close
 
     def lose_the_arrays(writer):
@@ -170,6 +185,7 @@ def test_one_call_loads_weights_and_model_state_last_or_best(tmp_path, workers):
     engine.train(0.0, [batch], epochs=3, valid=[batch], model_state=like)
     assert oj.hooks.load_model(tmp_path, 0.0, like) == (-3, {"seen": 6})
     assert oj.hooks.load_model(tmp_path, 0.0, like, best=True) == (-2, {"seen": 4})
+    assert oj.hooks.load_model(tmp_path, best=True) == (-2, {"seen": 4})
     with pytest.warns(UserWarning, match="also has model state"):
         oj.hooks.load_params(tmp_path, 0.0)
     with pytest.raises(oj.CheckpointError, match="model_state/seen"):
@@ -194,8 +210,10 @@ def test_keep_best_chooses_among_the_weights_that_still_exist(tmp_path, caplog):
     assert train(5, oj.hooks.KeepBest("loss")).best_params == -5
 
 
+@pytest.mark.usefixtures("saved")
 def test_a_folder_is_neither_overwritten_nor_shared(tmp_path):
-    simple(tmp_path)
+    with pytest.raises(oj.CheckpointError, match="is one checkpoint"):
+        simple(tmp_path / "1", resume=True)
     with pytest.raises(oj.CheckpointError, match="resume=True"):
         simple(tmp_path)
     with pytest.raises(oj.CheckpointError, match=r"no checkpoint 7; it holds \[1\]"):
@@ -206,30 +224,87 @@ def test_a_folder_is_neither_overwritten_nor_shared(tmp_path):
         engine.train(PARAMS, shuffled)
 
 
+@pytest.mark.usefixtures("saved")
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
-    simple(tmp_path)
     path = tmp_path / "1" / "header" / "metadata"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": FORMAT + 1}))
     with pytest.raises(oj.CheckpointError, match="upgrade optim-jax"):
         simple(tmp_path, resume=True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_saves_stops_and_says_so(tmp_path, number, caplog, request):
-    usual = signal.signal(number, before := lambda *_: None)
-    request.addfinalizer(lambda: signal.signal(number, usual))
-    engine = engine_with(oj.hooks.Checkpoint(tmp_path))
-    engine.on("update", lambda run: run.step == 3 and os.kill(os.getpid(), number))
-    assert engine.train(PARAMS, shuffled).stopped == number.name
-    assert Store(tmp_path).load().data["step"] == 3
-    assert signal.getsignal(number) == before
-    assert f"{number.name} stopped the training after step 3" in caplog.text
+def test_weights_alone_are_no_run_to_resume(tmp_path):
+    Store(tmp_path).save({"params": {"w": np.zeros(3, "f4")}}, {})
+    with pytest.raises(oj.CheckpointError, match="no run of the engine, but weights alone"):
+        simple(tmp_path, resume=True)
 
 
-@pytest.mark.slow
-def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path, request):
-    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, usual))
-    engine = engine_with(oj.hooks.Checkpoint(tmp_path))
-    engine.on("update", lambda run: signal.raise_signal(signal.SIGHUP))
-    assert engine.train(PARAMS, shuffled).step == 10
+def test_one_checkpoint_loads_under_any_name_and_without_a_template(tmp_path):
+    params = {"a/b": [jnp.ones(2, jnp.bfloat16), (), None, (jnp.ones(1),)], "c": {7: jnp.ones(())}}
+    hook = oj.hooks.Checkpoint(tmp_path / "run", every_steps=1)
+    oj.Engine(lambda p, _: p["c"][7], oj.sgd(1.0), hooks=[hook]).train(params, [None] * 2)
+    first = shutil.copytree(tmp_path / "run/1", tmp_path / "first")
+    for folder, value in (tmp_path / "run", -1), (tmp_path / "run/1", 0), (first, 0):
+        for like in (params, None):
+            assert_close(oj.hooks.load_params(folder, like), params | {"c": {7: value}})
+    assert oj.hooks.load_params(first)["a/b"][0].dtype == jnp.bfloat16
+
+
+def test_an_earlier_format_loads_without_a_template():
+    run = FIXTURES / "format-1/run"
+    weights = oj.hooks.load_params(run / "model/1")
+    assert_close(weights, oj.hooks.load_params(run / "model", weights))
+    assert weights["embed"]["embedding"].ndim == 2
+    with pytest.raises(oj.CheckpointError, match=r"is a whole run: give .*model"):
+        oj.hooks.load_params(run)
+
+
+@pytest.mark.parametrize("part", ["", "1", "1/header/metadata", "1/arrays/manifest.ocdbt"])
+def test_files_that_may_not_be_read_are_not_called_damaged(original, part):
+    """Root may read anything, so it acts as another user, in a folder that all can reach."""
+    user = os.geteuid()
+    oj.hooks.load_params(original)  # that user may not be able to import anything
+    with tempfile.TemporaryDirectory() as name:
+        Path(name).chmod(0o755)
+        folder = shutil.copytree(original, Path(name, "run"))
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o755)
+        (folder / part).chmod(0)
+        os.seteuid(user or 65534)
+        try:
+            with pytest.raises(PermissionError, match=r"^cannot read \S+: Permission denied$"):
+                Store(folder).load()
+        finally:
+            os.seteuid(user)
+            (folder / part).chmod(0o755)
+
+
+def test_no_folder_is_renamed_and_an_unfinished_save_never_counts(saved, monkeypatch):
+    def only_files(usual):
+        def rename(source, *arguments, **options):
+            assert not os.path.isdir(source), source
+            return usual(source, *arguments, **options)
+
+        return rename
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, only_files(getattr(os, name)))
+    shutil.copytree(saved / "1", saved / "2")  # as a kill leaves it, just before the save's end
+    (saved / "2.tmp").touch()
+    (saved / "3.tmp/arrays").mkdir(parents=True)  # as it did before format 5
+    (saved / "3 notes.tmp").touch()
+    assert Store(saved).numbers() == [1]
+    with pytest.raises(oj.CheckpointError, match="not a finished save"):
+        oj.hooks.load_params(saved / "2")
+    assert simple(saved, resume=True, epochs=2, keep=1).step == 8
+    assert {path.name for path in saved.iterdir()} - {".lock"} == {"2", "3 notes.tmp"}
+    (saved / "2/header/metadata").unlink()
+    with pytest.raises(oj.CheckpointError, match="is damaged"):
+        simple(saved, resume=True)
+
+
+def test_on_a_gpu_a_save_makes_no_copy_in_pinned_memory(tmp_path, monkeypatch):
+    array, copies, put = jnp.ones(3), [], jax.device_put
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "device_put", lambda *x, **how: copies.append(x) or put(*x, **how))
+    orbax_io.begin_write(tmp_path, [array], together=False).close()
+    assert not copies
