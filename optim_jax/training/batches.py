@@ -17,6 +17,7 @@ from optim_jax.pytorch.conversion.tensors import is_tensor, to_numpy
 _TARGETS = ("labels", "label", "targets", "target", "y")
 _MANY_SHAPES = 8
 MANY_SHAPES_WARNING = f"the batches have had {_MANY_SHAPES} shapes"
+_NUMPY = (np.ndarray, np.generic)
 _SAMPLE = 4096  # elements of each array that a checksum covers
 
 
@@ -97,9 +98,32 @@ def combined(one: jax.Array | None, other: jax.Array | None) -> jax.Array | None
     return aligned(coarse, fine) * fine
 
 
+def check_integers(batch: PyTree) -> None:
+    """Refuse 64-bit integers that JAX would wrap around when it narrows them to 32 bits."""
+    for leaf in jax.tree.leaves(batch):
+        if _overflows(leaf):
+            paths = jax.tree.leaves_with_path(batch)
+            field = next(jax.tree_util.keystr(path) for path, x in paths if x is leaf)
+            value = max(int(leaf.min()), int(leaf.max()), key=abs)
+            raise ValueError(
+                f"batch{field} holds {value}, which does not fit the 32 bits that JAX gives an "
+                "integer. Leave that field out, renumber it, or set JAX_ENABLE_X64=1"
+            )
+
+
+def _overflows(x: Any) -> bool:
+    if not isinstance(x, _NUMPY) or x.itemsize != 8 or x.dtype.kind not in "iu" or not x.size:
+        return False
+    if x.dtype.kind == "u":
+        fits = x.max() < 2**32
+    else:  # where none is negative, as is usual, one pass tells
+        fits = 0 <= np.bitwise_or.reduce(x, None) < 2**31 or -(2**31) <= x.min() <= x.max() < 2**31
+    return not fits and not jax.config.read("jax_enable_x64")
+
+
 def is_foreign(batch: PyTree) -> bool:
     """Whether :func:`on_host` has anything to convert."""
-    return any(is_tensor(x) or isinstance(x, Mapping) for x in jax.tree.leaves(batch))
+    return any(hasattr(x, "numpy") or isinstance(x, Mapping) for x in jax.tree.leaves(batch))
 
 
 def on_host(batch: PyTree) -> PyTree:
@@ -108,17 +132,25 @@ def on_host(batch: PyTree) -> PyTree:
     def leaf(x: Any) -> Any:
         if isinstance(x, Mapping):
             return on_host(dict(x))
-        return to_numpy(x) if is_tensor(x) else x.copy() if isinstance(x, np.ndarray) else x
+        if isinstance(x, np.ndarray):
+            return x.copy()
+        if is_tensor(x):
+            return to_numpy(x)
+        return x.numpy() if callable(getattr(x, "numpy", None)) else x  # as TensorFlow's have
 
     return jax.tree.map(leaf, batch)
 
 
 def sender(device: Any) -> Callable[[PyTree], PyTree]:
-    """A function that sends a batch's numbers to ``device``. Any thread may call it."""
+    """A function that sends a batch's numbers to ``device``. Any thread may call it.
+
+    Integers that would not fit stay behind, for a hook to mend or the step to refuse.
+    """
     has_x64 = jax.config.read("jax_enable_x64")
 
     def leaf(x: Any) -> Any:
-        return jax.device_put(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else x
+        is_numeric = isinstance(x, np.ndarray) and x.dtype.kind in "biufc"
+        return jax.device_put(x) if is_numeric and not _overflows(x) else x
 
     def send(batch: PyTree) -> PyTree:
         with jax.enable_x64(has_x64), jax.default_device(device):
