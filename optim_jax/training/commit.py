@@ -30,25 +30,35 @@ Update: TypeAlias = Callable[[Weights, optax.Updates], Weights]
 
 
 def commit(
-    update: Update, old: Weights, grads: optax.Updates, due: Any, *, checks: bool, seldom: bool
+    update: Update,
+    old: Weights,
+    grads: optax.Updates,
+    due: Any,
+    *,
+    is_huge: jax.Array,
+    checks: bool,
+    seldom: bool,
 ) -> tuple[Weights, jax.Array]:
-    """Return ``update(old, grads)`` if it is ``due`` and spoils no weight, and otherwise ``old``.
+    """Return ``update(old, grads)`` if it is ``due`` and spoils nothing, and otherwise ``old``.
 
-    The second result has a flag for each array of weights that the update would have spoilt.
-    Without ``checks`` none can be. ``seldom`` says that most steps are not due.
+    The second result has a flag for each array of weights that the update would have spoilt, and a
+    last one for the optimizer's state, which only a gradient that ``is_huge`` can overflow. Without
+    ``checks`` no weight can be spoilt, and such a gradient is taken to spoil the state. ``seldom``
+    says that most steps are not due.
 
     A CPU branches around the update. An accelerator would have to wait for the host, so it computes
     a cheap update in any case and then selects. It first does so without storing the result, to
     check it, which needs less memory and traffic than holding both states.
     """
     update = jax.jit(update)  # traced once for all the forms
-    none_spoilt = jnp.zeros(len(jax.tree.leaves(old.params)), bool)
+    none_spoilt = jnp.zeros(len(jax.tree.leaves(old.params)) + 1, bool)
 
     def attempt(old: Weights, due: Any, twice: bool) -> tuple[Weights, jax.Array]:
         new = update(old, grads)
         if not checks:
             return _select(due, new, old), none_spoilt
-        spoilt = due & _spoilt(old.params, new.params)
+        overflows = _branches.rarely(is_huge, partial(_overflows, old, new), jnp.bool_(False))
+        spoilt = due & jnp.append(_spoilt(old.params, new.params), overflows)
         is_taken = due & ~spoilt.any()
         if twice:  # the gradients depend on the check, so the compiler cannot merge the two
             new = update(old, jax.tree.map(lambda g: jnp.where(is_taken, g, 0), grads))
@@ -61,7 +71,11 @@ def commit(
         is_cheap = _is_cheap(jax.make_jaxpr(update)(old, grads).jaxpr)
         return attempt(old, due, True) if is_cheap and not seldom else branch(is_cheap)
 
-    return _branches.by_platform(partial(branch, False), on_accelerator)
+    if checks:
+        return _branches.by_platform(partial(branch, False), on_accelerator)
+    spoilt = none_spoilt.at[-1].set(due & is_huge)
+    due &= ~is_huge
+    return _branches.by_platform(partial(branch, False), on_accelerator)[0], spoilt
 
 
 def _is_cheap(program: core.Jaxpr) -> bool:
@@ -83,6 +97,16 @@ def _spoilt(old: optax.Params, new: optax.Params) -> jax.Array:
         return _branches.rarely(~jnp.isfinite(total), look_closely, jnp.zeros(len(weights), bool))
 
     return _branches.by_platform(glance, look_closely)
+
+
+def _overflows(old: Weights, new: Weights) -> jax.Array:
+    """Whether the optimizer's state has overflowed. L-BFGS looks after its own."""
+
+    def kept(state: optax.OptState) -> list[Any]:
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, LBFGSState))
+        return [node for node in nodes if not isinstance(node, LBFGSState)]
+
+    return newly_nonfinite(kept(old.opt_state), kept(new.opt_state)).any()
 
 
 def _select(is_taken: Any, new: PyTree, old: PyTree) -> PyTree:

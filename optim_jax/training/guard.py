@@ -66,7 +66,7 @@ def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax
 
 def diagnose_model_state(params: optax.Params, flags: jax.Array) -> jax.Array:
     """The culprit: the first array of the model state that ``flags`` marks as not finite."""
-    return (3 * len(jax.tree.leaves(params)) + 3 + jnp.argmax(flags)).astype(jnp.int32)
+    return (3 * len(jax.tree.leaves(params)) + 4 + jnp.argmax(flags)).astype(jnp.int32)
 
 
 def newly_nonfinite(old: PyTree, new: PyTree) -> jax.Array:
@@ -76,7 +76,7 @@ def newly_nonfinite(old: PyTree, new: PyTree) -> jax.Array:
         is_inexact = jnp.issubdtype(new.dtype, jnp.inexact)
         return is_inexact and ~(jnp.isfinite(new) | (old == new)).all()
 
-    return jnp.array(list(map(leaf, jax.tree.leaves(old), jax.tree.leaves(new))))
+    return jnp.array(list(map(leaf, jax.tree.leaves(old), jax.tree.leaves(new))), bool)
 
 
 def next_rate(optimizer: optax.GradientTransformation, state: TrainState) -> jax.Array | None:
@@ -92,12 +92,14 @@ def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:
 
 
 def record_update(state: TrainState, updated: Any, spoilt: jax.Array, halts: bool) -> TrainState:
-    """Count the step as skipped if its update was undone, given a flag for each of the weights.
+    """Count the step as skipped if its update was undone, given the flags from ``commit``.
 
     An L-BFGS update that met a non-finite loss on its way, which it does not step to, stands but
     counts as skipped too.
     """
-    failed, culprit = spoilt.any(), 2 * len(spoilt) + 2 + jnp.argmax(jnp.append(spoilt, True))
+    failed, weights = spoilt.any(), len(spoilt) - 1
+    causes = jnp.append(spoilt[:-1], jnp.array([~failed, True]))  # in the order of `describe`
+    culprit = 2 * weights + 2 + jnp.argmax(causes)
     for part in find(state.opt_state, lambda node: isinstance(node, LBFGSState)):
         failed |= updated & (part.status == LBFGSStatus.NON_FINITE)
     return record(state, failed, culprit, halts)
@@ -127,6 +129,7 @@ def describe(state: TrainState, step: int, culprit: int) -> str:
         f"the learning rate is not finite, or is over {HIGHEST_RATE:g}",
         *(f"the value of {name} is not finite after the update" for name in names),
         "the loss where L-BFGS tried to go is not finite",
+        "the gradient is so large that its square is not finite in the optimizer's state",
         *(f"the new value of {name} is not finite" for name in others),
     ]
     return f"step {step}: {causes[culprit % _HALTED]}"

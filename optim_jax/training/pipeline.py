@@ -233,7 +233,7 @@ class Pipeline:
         return grads if bound is None else clip(grads, norm, bound)
 
     def _update(self, gradient: Gradient, due: Any) -> tuple[TrainState, jax.Array]:
-        """Clip and update if that is ``due``. The flags tell which weights it would spoil."""
+        """Clip and update if that is ``due``. The flags are ``commit``'s, for all the weights."""
         state, options = self._state, self._options
         grads, norm = gradient.grads, gradient.norm
         value = gradient.loss + gradient.penalty
@@ -257,18 +257,25 @@ class Pipeline:
             arguments = old, self._clip(grads, norm), value, state.epoch, self._extras.rate_factor
             return foreign.with_any_axes(apply, *arguments, model=old)
 
+        clipped = jnp.minimum(
+            norm.value, jnp.inf if options.clip_norm is None else options.clip_norm
+        )
+        is_huge = gradient.usable & jnp.isinf(clipped**2)
+        if not self._exchanges:
+            is_huge = self._placement.agreed(is_huge)
         (params, opt_state), spoilt = commit(
             update,
             Weights(self._params, state.opt_state),
             grads,
             due,
+            is_huge=is_huge,
             checks=guard.next_rate(options.optimizer, state) is None,
             seldom=options.accumulate > 1,
         )
-        flags = jax.tree.unflatten(jax.tree.structure(params), list(spoilt))
+        flags = jax.tree.unflatten(jax.tree.structure(params), list(spoilt[:-1]))
         flags = with_frozen(jax.tree.map(lambda _: False, state.params), flags)
         new = state._replace(params=self._with_frozen(params), opt_state=opt_state)
-        return new, jnp.array(jax.tree.leaves(flags))
+        return new, jnp.array([*jax.tree.leaves(flags), spoilt[-1]])
 
     def _average(self, new: TrainState, ends_step: Any, has_updated: Any) -> Averaged | None:
         """Take the new weights into the average, if there is one and that is due."""

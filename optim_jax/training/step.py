@@ -21,6 +21,7 @@ from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
 from optim_jax.pytorch.results import Imported
 from optim_jax.training import foreign, guard
+from optim_jax.training.batches import check_integers
 from optim_jax.training.events import Trace
 from optim_jax.training.extras import StepState, extras_of
 from optim_jax.training.options import StepOptions
@@ -132,6 +133,7 @@ class TrainStep:
         Returns:
             The next state, and the batch's metrics as arrays on the device.
         """
+        check_integers(batch)
         state = self.adopt(state)
         return self._watched(self.jitted, state, self._placement.split(batch, state))
 
@@ -169,6 +171,7 @@ class TrainStep:
         """
         if self._placement.workers is not None:
             raise ValueError("steps_per_call cannot be used with workers")
+        check_integers(batches)
         state = self.adopt(state)
         stacked = [len(x) for x in jax.tree.leaves(batches)]
         steps = min(stacked, default=0) if steps is None else steps
@@ -206,6 +209,7 @@ class TrainStep:
         Returns:
             The loss, ``examples`` and your own metrics, as arrays on the device.
         """
+        check_integers(batch)
         return self._programs.evaluate(params, model_state, np.int32(epoch), np.int32(step), batch)
 
     def predict(
@@ -229,6 +233,7 @@ class TrainStep:
         Returns:
             The model's output, on the device.
         """
+        check_integers(batch)
         return self._programs.predict(params, model_state, np.int32(epoch), np.int32(step), batch)
 
     def model_state_after(
@@ -245,6 +250,7 @@ class TrainStep:
         Returns:
             The model state after it.
         """
+        check_integers(batch)
         trace = Trace(True, jnp.int32(0), jnp.int32(0), params, batch)
         key = jax.random.fold_in(as_key(key_data(0)), seed)
         return self.options.objective.evaluate(trace, model_state, key).model_state

@@ -134,6 +134,13 @@ def test_eval_params_looks_through_wrappers(wrap):
     assert_close(oj.eval_params(state, params), {"a": 0.5, "b": 1.0})
 
 
+def test_eval_params_refuses_a_chain_that_goes_on_after_the_look_ahead():
+    tx = optax.chain(optax.apply_if_finite(oj.msgd(1.0, momentum=0.9), 3), optax.scale(0.01))
+    with pytest.raises(ValueError, match="Make it the last in the chain"):
+        oj.eval_params(tx.init(1.0), 1.0)
+    assert oj.eval_params(optax.chain(oj.msgd(1.0), optax.scale(0.01)).init(1.0), 1.0) == 1
+
+
 def test_optaxs_schedules_keep_float64s_precision(x64):
     w, _ = descend(oj.sgd(optax.linear_schedule(0.1, 0.0, 3)), jnp.sum, jnp.zeros(1), 3)
     assert_close(w, np.array([-0.2]), 1e-15)

@@ -103,7 +103,9 @@ def test_the_search_finds_them():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in MAKERS if name not in REFUSED])
+@pytest.mark.parametrize(
+    "name", [name for name in MAKERS if name not in (*REFUSED, "reduce_on_plateau")]
+)
 @pytest.mark.slow
 def test_it_trains_and_evaluates(name):
     tx = make(name)
@@ -136,6 +138,10 @@ def test_it_keeps_the_weights_sharding(name, kind):
     [
         *((make(name), {}, "each example's own gradient") for name in REFUSED),
         (optax.chain(make("lookahead"), optax.scale(1.0)), {}, "the last in a chain"),
+        (optax.chain(make("schedule_free_sgd"), optax.scale(0.1)), {}, "the last in the chain"),
+        (optax.chain(oj.msgd(1.0, 0.9), optax.scale(0.01)), {}, "the last in the chain"),
+        (optax.named_chain(("z", oj.msgd(1.0, 0.9)), ("a", optax.scale(0.01))), {}, "the last in"),
+        (optax.chain(oj.sgd(0.1), make("reduce_on_plateau")), {}, r"oj.hooks.ReduceLROnPlateau"),
         (make("galore"), {"frozen": "bias"}, "cannot leave out frozen weights"),
         (make("sophia"), {"workers": 2}, "run on one worker"),
         (optax.contrib.sam(*[optax.sgd(0.1)] * 2, opaque_mode=True), {"accumulate": 2}, "opaque"),

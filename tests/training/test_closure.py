@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optim_jax as oj
@@ -53,3 +54,19 @@ def test_the_history_carries_over_through_a_checkpoint(tmp_path):
     tx, hook = oj.lbfgs(max_iter=2, history_size=3), oj.hooks.Checkpoint(tmp_path, resume=True)
     train(2, hook)
     assert_close(train(4, hook), train(4))
+
+
+@pytest.mark.parametrize(
+    ("tx", "is_highest"), [(oj.lbfgs(), True), (optax.lbfgs(), True), (oj.sgd(0.1), False)]
+)
+def test_a_line_search_gets_products_in_full_precision_by_default(tx, is_highest):
+    seen = set()
+
+    def loss(w, x):
+        seen.add(jax.default_matmul_precision.value)
+        return jnp.sum((x @ w - 1) ** 2)
+
+    step = oj.make_train_step(loss, tx)
+    with jax.default_matmul_precision(None):
+        jax.eval_shape(step.jitted, jax.eval_shape(step.init, jnp.ones(2)), jnp.ones((3, 2)))
+    assert seen == {"highest" if is_highest else None}

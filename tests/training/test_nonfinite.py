@@ -139,3 +139,17 @@ def test_such_a_batch_is_skipped_by_all(options):
     assert np.all(state.skipped == 1)
     assert np.all(state.model_state["var"] == 1)
     assert np.allclose(state.params, -np.tanh(1) * 2 / engine.step.accumulate)
+
+
+@pytest.mark.parametrize("tx", [oj.adam(0.1), oj.pytorch.RMSprop(0.1), optax.adam(0.1)])
+def test_a_gradient_that_would_stop_a_weight_for_good_is_not_finite(tx):
+    """Its square would stay in the optimizer's average as infinity."""
+    with pytest.raises(oj.NonFiniteError, match=r"step 2: .* the optimizer's state") as caught:
+        oj.Engine(_slope, tx).train(0.0, list(np.float32([1, 1e25, 1])))
+    assert np.isfinite(jax.tree.leaves(caught.value.state.opt_state)).all()
+
+
+@pytest.mark.parametrize(("tx", "clip_norm"), [(oj.sgd(1e-25, 0.5), None), (oj.adam(1.0), 1.0)])
+def test_a_huge_gradient_that_overflows_nothing_is_taken(tx, clip_norm):
+    run = oj.Engine(_slope, tx, clip_norm=clip_norm).train(0.0, [np.float32(1e25)])
+    assert run.state.params == pytest.approx(-1, rel=1e-5)
