@@ -59,6 +59,11 @@ class BatchForm(NamedTuple):
             return next(iter(rest.values())) if len(rest) == 1 else rest
         return batch[0] if isinstance(batch, tuple | list) and 0 < len(batch) <= 3 else batch
 
+    def named_targets(self, batch: PyTree) -> PyTree:
+        """The targets of a batch that is a dict, or None if it has no such key."""
+        key = self._key(batch) if isinstance(batch, Mapping) else None
+        return None if key is None else batch[key]
+
     def _key(self, batch: Mapping[str, Any]) -> str | None:
         found = [x for x in (_TARGETS if self.target is None else [self.target]) if x in batch]
         return found[0] if len(found) == 1 else None
