@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from optim_jax.data.columns import holds_labels, is_full_header, names_columns
-from optim_jax.data.examples import MAX_TEXT_CHARACTERS, Example
+from optim_jax.data.examples import MAX_TEXT_CHARACTERS, Example, distinct_labels
 from optim_jax.data.headers import TOP, names_texts, take_named_header
 from optim_jax.data.opening import lines_of, numbered_lines, suffix_of
 from optim_jax.data.options import FileOptions
@@ -115,7 +115,7 @@ def warn_of_swallowed_rows(
     path: Path, examples: list[Example], separator: str, label_first: bool
 ) -> None:
     """Two stray quotes make valid CSV in which the rows between them are one text."""
-    labels = {label for own in {example.labels for example in examples} for label in own}
+    labels = {label for own in distinct_labels(examples) for label in own}
     for text, _, line, _ in examples:
         if text.isprintable():  # it has one line
             continue
@@ -236,26 +236,33 @@ def _parse(path: Path, text: str, separator: str, options: FileOptions, legacy: 
     try:
         rows = list(_rows(text, separator, quote))
     except csv.Error:
-        literal = _literal_rows(text, separator) if may_be_literal else []
+        is_unquoted = separator == "\t" and '\t"' not in text
+        literal = (
+            _literal_rows(text, separator, may_be_ragged=is_unquoted) if may_be_literal else []
+        )
         return literal or _lenient_rows(path, text, separator, quote)
     if may_be_literal and _may_span_lines(rows):
-        literal = _literal_rows(text, separator)
-        has_more = len(literal) > len(rows) and _is_regular(literal)
+        literal = _literal_rows(text, separator, may_be_ragged=False)
+        has_more = len(literal) > len(rows)
         # Texts with line breaks hold semicolons and bars, but hardly ever tabs.
         if has_more and (separator == "\t" or (not legacy and _has_further_labels(literal, rows))):
             return literal
     return rows
 
 
-def _literal_rows(text: str, separator: str) -> list[Row]:
+def _literal_rows(text: str, separator: str, may_be_ragged: bool) -> list[Row]:
     """The rows with every quote as text, or none if the file does seem to quote its cells."""
+    rows: list[Row] = []
+    width = 1  # that of the titles above the table
     try:
-        rows = list(_rows(text, separator, None))
+        for row in _rows(text, separator, None):
+            if width > 1 and len(row.cells) != width and not may_be_ragged:
+                return []
+            width = len(row.cells)
+            rows.append(row)
     except csv.Error:
         return []
-    if any(_is_all_quoted(row, '"') for row in rows[:1]):
-        return []
-    return rows if _is_regular(rows) or (separator == "\t" and '\t"' not in text) else []
+    return rows if (width > 1 or may_be_ragged) and not _is_all_quoted(rows[0], '"') else []
 
 
 def _lenient_rows(path: Path, text: str, separator: str, quote: str | None) -> list[Row]:
@@ -278,12 +285,6 @@ def _may_span_lines(rows: list[Row]) -> bool:
     if not rows:
         return False
     return rows[-1].number > len(rows) or not "".join(rows[-1].cells).isprintable()
-
-
-def _is_regular(rows: list[Row]) -> bool:
-    """Whether all rows below any titles have the same number of cells."""
-    body = itertools.dropwhile(lambda row: len(row.cells) < 2, rows)
-    return len({len(row.cells) for row in body}) == 1
 
 
 def _has_further_labels(literal: list[Row], quoted: list[Row]) -> bool:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import gc
+import operator
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from optim_jax.errors import InputError
@@ -23,6 +24,11 @@ class Example(NamedTuple):
     labels: tuple[str, ...]
     line: int = 0
     weight: float = 1.0
+
+
+def distinct_labels(examples: Iterable[Example]) -> set[tuple[str, ...]]:
+    """Each tuple of labels that some example has."""
+    return set(map(operator.itemgetter(1), examples))
 
 
 def checked_text(text: str) -> str:

@@ -54,27 +54,27 @@ def take_named_header(table: Table, options: FileOptions, declared: Collection[i
 
 
 def take_unnamed_header(
-    table: Table, text: int, label: int | None, known: Collection[str], options: FileOptions
+    table: Table, text: int, label: int | None, known: Collection[str], legacy: bool
 ) -> None:
-    """Move the first row out if it is a header of unknown names: short, and unlike the others."""
-    if table.header is not None or options.header != "auto":
-        return
+    """Move the first row out if it is a header of unknown names, and so unlike the others."""
     if label is None and _is_title_of_one_column(table):
         title = table.rows.pop(0)
         note_title(table, title.number, as_text(title.cells[0]))
     first = [as_text(cell) for cell in table.rows[0].cells]
-    if len(first) <= max(text, label or 0) or not _is_short(first[text]):
+    if len(first) <= max(text, label or 0):
         return
+    columns = list(zip(*table.sample(), strict=True))
+    others = [cells for i, cells in enumerate(columns) if i != text]
+    above_numbers = any(_heads_numbers(name, rest) for name, *rest in others)
     if label is None:
-        columns = list(zip(*table.sample(), strict=True))
-        others = [cells for i, cells in enumerate(columns) if i != text]
-        is_header = any(_heads_values(name, rest, known) for name, *rest in others) or (
-            all(_may_be_name(name, rest, known) for name, *rest in others)
-            and _heads_texts(first[text], columns[text][1:], known, table.plain)
-        )
+        above_labels = bool(known) and any(_heads_labels(x[0], x[1:], known) for x in others)
+        are_names = all(_may_be_name(name, rest, known) for name, *rest in others)
+        above_texts = are_names and _heads_texts(first[text], columns[text][1:], known, table.plain)
+        is_header = above_numbers or (_is_short(first[text]) and (above_labels or above_texts))
     else:
-        rest = [as_text(row.cells[label]) for row in table.rows[1:] if len(row.cells) > label]
-        is_header = _heads_labels(first[label], rest, known)
+        rest = (as_text(row.cells[label]) for row in table.rows[1:] if len(row.cells) > label)
+        may_be_header = _is_short(first[text]) or (above_numbers and not legacy)
+        is_header = may_be_header and _heads_labels(first[label], [*rest], known, legacy)
     if is_header:
         table.header, row = first, table.rows.pop(0)
         log.warning("%s: took %s as the header (see --header)", table.path, table.place(row.number))
@@ -98,25 +98,37 @@ def _has_unique_name(rows: list[Row], options: FileOptions) -> bool:
     names = {i: x for i, x in enumerate(first) if names_columns([as_text(x)], options)}
     may_repeat = not any(" " in as_text(cell).strip() for cell in first)  # where files were joined
     below = (row.cells for row in rows[1:] if not (may_repeat and row.cells == first))
-    return bool(names) and not any(x[i : i + 1] == [names[i]] for x in below for i in names)
+    return bool(names) and not any(i < len(x) and x[i] == names[i] for x in below for i in names)
 
 
-def _heads_labels(name: str, cells: Sequence[str], known: Collection[str]) -> bool:
+def _heads_labels(
+    name: str, cells: Sequence[str], known: Collection[str], legacy: bool = False
+) -> bool:
+    """Whether ``name`` is no label, above labels that are known or that hardly ever come once."""
     counts, name = Counter(map(clean_label, cells)), clean_label(name)
-    if name in counts or name in ERROR_VALUES or resolve(name, known) or not name:
+    if name in counts or resolve(name, known) or not name:
         return False
-    for error in ERROR_VALUES:
-        del counts[error]
+    if name in ERROR_VALUES and not legacy:
+        return False
     if known:
         return any(resolve(value, known) for value in counts)
-    return bool(cells) and 5 * sum(n == 1 for n in counts.values()) <= len(counts)
+    once = [value for value, count in counts.items() if count == 1]
+    if not legacy:
+        once = [value for value in once if value not in ERROR_VALUES]
+    are_rare = 5 * len(once) <= len(counts) or (50 * len(once) <= len(cells) and not legacy)
+    return bool(cells) and are_rare
 
 
-def _heads_values(name: str, cells: Sequence[str], known: Collection[str]) -> bool:
-    """Whether ``name`` stands above the model's labels, or as a word above numbers or dates."""
-    if any(map(str.isalpha, name)) and are_numbers(cells):
-        return any(cells)
-    return bool(known) and _heads_labels(name, cells, known)
+def _heads_numbers(name: str, cells: Sequence[str]) -> bool:
+    """Whether ``name`` is a word above numbers or dates."""
+    is_word = any(map(str.isalpha, name)) and name not in {
+        *ERROR_VALUES,
+        "NA",
+        "N/A",
+        "null",
+        "nan",
+    }
+    return is_word and are_numbers(cells) and any(cells)
 
 
 def _heads_texts(name: str, cells: Sequence[str], known: Collection[str], plain: bool) -> bool:

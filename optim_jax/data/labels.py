@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from optim_jax.data.examples import MAX_LABELS, Example, some
+from optim_jax.data.examples import MAX_LABELS, Example, distinct_labels, some
 from optim_jax.data.lists import lists_among
 from optim_jax.errors import InputError, log
 
@@ -26,7 +26,7 @@ def collect_labels(
     source: object, examples: Sequence[Example], multi_label: bool = False, legacy: bool = False
 ) -> list[str]:
     """The training labels, sorted. ``legacy`` is that of ``Labelling``."""
-    kinds = {example.labels for example in examples}
+    kinds = distinct_labels(examples)
     labels, most = sorted({label for own in kinds for label in own}), max(map(len, kinds))
     if not legacy:
         _refuse_scores(source, labels)
@@ -64,8 +64,7 @@ def respelled(examples: list[Example], known: Collection[str]) -> list[Example]:
             return found
         return folded.get(label.casefold()) or _plain_number(label)
 
-    kinds = {example.labels for example in examples}
-    changes = {own: tuple(dict.fromkeys(map(spelled, own))) for own in kinds}
+    changes = {own: tuple(dict.fromkeys(map(spelled, own))) for own in distinct_labels(examples)}
     if all(old == new for old, new in changes.items()):
         return examples
     return [Example(text, changes[own], line, weight) for text, own, line, weight in examples]

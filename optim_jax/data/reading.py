@@ -8,7 +8,14 @@ from typing import NamedTuple
 from optim_jax._files import local_path
 from optim_jax.data import cells, delimited, lines, parquet, records, workbooks
 from optim_jax.data.columns import choose_columns, report_columns, weight_column_of
-from optim_jax.data.examples import Example, checked_text, noting_memory, some, without_collection
+from optim_jax.data.examples import (
+    Example,
+    checked_text,
+    distinct_labels,
+    noting_memory,
+    some,
+    without_collection,
+)
 from optim_jax.data.flags import take_flag_columns
 from optim_jax.data.folders import read_folder
 from optim_jax.data.headers import take_unnamed_header
@@ -149,7 +156,8 @@ def _find_columns(
             advice = "If each of several columns marks a label with 1 or 0, give --multi-label"
             raise InputError(f"{error}. {advice}") from None
         raise
-    take_unnamed_header(table, texts[0], label, known, options)
+    if table.header is None and options.header == "auto":
+        take_unnamed_header(table, texts[0], label, known, legacy)
     columns = _Columns(texts, label, flags, weight)
     restore_examples(table, summaries, columns.labels, known)
     if label is not None:
@@ -191,7 +199,7 @@ def _read_rows(
 
 def _without_errors(table: Table, examples: list[Example]) -> list[Example]:
     """Leave out the rows whose label is what a spreadsheet shows where a formula has failed."""
-    failed = {own for own in {x.labels for x in examples} if not ERROR_VALUES.isdisjoint(own)}
+    failed = {own for own in distinct_labels(examples) if not ERROR_VALUES.isdisjoint(own)}
     if not failed:
         return examples
     errors = some(sorted(ERROR_VALUES.intersection(itertools.chain(*failed))))

@@ -57,7 +57,8 @@ class Workbook:
         self._bare = bare
         [part] = self._linked("", "officeDocument").values()
         book = self._xml(part)
-        self._space = book.tag.removesuffix("workbook")  # the Strict form has another namespace
+        space = book.tag.removesuffix("workbook")  # the Strict form has another namespace
+        self._tags = {name: space + name for name in ("c", "f", "is", "r", "row", "si", "t", "v")}
 
         parts = self._linked(part, "worksheet")
         self.sheets = []
@@ -92,7 +93,7 @@ class Workbook:
         when it is opened. Such a 0 is real only if its column has formulas with other numbers, so
         it is replaced after the last row.
         """
-        row_tag, formula_tag = self._tags("row", "f")
+        row_tag = self._tags["row"]
         zeros: dict[int, list[list[Any]]] = defaultdict(list)
         computed = set()
         number = 0
@@ -104,11 +105,11 @@ class Workbook:
             for column, cell in self._cells(element):
                 cells.extend([None] * (column + 1 - len(cells)))
                 cells[column] = self._value(cell)
-                if cell.find(formula_tag) is None or self._bare or cell.get("t", "n") != "n":
+                if cell.find(self._tags["f"]) is None or self._bare or cell.get("t", "n") != "n":
                     continue
                 if cells[column] is None:
                     cells[column] = UNCOMPUTED
-                elif float(cell.findtext(self._space + "v", "0")):
+                elif float(cell.findtext(self._tags["v"], "0")):
                     computed.add(column)
                 elif self._awaits_computing:
                     zeros[column].append(cells)
@@ -126,7 +127,7 @@ class Workbook:
     def _cells(self, row: Element) -> Iterator[tuple[int, Element]]:
         """A row's cells that are not empty, with their columns from 0."""
         column = -1
-        for cell in row.findall(self._space + "c"):
+        for cell in row.findall(self._tags["c"]):
             letters = cell.get("r", "").rstrip("0123456789")
             if letters:
                 column = self._openpyxl.utils.column_index_from_string(letters) - 1
@@ -138,8 +139,8 @@ class Workbook:
     def _value(self, cell: Element) -> Any:
         kind = cell.get("t", "n")
         if kind == "inlineStr":
-            return "".join(map(self._text, cell.findall(self._space + "is")))
-        saved = cell.findtext(self._space + "v")
+            return "".join(map(self._text, cell.findall(self._tags["is"])))
+        saved = cell.findtext(self._tags["v"])
         if not saved:
             return None
         match kind:
@@ -164,7 +165,7 @@ class Workbook:
             return "#VALUE!"
 
     def _texts(self, part: str) -> Iterator[str]:
-        tag = self._space + "si"
+        tag = self._tags["si"]
         for element in self._elements(part):
             if element.tag == tag:
                 yield self._text(element)
@@ -172,8 +173,8 @@ class Workbook:
 
     def _text(self, string: Element) -> str:
         """A string with all its runs of other fonts, but without the guides to pronouncing it."""
-        tag = self._space + "t"
-        runs = (string, *string.findall(self._space + "r"))
+        tag = self._tags["t"]
+        runs = (string, *string.findall(self._tags["r"]))
         return _unescaped("".join([run.findtext(tag, "") for run in runs]))
 
     def _number_formats(self, styles: Element) -> dict[str, str]:
@@ -207,9 +208,6 @@ class Workbook:
             if link.attrib["Type"].endswith("/" + kind) and target in names:
                 found[link.attrib["Id"]] = target
         return found
-
-    def _tags(self, *names: str) -> list[str]:
-        return [self._space + name for name in names]
 
     def _xml(self, part: str) -> Element:
         return fromstring(self._archive.read(part))

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from optim_jax.data.number_formats import shown
 
 # What a cell adds to a file's size besides its text, since an empty one takes memory too.
 CELL_BYTES = 8
+_PADDED = re.compile(r"(\[[^\]]*\]|[^.\[])*?00")  # zeros before any point, outside brackets
 
 
 class Row(NamedTuple):
@@ -103,5 +105,6 @@ def unformatted(cell: Any) -> Any:
 def exported(cell: Any) -> Any:
     """A cell for a file without formats. A code such as 007 keeps its zeros, as text."""
     if isinstance(cell, Formatted):
-        return as_text(cell) if "00" in cell.code.partition(".")[0] else cell.number
+        is_code = cell.number % 1 == 0 and _PADDED.match(cell.code)
+        return as_text(cell) if is_code else cell.number
     return cell.text if isinstance(cell, Unreadable) else cell

@@ -38,11 +38,20 @@ def read(path, known=(), labelling=None, **options):
 @pytest.mark.parametrize("header", ["text,label\n", "Frage,Klasse\n", ""])
 @pytest.mark.parametrize(
     "last",
-    ["Total,12", "TOTAL:,12 rows", "12,Total", "Grand Total,", "Total: 12", "Summe,12\nCount,3"],
+    "Total,120|TOTAL:,9 rows|9,Total|Grand Total,|Total (9 rows)|Sum,9\nCount,3|Yht.,12".split("|"),
 )
 def test_rows_of_totals_are_left_out_with_a_note(saved, caplog, header, last):
     assert read(saved(header + BODY + last)) == ROWS
     assert "left out as a row of totals" in caplog.text
+
+
+def test_a_header_of_unknown_names_is_no_class(saved):
+    rows = [*ROWS * 5, ("the only one", "rare")]
+    assert read(saved("Frage,Art\n" + "".join(f"{x},{y}\n" for x, y in rows))) == rows
+    form = "Timestamp,What did you ask us?,Kind\n"
+    form += "".join(f"2024-05-{i + 1} 9:00,{x},{y}\n" for i, (x, y) in enumerate(ROWS))
+    assert read(saved(form)) == ROWS
+    assert read_texts(saved(form), FileOptions(), {"card", "fee"})[1] == TEXTS
 
 
 def test_totals_below_flags_and_numbers_are_left_out(saved):
