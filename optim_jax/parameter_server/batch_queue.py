@@ -1,67 +1,103 @@
-"""The run's batches, dealt one at a time to whichever worker is free."""
+"""The run's batches, dealt an update at a time to whichever worker is free."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from optim_jax._trees import PyTree
 from optim_jax.training.feed import ONE_PASS, Batches, Feed
 
 
-class NumberedBatch(NamedTuple):
-    """A batch, its number in the run from 0, and its epoch."""
+class Update(NamedTuple):
+    """The batches of one update, its number in the run from 0, and its epoch."""
 
     number: int
     epoch: int
-    batch: PyTree
+    batches: Sequence[PyTree]
 
 
 class Position(NamedTuple):
-    """How far the deal has come: in all, and in ``epoch``. ``(n, 3, 0)`` is the end of epoch 2."""
+    """How far the deal has come. ``(n, 3, 0)`` is the end of epoch 2, after ``n`` updates.
+
+    ``batches`` counts those of the epoch's finished rounds. Within a round, ``round`` has the
+    number of its batches, of its updates, and of those that have been dealt.
+    """
 
     step: int = 0
     epoch: int = 1
     batches: int = 0
+    round: Sequence[int] | None = None
 
 
 class BatchQueue:
-    """Deals each batch once, and again if its worker dies."""
+    """Deals each batch once, and again if its worker dies.
 
-    def __init__(self, source: Batches, epochs: int, position: Position) -> None:
+    With ``accumulate``, a round of batches is dealt out in turn, as on a mesh, to an update for
+    each worker. An epoch's last round may have fewer updates, and fewer batches in them.
+    """
+
+    def __init__(
+        self,
+        source: Batches,
+        epochs: int,
+        position: Position,
+        workers: int = 1,
+        accumulate: int = 1,
+    ) -> None:
         self.position = position
-        self.returned: deque[NumberedBatch] = deque()
-        self._batches = self._deal(Feed(source, None, 0), epochs)
-        self._next: NumberedBatch | None = None
+        self.returned: deque[Update] = deque()
+        self._accumulate = accumulate
+        self._round_length = workers * accumulate if accumulate > 1 else 1
+        self._updates = self._deal(Feed(source, None, 0), epochs)
+        self._next: tuple[Update, Position] | None = None
         self.prepare()
 
-    def prepare(self) -> None:
-        """Make the next batch, best while the workers are busy. It also finds an epoch's end."""
+    def prepare(self) -> Update | None:
+        """Make the next update, best while the workers are busy. It also finds an epoch's end."""
         if self._next is None:
-            self._next = next(self._batches, None)
+            self._next = next(self._updates, None)
+        return None if self._next is None else self._next[0]
 
-    def take(self, fresh: bool) -> NumberedBatch | None:
-        """A batch that was given back, or else, if ``fresh``, the next one."""
+    def take(self, fresh: bool) -> Update | None:
+        """An update that was given back, or else, if ``fresh``, the next one."""
         if self.returned:
             return self.returned.popleft()
         self.prepare()
         if not fresh or self._next is None:
             return None
-        item, self._next = self._next, None
-        self.position = Position(item.number + 1, item.epoch, self.position.batches + 1)
-        return item
+        update, self.position = self._next
+        self._next = None
+        return update
 
-    def give_back(self, items: Iterable[NumberedBatch]) -> None:
-        self.returned.extend(items)
+    def give_back(self, updates: Iterable[Update]) -> None:
+        self.returned.extend(updates)
 
     @property
     def empty(self) -> bool:
-        self.prepare()
-        return self._next is None and not self.returned
+        return self.prepare() is None and not self.returned
 
-    def _deal(self, feed: Feed, epochs: int) -> Iterator[NumberedBatch]:
+    def _deal(self, feed: Feed, epochs: int) -> Iterator[tuple[Update, Position]]:
+        """Each update, and the position after it."""
         while (epoch := self.position.epoch) <= epochs:
-            for batch in feed.epoch(epoch, self.position.batches)[0]:
-                yield NumberedBatch(self.position.step, epoch, batch)
+            source = iter(feed.epoch(epoch, self.position.batches)[0])
+            while True:
+                length, updates, dealt = self.position.round or (self._round_length, 0, 0)
+                batches = list(itertools.islice(source, length))
+                if not batches:
+                    break
+                yield from self._round(batches, updates, dealt)
             if not self.position.batches:
                 raise ValueError(f"epoch {epoch} has no batches{ONE_PASS}")
             self.position = Position(self.position.step, epoch + 1, 0)
+
+    def _round(
+        self, batches: list[PyTree], updates: int, dealt: int
+    ) -> Iterator[tuple[Update, Position]]:
+        updates = updates or -(-len(batches) // self._accumulate)
+        for i in range(dealt, updates):
+            step, epoch, before, _ = self.position
+            after = Position(step + 1, epoch, before, (len(batches), updates, i + 1))
+            if i + 1 == updates:
+                after = Position(step + 1, epoch, before + len(batches))
+            yield Update(step, epoch, batches[i::updates]), after

@@ -18,6 +18,7 @@ from optim_jax.parameter_server.pool import WorkerPool
 from optim_jax.parameter_server.tester import Best, TestResult
 from optim_jax.training.hooks.logs import append_record
 from optim_jax.training.policy import new_record, stop_signal
+from optim_jax.training.settings import Settings
 from optim_jax.training.totals import Totals
 
 _WAKE_SECONDS = 0.2
@@ -39,7 +40,7 @@ class RayRun:
         workers: For each worker, its ``host`` and ``pid``, whether it is ``alive``, its
             ``batches``, ``syncs``, ``compute_seconds`` and ``sync_seconds``, and its
             ``mean_staleness`` and ``max_staleness``: the others' pushes between two of its own.
-        step: The batches dealt so far.
+        step: The updates dealt so far, to all workers together.
         stopped: Why the run ended early.
     """
 
@@ -75,7 +76,7 @@ class Phase(enum.Enum):
 
 
 class Intervals(NamedTuple):
-    """The seconds between tests and between checkpoints, or the batches between the latter."""
+    """The seconds between tests and between checkpoints, or the steps between the latter."""
 
     test_seconds: float
     checkpoint_seconds: float
@@ -95,6 +96,7 @@ class Driver:
     on_record: Callable[[RayRun], Any] | None
     seconds: float
     totals: Totals
+    settings: Settings | None
 
     def __post_init__(self) -> None:
         self._began = time.monotonic() - self.seconds
@@ -146,7 +148,8 @@ class Driver:
             if call not in workers:
                 self._poll = None
                 self._record(*results({"the tester": call}))
-            elif (metrics := self.pool.collect(workers[call])) is not None:
+                continue
+            for metrics in self.pool.collect(workers[call]):
                 self.totals.add(metrics)
                 self._untested = True
 
@@ -205,8 +208,9 @@ class Driver:
         servers = shard.ask([one.state.remote() for one in pool.shards])
         trees |= {f"shard{i}": server for i, server in enumerate(servers)}
         position = pool.queue.position
+        is_between_epochs = position.batches == 0 and position.round is None
         data = {
-            "epoch": position.epoch - (position.batches == 0 and position.step > 0),
+            "epoch": position.epoch - (is_between_epochs and position.step > 0),
             "step": position.step,
             "position": position,
             "turn": pool.turn,
@@ -215,6 +219,7 @@ class Driver:
             "seconds": self.seconds,
             "history": run.history,
             "totals": self.totals.dump(),
+            "settings": self.settings,
         }
         self.archive.checkpoint(trees, data)
         self._saved_at, self._saved_step = time.monotonic() - self._began, run.step

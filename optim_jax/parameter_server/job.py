@@ -11,7 +11,10 @@ from optim_jax.distributed.equations import Method
 
 
 class Job(NamedTuple):
-    """``fn`` and ``options`` are ``make_train_step``'s. The rest is where the run starts from."""
+    """``fn`` and ``options`` are ``make_train_step``'s, and ``params`` to ``key`` the run's start.
+
+    If the job ``accumulates``, an update may have several batches.
+    """
 
     fn: Callable[..., Any]
     options: dict[str, Any]
@@ -21,6 +24,7 @@ class Job(NamedTuple):
     params: optax.Params
     model_state: PyTree
     key: Any
+    accumulates: bool = False
 
     def trainable(self, params: optax.Params) -> optax.Params:
         """Return ``params`` with None for the frozen weights, which never travel."""

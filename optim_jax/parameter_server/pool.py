@@ -9,7 +9,7 @@ from typing import Any
 from optim_jax._trees import PyTree, mean_of
 from optim_jax.errors import ClusterError, log
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.batch_queue import BatchQueue, NumberedBatch
+from optim_jax.parameter_server.batch_queue import BatchQueue, Update
 from optim_jax.parameter_server.cluster import Died, import_ray, result
 from optim_jax.parameter_server.worker import Report
 
@@ -18,13 +18,13 @@ _COUNTERS = "batches syncs compute_seconds sync_seconds mean_staleness max_stale
 
 @dataclasses.dataclass(eq=False)
 class WorkerHandle:
-    """One worker. ``unsent`` has the batches whose steps the server has not heard of yet."""
+    """One worker. ``unsent`` has the updates that the server has not heard of yet."""
 
     actor: Any
     statistics: dict[str, Any]
     model_state: PyTree
     call: Any = None
-    unsent: list[NumberedBatch] = dataclasses.field(default_factory=list)
+    unsent: list[Update] = dataclasses.field(default_factory=list)
     push: PyTree = None  # in a synchronous run, while it waits for the others
     waits_since: float = 0.0
 
@@ -79,7 +79,7 @@ class WorkerPool:
         return [worker for worker in self.alive if worker.push is not None]
 
     def deal(self, fresh: bool) -> None:
-        """Give each free worker a batch. Without ``fresh``, only what the pool needs to go idle."""
+        """Give each free worker an update. Without ``fresh``, only what going idle needs."""
         for worker in self.workers[self.turn :] + self.workers[: self.turn]:
             if self.in_turn and self.calls:
                 break
@@ -94,15 +94,15 @@ class WorkerPool:
         if self._waiting and not self.calls:
             self._serve_together(self._waiting)
 
-    def collect(self, worker: WorkerHandle) -> dict[str, Any] | None:
-        """Take in a worker's finished call. Returns the batch's metrics, unless it has died."""
+    def collect(self, worker: WorkerHandle) -> list[dict[str, Any]]:
+        """Take in a worker's finished call. Returns its batches' metrics, unless it has died."""
         call, worker.call = worker.call, None
         try:
             report: Report = result(call)
         except Died:
             self._remove_dead(worker)
-            return None
-        worker.statistics["batches"] += 1
+            return []
+        worker.statistics["batches"] += len(report.metrics)
         worker.statistics["compute_seconds"] += report.compute_seconds
         worker.model_state, worker.push = report.model_state, report.push
         worker.waits_since = time.perf_counter()

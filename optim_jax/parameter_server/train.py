@@ -26,11 +26,16 @@ from optim_jax.parameter_server.resources import leave_gpus_to_workers
 from optim_jax.parameter_server.shard import Shard, split
 from optim_jax.parameter_server.tester import Evaluation, Tester
 from optim_jax.parameter_server.worker import Worker
+from optim_jax.training import settings
 from optim_jax.training.build import make_train_step
 from optim_jax.training.feed import Batches
 from optim_jax.training.hooks.logs import write_records
+from optim_jax.training.migrations import counting_updates
+from optim_jax.training.outline import outline
 from optim_jax.training.policy import Monitor, report_signal, warn_if_untrained
+from optim_jax.training.resuming import with_hyperparameters
 from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.step import TrainStep
 from optim_jax.training.totals import Totals
 from optim_jax.transforms.noise import key_data
 
@@ -57,6 +62,7 @@ def train_on_ray(
     on_record: Callable[[RayRun], Any] | None = None,
     directory: str | os.PathLike[str] | None = None,
     resume: bool | int = False,
+    allow_changes: bool = False,
     checkpoint_seconds: float = 60.0,
     checkpoint_steps: int | None = None,
     metadata: dict[str, Any] | None = None,
@@ -74,9 +80,10 @@ def train_on_ray(
         fn: The loss function or, with ``criterion=``, the model, as for :func:`make_train_step`.
         optimizer: One of :func:`on_workers`, :func:`on_server`, :func:`elastic`, :func:`downpour`,
             :func:`eamsgd` and :func:`diloco`. The last, and any that is ``synchronous``, waits
-            for all workers at each sync. Workers' schedules follow the run's batches per worker.
+            for all workers at each sync. Workers' schedules follow the run's updates per worker.
         params: The initial weights.
-        batches: As for ``Engine.train``. Each batch goes whole to one worker.
+        batches: As for ``Engine.train``. Each batch goes whole to one worker, and with
+            ``accumulate`` so do all those of an update.
         address: ``HOST:PORT`` of a running cluster, or ``"auto"``. Leave it out after your own
             ``ray.init``. No cluster is ever started.
         workers: The number of workers.
@@ -91,11 +98,13 @@ def train_on_ray(
         patience: Stop when the best has stood for this many epochs.
         on_record: Called with the :class:`RayRun` after each test.
         directory: Holds ``checkpoints/``, the best centres in ``model/``, and ``metrics.jsonl``.
-            With it, Ctrl-C, SIGTERM and SIGHUP save and stop.
+            With it, Ctrl-C, SIGTERM and SIGHUP save the run before they have their usual effect.
         resume: True to carry on from the last checkpoint, if there is one, or a checkpoint's
             number. Without it, a folder that has a run is refused.
+        allow_changes: Resume a run of another rule or model, if its arrays fit. A new rate, length
+            or option applies without this, and is logged.
         checkpoint_seconds: The time between checkpoints.
-        checkpoint_steps: The batches between them, instead of the time.
+        checkpoint_steps: The updates between them, instead of the time.
         metadata: JSON data to store in each checkpoint and snapshot.
         model_state: The model's initial state, such as batch statistics.
         seed: The source of dropout and noise, of which each worker draws its own.
@@ -128,7 +137,8 @@ def train_on_ray(
     start = jax.device_get(jax.tree.map(jnp.asarray, (params, model_state, key_data(seed))))
     job = Job(fn, options, optimizer.method, optimizer.synchronous, workers, *start)
     job.method.check(workers, job.synchronous)
-    make_train_step(fn, optax.identity(), **options).trainable(job.params)  # checks the options
+    step = make_train_step(fn, optimizer, workers=workers, **options)  # as it would be on a mesh
+    step.trainable(job.params)  # checks the options
     shards = _usable(shards, job)
     scored = {name: list(x) for name, x in (("valid", valid), ("test", test)) if x is not None}
     evaluation = Evaluation(scored, Monitor(metric, mode), patience)
@@ -139,6 +149,7 @@ def train_on_ray(
         if directory is not None:
             archive = Archive(directory, metadata, cleanup)
             saved = archive.open(resume)
+            saved = saved and counting_updates(saved, step.accumulate)
             if (best := archive.best(job.params, job.model_state)) is not None:
                 run.best_record, run.best_params, run.best_model_state = best
         data = {} if saved is None else saved.data
@@ -147,13 +158,20 @@ def train_on_ray(
             run.history, run.step = data["history"], data["step"]
             totals.load(data["totals"])
         run.workers = data.get("workers") or [new_statistics(i) for i in range(workers)]
-        queue = BatchQueue(batches, epochs, Position(*data.get("position", ())))
+        position = Position(*data.get("position", ()))
+        queue = BatchQueue(batches, epochs, position, workers, step.accumulate)
+        job = job._replace(accumulates=step.accumulate > 1 or position.round is not None)
+        described = None
+        if archive is not None:
+            described, saved = _settings(step, job, queue, epochs, saved, allow_changes)
 
         cleanup.enter_context(cluster.joined(address))
         handles, servers, tester = _start(job, evaluation, shards, run, saved, cleanup)
         pool = WorkerPool(handles, servers, queue, in_turn, data.get("turn", 0))
         seconds = data.get("seconds", 0.0)
-        driver = Driver(run, job, pool, tester, archive, intervals, on_record, seconds, totals)
+        driver = Driver(
+            run, job, pool, tester, archive, intervals, on_record, seconds, totals, described
+        )
         if archive is not None:
             write_records(archive.log_path, run.history)
             cleanup.enter_context(on_signals(driver.note_signal))
@@ -198,6 +216,25 @@ def _restored(job: Job, saved: Snapshot, shards: int, epochs: int) -> Job:
         params=jax.device_get(saved.fill("weights", job.params)),
         model_state=jax.device_get(saved.fill("model_state", job.model_state)),
     )
+
+
+def _settings(
+    step: TrainStep,
+    job: Job,
+    queue: BatchQueue,
+    epochs: int,
+    saved: Snapshot | None,
+    allow_changes: bool,
+) -> tuple[settings.Settings, Snapshot | None]:
+    """Describe the run, compare it with the saved one, and apply its new hyperparameters."""
+    old = None if saved is None else saved.data.get("settings")
+    first = queue.prepare()
+    batch = old["batch"] if old else outline(first and first.batches[0])
+    new = settings.describe(step.options, job.params, job.model_state, batch, epochs=epochs)
+    if saved is None or old is None:
+        return new, saved
+    settings.report(settings.check(old, new, allow_changes))
+    return new, with_hyperparameters(saved, settings.new_hyperparameters(old, new))
 
 
 def _start(

@@ -17,19 +17,25 @@ from optim_jax.errors import DivergenceError
 from optim_jax.optimizers.arithmetic import zeros
 from optim_jax.optimizers.states import at_step
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.batch_queue import NumberedBatch
+from optim_jax.parameter_server.batch_queue import Update
 from optim_jax.parameter_server.job import Job
 from optim_jax.training.build import make_train_step
 from optim_jax.training.guard import NonFiniteError
+from optim_jax.training.resuming import template_for
 from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.state import TrainState
 from optim_jax.transforms.noise import as_key, own_noise
 
+_UNTIL_FLUSH = 2**30
+
 
 class Report(NamedTuple):
-    """What a batch gave. ``staleness`` is set after an exchange, and ``push`` if one is awaited."""
+    """What an update gave, with ``metrics`` for each of its batches.
 
-    metrics: dict[str, Any]
+    ``staleness`` is set after an exchange, and ``push`` if one is awaited.
+    """
+
+    metrics: list[dict[str, Any]]
     model_state: PyTree
     compute_seconds: float
     sync_seconds: float = 0.0
@@ -76,22 +82,32 @@ class Worker:
     ) -> dict[str, Any]:
         """Build the step and the state, and return the actor's host and process id."""
         self._job, self._number, self._shards = job, number, shards
-        self._step = make_train_step(job.fn, _own_steps(job.method, number), **job.options)
+        # The driver decides how many batches an update has, and sends them together.
+        options = job.options | {"accumulate": _UNTIL_FLUSH if job.accumulates else 1}
+        self._step = make_train_step(job.fn, _own_steps(job.method, number), **options)
         seed = jax.random.fold_in(as_key(job.key), number)
         self._state = self._step.init(job.params, model_state=job.model_state, seed=seed)
         if saved is not None:
-            restored = saved.fill("state", _with_push(self._state, None))
-            self._state = _with_push(restored, self._state.opt_state.push)
+            like = template_for(saved, self._step, _with_push(self._state, None))
+            restored = _with_push(saved.fill("state", like), self._state.opt_state.push)
+            self._state = self._step.adopt(restored)
         self._advance = jax.jit(self._advanced, donate_argnums=0)
+        self._flush = jax.jit(self._step.flush, donate_argnums=0)
         self._pull = jax.jit(self._pulled, donate_argnums=0)
         self._seen = [0] * len(shards)
         return {"host": socket.gethostname(), "pid": os.getpid()}
 
-    def train(self, item: NumberedBatch) -> Report:
+    def train(self, update: Update) -> Report:
         began = time.perf_counter()
-        self._state, metrics = self._advance(self._state, item)
+        metrics = []
+        for batch in update.batches:
+            self._state, own = self._advance(self._state, update._replace(batches=[batch]))
+            metrics.append(own)
+        if self._job.accumulates:
+            self._state, last = self._flush(self._state, batch)
+            metrics[-1] |= last | {"skipped": metrics[-1]["skipped"] | last["skipped"]}
         metrics, model_state = jax.device_get((metrics, self._state.model_state))
-        if metrics["skipped"]:
+        if any(own["skipped"] for own in metrics):
             try:
                 self._step.check(self._state)
             except NonFiniteError as error:  # its state is of no use to the driver
@@ -121,15 +137,13 @@ class Worker:
         self.pull(shard.join(answers, push))
         return staleness
 
-    def _advanced(
-        self, state: TrainState, item: NumberedBatch
-    ) -> tuple[TrainState, dict[str, Any]]:
+    def _advanced(self, state: TrainState, update: Update) -> tuple[TrainState, dict[str, Any]]:
         # By its own count a fast worker would run off the end of a schedule, and a slow one never
         # get there. So all follow the run: this is the count they would have at an equal pace.
-        count = item.number // (self._job.workers * self._step.accumulate)
+        count = update.number // self._job.workers
         opt_state = at_step(state.opt_state, count, schedules_only=True)
-        epoch = jnp.asarray(item.epoch, state.epoch.dtype)
-        return self._step.jitted(state._replace(opt_state=opt_state, epoch=epoch), item.batch)
+        epoch = jnp.asarray(update.epoch, state.epoch.dtype)
+        return self._step.jitted(state._replace(opt_state=opt_state, epoch=epoch), *update.batches)
 
     def _pulled(self, state: TrainState, answer: PyTree) -> TrainState:
         method, local = self._job.method, state.opt_state

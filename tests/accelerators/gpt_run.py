@@ -1,6 +1,7 @@
 """A small GPT's run on a mesh. As a program, it is one of several processes of such a run."""
 
 import json
+import signal
 import sys
 from unittest import mock
 
@@ -18,7 +19,7 @@ TOKENS = np.random.default_rng(0).integers(32, size=(12, 8, 9))
 BATCHES = [(rows[:, :-1], rows[:, 1:]) for rows in TOKENS]
 
 
-def train(mesh, directory=None, stop_at=None, tx=None, **options):
+def train(mesh, directory=None, stop_at=None, tx=None, stop=oj.Run.stop, **options):
     """With no mesh, on one device. Matrices are sharded both ways, and vectors not at all."""
     model = GPT(32, context=8, layers=1, heads=2, width=32, dropout=0.1, rngs=nnx.Rngs(0))
     forward, params, _ = as_function(model)
@@ -32,16 +33,26 @@ def train(mesh, directory=None, stop_at=None, tx=None, **options):
         return optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, 32))
 
     hooks = [oj.hooks.KeepBest()]
-    hooks += [oj.hooks.Checkpoint(directory, resume=True, every_steps=4)] if directory else []
+    hooks += [oj.hooks.Checkpoint(directory, resume=True, every_steps=3)] if directory else []
     tx = tx or oj.pytorch.AdamW(0.01, eps=1e-4)
     options |= {"criterion": criterion, "clip_norm": 1.0, "accumulate": 2, "hooks": hooks}
     engine = oj.Engine(forward, tx, **options)
-    engine.on("update", lambda run: run.step == stop_at and run.stop())
+
+    @engine.on("sample", training=True)
+    def stop_after_that_batch(run):
+        if len(BATCHES) * (run.epoch - 1) + run.batches == stop_at:
+            stop(run)
+
     return engine.train(params, batches, epochs=2, valid=batches[:1])
 
 
 def diloco():
     return oj.diloco(oj.pytorch.AdamW(0.01, eps=1e-4), oj.sgd(0.7, momentum=0.5), 2)
+
+
+def terminate_one(run):
+    if jax.process_index() == 1:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _put(x, mesh, *spec):
@@ -54,7 +65,7 @@ def main(coordinator, process, directory, stop_at, sizes):
     oj.connect(coordinator, 2, int(process), cpu_devices=int(np.prod([*sizes.values()])) // 2)
     kinds = (jax.sharding.AxisType.Auto,) * len(sizes)
     mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds)
-    options = {"workers": 2, "tx": diloco()} if "workers" in sizes else {}
+    options = {"workers": 2, "tx": diloco(), "stop": terminate_one} if "workers" in sizes else {}
     gather = jax.experimental.multihost_utils.process_allgather
 
     def gather_little(x, **how):

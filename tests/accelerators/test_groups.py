@@ -1,5 +1,6 @@
 """Workers on a user's mesh: each a group of its devices, or all on the whole of it."""
 
+import functools
 import re
 
 import jax
@@ -42,23 +43,34 @@ CASES = [(x, "model") for x in METHODS] + [
 ]
 
 
+def train(method, weights, batches):
+    options = {"workers": 2, "clip_norm": 1.0, "noise": 0.01, "hooks": [oj.hooks.KeepBest()]}
+    return oj.Engine(loss, METHODS[method], **options).train(weights, batches, valid=batches)
+
+
+@functools.cache
+def on_single_devices(method):
+    return train(method, WEIGHTS, BATCHES)
+
+
+@functools.cache
+def without_a_set_mesh():
+    return oj.Engine(loss, METHODS["diloco"], workers=4).train(WEIGHTS, BATCHES).state
+
+
 @both_kinds
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "axes"), CASES)
 def test_groups_train_as_single_devices_do(method, axes, kind):
-    def train(weights, batches):
-        options = {"workers": 2, "clip_norm": 1.0, "noise": 0.01, "hooks": [oj.hooks.KeepBest()]}
-        return oj.Engine(loss, METHODS[method], **options).train(weights, batches, valid=batches)
-
     weights = sharded_weights(mesh := mesh_of(kind, **MESHES[axes]))
     rows = NamedSharding(mesh, P(tuple(x for x in mesh.axis_names if x != "model")))
     with compilations() as compiled:
-        run = train(weights, BATCHES if axes == "model" else jax.device_put(BATCHES, rows))
+        run = train(method, weights, BATCHES if axes == "model" else jax.device_put(BATCHES, rows))
     assert compiled.count("jit(step)") == 1
     assert_sharded_alike(run.best_params, weights)
     large = [x for x in jax.tree.leaves(run.state) if x.size >= WEIGHTS["kernel"].size]
     assert share_of_one_device(large) == 0.25
-    single = train(WEIGHTS, BATCHES)
+    single = on_single_devices(method)
     assert_close((run.state, run.best_params), (single.state, single.best_params), 1e-5)
     assert run.history[0]["bytes_exchanged"] == single.history[0]["bytes_exchanged"]
 
@@ -110,4 +122,4 @@ def test_workers_work_under_a_mesh_that_is_set(kind, axis):
     engine = oj.Engine(loss, METHODS["diloco"], workers=4)
     with jax.set_mesh(mesh_of(kind, **{axis: 4})):
         run = engine.train(WEIGHTS, BATCHES, valid=BATCHES)
-    assert_close(run.state, engine.train(WEIGHTS, BATCHES).state, 1e-5)
+    assert_close(run.state, without_a_set_mesh(), 1e-5)

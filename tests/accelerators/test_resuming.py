@@ -46,7 +46,7 @@ def assert_same_end(run, expected):
 @both_kinds
 @pytest.mark.slow
 def test_the_sharded_gpt_equals_the_whole_one_and_goes_on_with_fewer_devices(
-    kind, unbroken, tmp_path
+    kind, unbroken, tmp_path, caplog
 ):
     state = gpt_run.train(mesh_of(kind), tmp_path, stop_at=13).state
     for part in (state.params, state.opt_state, state.accumulated):
@@ -54,6 +54,7 @@ def test_the_sharded_gpt_equals_the_whole_one_and_goes_on_with_fewer_devices(
     state = gpt_run.train(mesh_of(kind, data=1, model=2), tmp_path, stop_at=19).state
     assert 0.5 < share_of_one_device(state) < 0.53
     assert_same_end(gpt_run.train(None, tmp_path), unbroken)
+    assert not caplog.messages  # no setting has changed
 
 
 def in_two_processes(directory, stop_at, **sizes):
@@ -94,9 +95,11 @@ def test_two_processes_do_the_same_and_each_writes_its_half(unbroken, tmp_path, 
 
 @pytest.mark.slow
 def test_diloco_with_a_process_for_each_group_goes_on_with_a_device_each(tmp_path, monkeypatch):
+    """SIGTERM to one process stops both."""
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     statuses, errors = in_two_processes(tmp_path, 13, workers=2, model=2)
-    assert statuses == [0, 0], errors
+    assert statuses == [143, 143], errors
+    assert Store(tmp_path).peek()["step"] == 8
     options = {"workers": 2, "tx": gpt_run.diloco()}
     assert_same_end(gpt_run.train(None, tmp_path, **options), gpt_run.train(None, **options))
 

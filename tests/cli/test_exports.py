@@ -18,7 +18,7 @@ from tests.helpers import assert_close
 
 
 @pytest.fixture
-def launch(compilation_cache, tmp_path, monkeypatch):
+def launch(tmp_path, monkeypatch):
     """Takes a step as a new launch would. Returns the weights, and whether it had to trace."""
     monkeypatch.setattr(exports, "_launched", None)
     monkeypatch.setattr(exports, "_folder", lambda: tmp_path / "steps")
@@ -93,14 +93,15 @@ def test_a_step_that_cannot_be_exported_runs_and_a_faulty_one_says_why(launch):
 
 
 @pytest.mark.slow
-def test_the_command_trains_alike_with_a_kept_step(cli, tiny, tmp_path):
+def test_the_command_trains_alike_with_a_kept_step(cli, tiny, tmp_path, monkeypatch):
     arguments = [*map(str, tiny), "--epochs=1", "--out"]
-    variables = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(tmp_path)}
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cli(*arguments, tmp_path / "traced").status == 0
     entries = []
     for name in ("first", "second"):
         command = [sys.executable, "-m", "optim_jax", *arguments, tmp_path / name]
-        subprocess.run(command, env=os.environ | variables, check=True)
+        subprocess.run(command, check=True)
         entries.append({x: x.stat().st_mtime_ns for x in tmp_path.glob("optim-jax/steps/*")})
     assert entries[0] == entries[1] != {}
     kept, traced = (Classifier.load(tmp_path / name).params for name in ("second", "traced"))

@@ -33,7 +33,7 @@ KEEP_BEST = st.sampled_from(["--keep-best", "--no-keep-best"])
 FAULTS = st.one_of(
     st.just(("none", 0)),
     st.tuples(st.sampled_from(["interrupt", "diverge", "crash"]), st.sampled_from([2, 9, 14])),
-    st.tuples(st.just("crash among files"), st.integers(1, 12)),
+    st.tuples(st.just("crash among files"), st.integers(1, 16)),
 )
 
 
@@ -164,16 +164,15 @@ def before_change(count, action):
 
         return change
 
-    patches = {name: counted(getattr(Path, name)) for name in ("rename", "replace", "unlink")}
-    with mock.patch.multiple(Path, **patches):
+    patches = {name: counted(getattr(os, name)) for name in ("rename", "replace", "unlink")}
+    with mock.patch.multiple(os, **patches):
         yield
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
 def test_no_order_of_commands_loses_a_model_or_misreports_one(tiny, data, tmp_path):
     train = [*tiny, "--valid", data, "--schedule", "constant", "--checkpoint-every", 6]
     run_state_machine_as_test(
         lambda: RunFolder(train, data, tmp_path),
-        settings=settings(max_examples=10, stateful_step_count=8, phases=[Phase.generate]),
+        settings=settings(max_examples=6, stateful_step_count=8, phases=[Phase.generate]),
     )

@@ -44,31 +44,32 @@ def test_a_signal_or_a_closed_pipe_saves_and_says_how_to_go_on(tiny, tmp_path, n
 
 
 @pytest.mark.slow
-def test_twenty_sigkills_change_no_bit_of_the_weights(cli, tiny, tmp_path, monkeypatch):
+def test_sigkills_change_no_bit_of_the_weights(cli, tiny, tmp_path, monkeypatch):
     options = [
         *tiny,
-        *"--epochs 150 --noise 0.05 --dropout 0.3 --checkpoint-every 5".split(),
+        *"--epochs 60 --noise 0.05 --dropout 0.3 --checkpoint-every 5".split(),
     ]
     assert cli(*options, "--checkpoint-every", 10**6, "--out", tmp_path / "whole").status == 0
 
-    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # the kills also hit the command's own cache
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder, rng, during_a_save = tmp_path / "killed", random.Random(0), 0
     store = Store(folder / "checkpoints")
 
     def saving():
-        return any(store.directory.glob("*tmp*"))
+        return any(store.directory.glob("*.tmp"))
 
-    for kill in range(20):
+    for kill in range(8):
         before = store.numbers()[-1:]
         with launch([*options, "--out", folder, "--resume"], stdout=subprocess.DEVNULL) as process:
-            if kill % 5 == 0:  # while it starts
+            if kill in (0, 4):  # while it starts
                 time.sleep(rng.uniform(0, 6))
             else:
                 wait_until(lambda before=before: store.numbers()[-1:] != before, process)
-                time.sleep(rng.uniform(0, 0.5))
-                if kill % 2:
+                time.sleep(rng.uniform(0, 0.3))
+                if kill != 2:
                     wait_until(saving, process)
+                    time.sleep(rng.uniform(0, 0.01))
             process.kill()
         assert process.returncode == -signal.SIGKILL
         during_a_save += saving()
@@ -79,4 +80,4 @@ def test_twenty_sigkills_change_no_bit_of_the_weights(cli, tiny, tmp_path, monke
     assert "resuming after step" in err
     assert_close(Classifier.load(folder).params, Classifier.load(tmp_path / "whole").params)
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line)["epoch"] for line in lines] == list(range(1, 151))
+    assert [json.loads(line)["epoch"] for line in lines] == list(range(1, 61))

@@ -107,6 +107,15 @@ def test_descent_on_a_parabola_is_marked_from_its_stability_bound_on():
     assert "the loss rose from 0.5" in str(found)
 
 
+@pytest.mark.parametrize("vectorize", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_steps_are_updates_and_no_batch_is_dropped(vectorize):
+    options = {"learning_rates": [1, 2], "seeds": 1, "epochs": 2, "vectorize": vectorize}
+    options |= {"accumulate": 2, "valid": [1.0]}
+    found = oj.compare(lambda w, x: w * x, {"sgd": oj.sgd}, 0.0, [1.0, 3.0, 5.0], **options)
+    history = found.rows[0].trials[0].history
+    assert [(x["step"], x["valid_loss"]) for x in history] == [(2, -14), (4, -28)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("vectorize", [True, False])
 def test_every_named_optimizer_takes_a_traced_rate(vectorize):

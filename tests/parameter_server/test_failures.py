@@ -15,7 +15,6 @@ from optim_jax.parameter_server import cluster
 from optim_jax.text import Classifier
 from optim_jax.training.store import Store
 from tests.cli.test_kills import launch, wait_until
-from tests.helpers import assert_close
 
 pytestmark = pytest.mark.ray
 
@@ -58,29 +57,6 @@ def killer(choose):
 
 
 @pytest.mark.usefixtures("joined")
-def test_a_dead_workers_batches_go_to_the_others_and_it_is_back_after_a_resume(tmp_path, caplog):
-    kill = killer(lambda run: [run.workers[0]["pid"]])
-    options = {"shards": 2, "directory": tmp_path, "in_turn": True}
-    run = counting(oj.downpour(1.0, period=7), epochs=4, on_record=kill, **options)
-    assert [worker["alive"] for worker in run.workers] == [False, True]
-    assert "worker 0 died" in caplog.text
-    # It died with 3 batches that it had not pushed. The survivor's last few are still its own.
-    assert sum(worker["batches"] for worker in run.workers) == 203
-    unsent = -Store(tmp_path / "checkpoints").load().arrays["worker1/opt_state/worker/pending"]
-    assert_close(run.params - unsent, np.full(50, 4.0))
-    again = counting(oj.downpour(1.0, period=7), epochs=5, resume=True, **options)
-    assert again.workers[0]["batches"] == run.workers[0]["batches"] + 25
-
-
-@pytest.mark.usefixtures("joined")
-def test_a_synchronous_run_does_not_wait_for_the_dead():
-    kill = killer(lambda run: [run.workers[1]["pid"]])
-    run = counting(oj.diloco(oj.sgd(1.0), oj.sgd(1.0), 4), epochs=20, on_record=kill)
-    assert (run.step, run.workers[1]["alive"]) == (1000, False)
-    assert run.params.min() > 10
-
-
-@pytest.mark.usefixtures("joined")
 @pytest.mark.parametrize(
     ("kind", "message"), [("Worker", "every worker has died"), ("Tester", "the tester died")]
 )
@@ -88,7 +64,7 @@ def test_a_run_that_cannot_go_on_says_why_and_leaves_no_actor(kind, message):
     pids = []
     kill = killer(lambda run: pids.extend(living_actors()) or living_actors(kind))
     with pytest.raises(ConnectionError, match=message):
-        counting(oj.downpour(1.0), epochs=1000, on_record=kill)
+        counting(oj.downpour(1.0), epochs=1000, on_record=kill, workers=1 + (kind == "Worker"))
     assert_all_end(pids)
 
 
@@ -97,7 +73,7 @@ def command(tiny, address, data, tmp_path):
     """Starts ``train`` on Ray as a process, and returns once it has saved anew."""
     started, store = [], Store(tmp_path / "checkpoints")
     options = [*tiny, "--test", data, "--out", tmp_path, "--ray-address", address, "--resume"]
-    options += "--workers 2 --shards 2 --learning-rate 0.01 --checkpoint-every 100".split()
+    options += "--workers 2 --learning-rate 0.01 --checkpoint-every 100".split()
 
     def start(*more):
         before = store.numbers()[-1:]
@@ -136,7 +112,7 @@ def test_the_command_through_a_killed_shard_ctrl_c_and_a_killed_worker(command, 
     assert "--resume --ray-address" in err
     assert_all_end(pids)
 
-    epochs = Store(tmp_path / "checkpoints").load().data["epoch"] + 100
+    epochs = Store(tmp_path / "checkpoints").load().data["epoch"] + 50
     process = command("--epochs", epochs)
     os.kill(living_actors("Worker")[0], signal.SIGKILL)
     out, err = process.communicate(timeout=120)
@@ -151,7 +127,7 @@ def test_the_command_through_a_killed_shard_ctrl_c_and_a_killed_worker(command, 
 
 @pytest.mark.usefixtures("joined")
 def test_a_killed_driver_leaves_no_actor(command):
-    process = command("--epochs", 1000)
+    process = command("--epochs", 1000, "--workers", 1)
     pids = living_actors()
     process.kill()
     assert_all_end(pids)

@@ -1,5 +1,6 @@
 """What is refused before any cluster is joined. These need no Ray, and start none."""
 
+import json
 import socket
 import sys
 import types
@@ -98,16 +99,25 @@ def test_ranges_join_to_the_whole(shape, parts):
     assert np.ptp([part["w"].size for part in ranges]) <= 1
 
 
-@given(st.integers(1, 5), st.integers(0, 15), st.booleans())
-def test_a_dealer_goes_on_from_any_position(size, taken, looked_ahead):
+@given(st.integers(1, 9), st.integers(0, 15), st.booleans(), *[st.integers(1, 3)] * 3)
+def test_a_dealer_goes_on_from_any_position(size, taken, looked_ahead, workers, accumulate, later):
     def batches(epoch):
         return iter([(epoch, i) for i in range(size)])
 
-    first = BatchQueue(batches, 3, Position())
-    tickets = [ticket for _ in range(taken) if (ticket := first.take(True))]
-    if looked_ahead:
-        first.prepare()
-    second = BatchQueue(batches, 3, first.position)
-    tickets += iter(lambda: second.take(True), None)
-    assert [x.batch for x in tickets] == [x for epoch in (1, 2, 3) for x in batches(epoch)]
-    assert [(x.number, x.epoch) for x in tickets] == [(i, i // size + 1) for i in range(3 * size)]
+    def dealt(accumulate_later):
+        first = BatchQueue(batches, 3, Position(), workers, accumulate)
+        updates = [update for _ in range(taken) if (update := first.take(True))]
+        if looked_ahead:
+            first.prepare()
+        position = Position(*json.loads(json.dumps(first.position)))
+        second = BatchQueue(batches, 3, position, workers, accumulate_later)
+        return updates + list(iter(lambda: second.take(True), None))
+
+    unbroken = BatchQueue(batches, 3, Position(), workers, accumulate)
+    assert dealt(accumulate) == list(iter(lambda: unbroken.take(True), None))
+    steps = -(-size // accumulate)
+    numbers = [(i, i // steps + 1) for i in range(3 * steps)]
+    assert [(x.number, x.epoch) for x in dealt(accumulate)] == numbers
+    every = [x for epoch in (1, 2, 3) for x in batches(epoch)]
+    seen = [batch for update in dealt(later) for batch in update.batches]
+    assert (seen if accumulate == later == 1 else sorted(seen)) == every

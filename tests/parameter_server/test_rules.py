@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+import time
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from optim_jax.parameter_server.cluster import import_ray
 from optim_jax.registry import OPTIMIZERS
 from optim_jax.training.store import Store
 from tests.helpers import assert_close, reference, reference_loss
+from tests.parameter_server.test_failures import counting, killer
+from tests.training.test_signals import handled
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("warm_actors", "x64")]
 RECORDED = reference("distributed")
@@ -120,6 +124,46 @@ def test_every_batch_is_used_once_and_each_worker_reports(synchronous):
     assert (max(worker["max_staleness"] for worker in run.workers) == 0) == synchronous
 
 
+def test_steps_are_updates_and_an_epochs_last_one_takes_the_batches_that_are_left(tmp_path, caplog):
+    """The centre has the share that each batch had in its update, times the rate."""
+
+    def go(rate, accumulate, epochs, **more):
+        tx = oj.on_server(optax.inject_hyperparams(optax.sgd)(rate))
+        options = {"epochs": epochs, "accumulate": accumulate, "directory": tmp_path, **more}
+        return oj.train_on_ray(
+            lambda w, x: -w @ x, tx, np.zeros(7), list(np.eye(7)), in_turn=True, **options
+        )
+
+    def wait_for_the_disk(run):
+        """A checkpoint that has to wait for it would give way to the next."""
+        while not Store(tmp_path / "model").numbers():
+            time.sleep(0.01)
+
+    run = go(1.0, 2, 2, checkpoint_steps=5, on_record=wait_for_the_disk)
+    assert (run.step, sum(worker["batches"] for worker in run.workers)) == (8, 14)
+    assert_close(run.params, np.array([1, 1, 1, 1, 1, 2, 1]), 1e-12)
+    run = go(10.0, 1, 2, resume=1)  # it was saved after the first of a round's two updates
+    assert_close(run.params, np.array([1, 5.5, 1, 5.5, 10.5, 11, 10.5]), 1e-12)
+    assert "learning_rate was 1 and is 10" in caplog.text
+
+
+def test_another_rule_is_refused_unless_the_user_allows_it(tmp_path):
+    train(oj.on_server(optax.adamw(0.1)), batches=2, directory=tmp_path)
+    options = {"batches": 2, "directory": tmp_path, "resume": True, "epochs": 2}
+    with pytest.raises(oj.CheckpointError, match="another rule"):
+        train(oj.on_server(optax.adam(0.1)), **options)
+    assert train(oj.on_server(optax.adam(0.1)), **options, allow_changes=True).step == 4
+
+
+def test_sigterm_saves_and_ends_the_program(tmp_path):
+    def terminate(run):
+        signal.raise_signal(signal.SIGTERM)
+
+    with handled(signal.SIGTERM, signal.SIG_DFL), pytest.raises(SystemExit, match="143"):
+        train(oj.downpour(0.1), 2, epochs=9, in_turn=True, directory=tmp_path, on_record=terminate)
+    assert Store(tmp_path / "checkpoints").load().data["step"] == 2
+
+
 def test_in_turn_the_staleness_is_the_number_of_other_workers():
     workers = train(oj.downpour(0.1), workers=3, shards=2, in_turn=True).workers
     assert [worker["max_staleness"] for worker in workers] == [2, 2, 2]
@@ -214,3 +258,24 @@ def test_mistakes_in_the_users_function_and_data_arrive_as_they_were_raised():
         train(oj.downpour(0.1), valid=problem()[2], metric="valid_accuracy")
     with pytest.raises(ValueError, match="epoch 2 has no batches"):
         oj.train_on_ray(lambda w, x: w * x, oj.downpour(1.0), 0.0, iter([1.0]), epochs=2)
+
+
+def test_a_dead_workers_batches_go_to_the_others_and_it_is_back_after_a_resume(tmp_path, caplog):
+    kill = killer(lambda run: [run.workers[0]["pid"]])
+    options = {"shards": 2, "directory": tmp_path, "in_turn": True}
+    run = counting(oj.downpour(1.0, period=7), epochs=4, on_record=kill, **options)
+    assert [worker["alive"] for worker in run.workers] == [False, True]
+    assert "worker 0 died" in caplog.text
+    # It died with 3 batches that it had not pushed. The survivor's last few are still its own.
+    assert sum(worker["batches"] for worker in run.workers) == 203
+    unsent = -Store(tmp_path / "checkpoints").load().arrays["worker1/opt_state/worker/pending"]
+    assert_close(run.params - unsent, np.full(50, 4.0))
+    again = counting(oj.downpour(1.0, period=7), epochs=5, resume=True, **options)
+    assert again.workers[0]["batches"] == run.workers[0]["batches"] + 25
+
+
+def test_a_synchronous_run_does_not_wait_for_the_dead():
+    kill = killer(lambda run: [run.workers[1]["pid"]])
+    run = counting(oj.diloco(oj.sgd(1.0), oj.sgd(1.0), 4), epochs=20, on_record=kill)
+    assert (run.step, run.workers[1]["alive"]) == (1000, False)
+    assert run.params.min() > 10

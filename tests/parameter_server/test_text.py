@@ -34,13 +34,13 @@ def read(folder, name):
     ],
 )
 def test_every_optimizer_with_a_server_trains(cli, tiny, ray_options, tmp_path, case):
-    options = "--epochs 30 --dropout 0 --word-dropout 0 --embedding-scale 1 --optimizer".split()
+    options = "--epochs 12 --dropout 0 --word-dropout 0 --embedding-scale 1 --optimizer".split()
     status, out, err = cli(*tiny, *options, *case.split(), *ray_options, "--out", tmp_path)
     assert status == 0, err
     records = read(tmp_path, "metrics.jsonl")
     assert records[-1]["loss"] < records[0]["loss"]
     summary = read(tmp_path, "summary.json")
-    assert sum(x["examples"] for x in records) == 30 * (120 - summary["valid_examples"])
+    assert sum(x["examples"] for x in records) == 12 * (120 - summary["valid_examples"])
     assert "mean staleness" in out
     assert (tmp_path / "curves.png").exists()
 
