@@ -23,6 +23,7 @@ _SPOKEN = frozenset(
     "a an i me my we our you your it this is are am was not no yes ok please hi hello hey thanks "
     "thank help what how why where when".split()
 )
+_NO_VALUES = ERROR_VALUES | {"NA", "N/A", "null", "nan"}
 
 
 def take_named_header(table: Table, options: FileOptions, declared: Collection[int] = ()) -> None:
@@ -70,7 +71,7 @@ def take_unnamed_header(
         above_labels = bool(known) and any(_heads_labels(x[0], x[1:], known) for x in others)
         are_names = all(_may_be_name(name, rest, known) for name, *rest in others)
         above_texts = are_names and _heads_texts(first[text], columns[text][1:], known, table.plain)
-        is_header = above_numbers or (_is_short(first[text]) and (above_labels or above_texts))
+        is_header = above_numbers or above_texts or (above_labels and _is_short(first[text]))
     else:
         rest = (as_text(row.cells[label]) for row in table.rows[1:] if len(row.cells) > label)
         may_be_header = _is_short(first[text]) or (above_numbers and not legacy)
@@ -81,10 +82,8 @@ def take_unnamed_header(
 
 
 def names_texts(cell: str) -> bool:
-    """Whether ``cell`` is written like ``Customer message`` or ``ticket_text``."""
-    words = _words(cell)
-    has_name = not words.isdisjoint(USUAL_NAMES["text"]) and words.isdisjoint(_SPOKEN)
-    return has_name and _is_short(cell) and _is_written_as_name(cell) and "," not in cell
+    """Whether ``cell`` is written like ``Customer message``, ``Text of mail`` or ``mail_text``."""
+    return _has_text_name(cell) and _is_written_as_name(cell) and _is_phrase(cell, most=4)
 
 
 def note_title(table: Table, number: int, title: str) -> None:
@@ -121,26 +120,19 @@ def _heads_labels(
 
 def _heads_numbers(name: str, cells: Sequence[str]) -> bool:
     """Whether ``name`` is a word above numbers or dates."""
-    is_word = any(map(str.isalpha, name)) and name not in {
-        *ERROR_VALUES,
-        "NA",
-        "N/A",
-        "null",
-        "nan",
-    }
+    is_word = any(map(str.isalpha, name)) and name not in _NO_VALUES
     return is_word and are_numbers(cells) and any(cells)
 
 
 def _heads_texts(name: str, cells: Sequence[str], known: Collection[str], plain: bool) -> bool:
-    """Whether ``name`` is one for texts or, in a table, is a few words above longer texts."""
-    if not name or not _may_be_name(name, cells, known):
+    """Whether ``name`` is one for texts or, in a table, is a word or two above longer texts."""
+    if not name or not cells or not _may_be_name(name, cells, known):
         return False
     if names_texts(name):
         return True
-    words = _words(name)
-    if plain or "," in name or not words.isdisjoint(_SPOKEN) or not words.isdisjoint(known):
+    if plain or not _is_phrase(name, most=2) or any(word in known for word in _words(name)):
         return False
-    if words.isdisjoint(USUAL_NAMES["text"]) and not _is_written_as_name(name):
+    if not _has_text_name(name) and not _is_written_as_name(name):
         return False
     filled = [cell for cell in cells if cell.strip()]
     longer = [x for x in filled if len(x.split()) > len(name.split()) or len(x) >= 2 * len(name)]
@@ -161,15 +153,26 @@ def _is_title_of_one_column(table: Table) -> bool:
     return top[2].number - top[1].number == 1 and names_texts(as_text(top[1].cells[0]))
 
 
-def _is_short(cell: str) -> bool:
-    return len(cell.split()) <= 3 and not re.search(r"[.!?。？！]\s*$", cell)  # noqa: RUF001
+def _has_text_name(cell: str) -> bool:
+    """Whether the last word of ``cell``, before any "of" or bracket, is a usual name for texts."""
+    words = _words(re.split(r" of | from |\(", cell)[0])
+    return bool(words) and words[-1] in USUAL_NAMES["text"]
+
+
+def _is_phrase(cell: str, most: int) -> bool:
+    """Whether ``cell`` has at most so many words, and does not read as something said."""
+    return _is_short(cell, most) and "," not in cell and _SPOKEN.isdisjoint(_words(cell))
+
+
+def _is_short(cell: str, most: int = 3) -> bool:
+    return len(cell.split()) <= most and not re.search(r"[.!?。？！]\s*$", cell)  # noqa: RUF001
 
 
 def _is_written_as_name(cell: str) -> bool:
     return len(cell.split()) == 1 or cell.strip()[:1].isupper()
 
 
-def _words(name: str) -> set[str]:
+def _words(name: str) -> list[str]:
     """The words of a name, also where underscores or capitals part them."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200])
-    return set(re.findall(r"[^\W_]+", spaced.casefold()))
+    return re.findall(r"[^\W_]+", spaced.casefold())

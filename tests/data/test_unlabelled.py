@@ -84,7 +84,10 @@ def test_ids_are_never_taken_for_the_texts(tmp_path):
         ("a.txt", ["Review, please", "it is late; card"]),
         ("a.txt", ["where is it", "question", "why this"]),
         ("a.txt", ["Complaint", *TEXTS]),
-        *(("a.csv", [x, *TEXTS]) for x in ("Thanks", "Lost card", "wrong amount", "Late!")),
+        *(
+            ("a.csv", [x, *TEXTS])
+            for x in ("Thanks", "Lost card", "Question about it", "wrong amount")
+        ),
         ("a.csv", ["a quick question", "some other thing entirely", "and one more of them"]),
         ("a.csv", ["Wrong amount", "Cash limit", "Top up"]),
     ],
@@ -101,7 +104,15 @@ def test_first_words_are_taken_off_only_on_request(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["Customer message", "customer message", "ticket_text", "ReviewBody", "Anliegen"]
+    "name",
+    [
+        "Customer message",
+        "customer message",
+        "ticket_text",
+        "ReviewBody",
+        "Text of the mail",
+        "Anliegen",
+    ],
 )
 def test_the_name_of_a_single_column_is_its_header(tmp_path, name):
     rows = [(name,), *((text,) for text in TEXTS)]
