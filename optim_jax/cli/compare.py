@@ -13,8 +13,8 @@ from optim_jax._files import local_path, replace_text, require_writable
 from optim_jax.cli.parsing import named, parse, read_early
 from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.runs.presets import COMPARED, NOT_COMPARED, comparison_defaults, model_defaults
-from optim_jax.runs.settings import Data, Optimizer, Settings, Training
+from optim_jax.runs.presets import COMPARED, NOT_COMPARED, comparison_defaults
+from optim_jax.runs.settings import Data, Optimizer, Training
 from optim_jax.text.architecture import SIZES, Model
 
 if TYPE_CHECKING:
@@ -69,6 +69,8 @@ def run(options: tuple[Grid, dict[str, Any], set[str]]) -> int:
         raise InputError(f"{out} already has a comparison: add --overwrite")
     require_writable(out or RUNS)
     given = {name: settings[name] for name in names & settings.keys()}
+    used = comparing.compared_settings(given).flat()
+    settings = {name: used[name] for name in settings}
     try:
         found = comparing.compare(
             _items(grid.optimizers), rates, rate_factors=factors, seeds=grid.seeds, **given
@@ -91,8 +93,6 @@ def read_options(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any], set[st
     hidden = NOT_COMPARED - vars(Grid()).keys()
     grid, *groups = vars(parse(Compare, "compare", arguments, default, hidden)).values()
     settings = {k: v for group in groups for k, v in vars(group).items() if k not in hidden}
-    changed = model_defaults(base.changed(**settings), comparing=True)
-    settings |= {k: changed[k] for k in (changed.keys() & settings.keys()) - named(arguments)}
     return grid, settings, named(arguments)
 
 
@@ -118,11 +118,10 @@ def _report(found: "Comparison", settings: dict[str, Any], folder: Path, finishe
     from optim_jax.training.stored import FORMAT
 
     rows = [row._asdict() | {"trials": [x._asdict() for x in row.trials]} for row in found.rows]
-    used = Settings().changed(**settings).flat()
     # Another model or the word vectors set these, whatever the options say.
-    used |= dict.fromkeys(SIZES if used["init_from"] else ["embedding"] if used["vectors"] else [])
+    unknown = SIZES if settings["init_from"] else ["embedding"] if settings["vectors"] else []
     record = {"format": FORMAT, "finished": finished, "metric": found.metric}
-    record |= {"settings": {k: used[k] for k in settings}, "rows": to_json(rows)}
+    record |= {"settings": settings | dict.fromkeys(unknown), "rows": to_json(rows)}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         replace_text(folder / _FILES[0], json.dumps(record, indent=2) + "\n")

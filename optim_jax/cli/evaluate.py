@@ -8,9 +8,9 @@ from typing import Any
 
 import tyro
 
-from optim_jax.cli.parsing import parse
+from optim_jax.cli.parsing import named, parse
 from optim_jax.cli.tables import print_table
-from optim_jax.data.options import FileOptions
+from optim_jax.data.options import FileOptions, Labelling
 from optim_jax.data.splits import read_split
 
 
@@ -27,16 +27,21 @@ class Evaluate:
     files: FileOptions = field(default_factory=FileOptions)
 
 
-def read_options(arguments: Sequence[str]) -> Evaluate:
-    return parse(Evaluate, "evaluate", arguments)
+def read_options(arguments: Sequence[str]) -> tuple[Evaluate, set[str]]:
+    return parse(Evaluate, "evaluate", arguments), named(arguments)
 
 
-def run(options: Evaluate) -> int:
+def run(parsed: tuple[Evaluate, set[str]]) -> int:
+    from optim_jax.runs.origin import origin_of
     from optim_jax.text.classifier import Classifier
     from optim_jax.text.scoring import score
 
+    options, given = parsed
     classifier = Classifier.load(options.run)
-    split = read_split(options.test, options.files, classifier.labels, classifier.model.multi_label)
+    origin = origin_of(options.run)
+    files = origin.options_for(options.test, options.files, given)
+    labelling = Labelling(classifier.model.multi_label)
+    split = read_split(options.test, files, classifier.labels, labelling, origin.files)
     report = score(classifier, split.examples, split.ids)
     if options.json:
         print(json.dumps(report, indent=2))

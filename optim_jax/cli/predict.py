@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,17 +13,29 @@ import tyro
 
 from optim_jax import _checks
 from optim_jax._files import local_path
-from optim_jax.cli.parsing import parse
+from optim_jax.cli.parsing import named, parse
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.data.lists import free_separator
 from optim_jax.data.opening import undecodable
 from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import read_texts
-from optim_jax.data.writing import distinct_names, require_output, write_csv, write_rows
+from optim_jax.data.tables import Table
+from optim_jax.data.writing import (
+    distinct_names,
+    require_output,
+    write_csv,
+    write_rows,
+    written_header,
+)
 from optim_jax.errors import InputError, OptionError, log
 
 if TYPE_CHECKING:
     from optim_jax.text.classifier import Classifier
+
+# The end of a header with a name on each line. A name that was taken has got a number, as in "(4)".
+_ANSWERS = re.compile(
+    r"\nprediction( \(\d+\))*(\n(probability(_.*)?|prediction_\d+)( \(\d+\))*)+\Z"
+)
 
 
 @dataclass(frozen=True)
@@ -42,10 +55,12 @@ class Predict:
     """A file or folder of texts, in any format that train reads, or with a text on each line."""
     output: Path | None = None
     """A .csv, .tsv, .jsonl, .json, .xlsx or .parquet file for its rows, in place of printing."""
+    overwrite: bool = False
+    """Replace --output even if it holds something other than earlier answers."""
     files: FileOptions = field(default_factory=FileOptions)
 
 
-def read_options(arguments: Sequence[str]) -> Predict:
+def read_options(arguments: Sequence[str]) -> tuple[Predict, set[str]]:
     options = parse(Predict, "predict", arguments, hidden=["label_column"])
     _checks.counting(top_k=_checks.optional(options.top_k))
     if not options.input and (
@@ -57,17 +72,27 @@ def read_options(arguments: Sequence[str]) -> Predict:
         require_output(output)
         if output.exists() and output.samefile(source):
             raise OptionError(f"--output would replace {source}, the input: give another name")
-    return options
+        if not (options.overwrite or _is_replaceable(output)):
+            raise InputError(
+                f"{output} holds something other than earlier answers: give another name, or "
+                "add --overwrite"
+            )
+    return options, named(arguments)
 
 
-def run(options: Predict) -> int:
+def run(parsed: tuple[Predict, set[str]]) -> int:
+    from optim_jax.runs.origin import origin_of
     from optim_jax.text.classifier import Classifier
 
+    options, given = parsed
     classifier = Classifier.load(options.run)
     if options.input:
-        header, rows = _answered_rows(classifier, options.input, options.files, options.top_k)
+        origin = origin_of(options.run)
+        files = origin.options_for(options.input, options.files, given)
+        table, texts = read_texts(options.input, files, set(classifier.labels), origin.files)
+        header, rows = _answered_rows(classifier, table, texts, options.top_k)
         if options.output:
-            write_rows(local_path(options.output), header, rows)
+            write_rows(local_path(options.output), header, rows, table)
             log.info("wrote %d row(s) to %s", len(rows), options.output)
         else:
             write_csv(sys.stdout, header, rows)
@@ -79,11 +104,17 @@ def run(options: Predict) -> int:
     return 0
 
 
+def _is_replaceable(path: Path) -> bool:
+    """Whether there is nothing at ``path``, or a file whose last columns are answers of ours."""
+    if not path.exists() or not path.stat().st_size:
+        return True
+    return bool(_ANSWERS.search("\n".join(written_header(path) or ())))
+
+
 def _answered_rows(
-    classifier: "Classifier", path: Path, files: FileOptions, top_k: int | None
+    classifier: "Classifier", table: Table, texts: list[str], top_k: int | None
 ) -> tuple[list[str], list[list[Any]]]:
     """The file's header and rows, with the answers as further columns."""
-    table, texts = read_texts(path, files, set(classifier.labels))
     if top_k is None and classifier.model.multi_label:
         added, answers = _every_label(classifier, texts)
     else:

@@ -12,6 +12,7 @@ from optim_jax.errors import log
 from optim_jax.runs.names import known_name
 from optim_jax.runs.presets import preset, with_defaults
 from optim_jax.runs.settings import Settings
+from optim_jax.text.architecture import SIZES
 
 if TYPE_CHECKING:
     from optim_jax.runs.fit import Fitted
@@ -42,12 +43,17 @@ def run(options: Options) -> int:
     from optim_jax.cli.cluster import joined
     from optim_jax.distributed.processes import is_first
     from optim_jax.runs.fit import Stopped, fit
+    from optim_jax.runs.origin import with_inherited
 
     settings, given, is_stored, began = options
     if is_stored:
         given |= {"epochs"}  # they were chosen when the run began
     else:
-        settings = with_defaults(settings, given)
+        settings, inherited = with_inherited(settings, given)
+        settings = with_defaults(settings, given | inherited.keys())
+        given |= inherited.keys() & {"epochs"}
+        if shown := [f"{name}={x}" for name, x in inherited.items() if name not in SIZES]:
+            log.info("settings from %s: %s", settings.training.init_from, ", ".join(shown))
     try:
         with joined(settings):
             fitted = fit(settings, began, given)
@@ -75,7 +81,8 @@ def run(options: Options) -> int:
         if value is not None:
             print(f"{name}: {value:.2%}" if "accuracy" in name else f"{name}: {value:.4f}")
     if all(value is None for value in scores.values()):
-        log.info("Every row was trained on. For a score, give --test or --valid-fraction 0.1")
+        way = "--valid" if fitted.task.splits.earlier.labels else "--valid-fraction 0.1"
+        log.info("Every row was trained on. For a score, give --test or %s", way)
     _show_predictions(fitted)
     print(f"Saved in {fitted.folder}. To use it: optim-jax predict {folder}")
     return 0

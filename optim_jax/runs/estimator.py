@@ -3,19 +3,21 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from optim_jax._files import local_path, require_writable
 from optim_jax.data.examples import Example
-from optim_jax.data.labels import collect_labels
-from optim_jax.data.splits import divide
+from optim_jax.data.memory import Memory
+from optim_jax.data.options import Labelling
+from optim_jax.data.splits import Earlier, Splits, all_labels, divide
 from optim_jax.errors import InputError, OptionError
-from optim_jax.runs import saves
-from optim_jax.runs.fit import task_of
-from optim_jax.runs.folder import find_manifest
-from optim_jax.runs.presets import completed, optimizer_of, preset, with_defaults
+from optim_jax.runs import saves, trained_rows
+from optim_jax.runs.fit import origin_from, settled, task_of
+from optim_jax.runs.manifest import Manifest
+from optim_jax.runs.origin import Origin, origin_of, with_inherited
+from optim_jax.runs.presets import optimizer_of, preset, with_defaults
 from optim_jax.runs.settings import Settings
 from optim_jax.runs.trainer import EngineTrainer
 from optim_jax.text.classifier import Classifier
@@ -27,6 +29,15 @@ from optim_jax.training.store import Store
 _GROUPS = ("training", "optimizer", "model", "parallel")
 _NAMES = [name for group in _GROUPS for name in vars(getattr(Settings(), group))]
 _NAMES += ["valid_fraction", "max_tokens", "max_vocabulary", "vectors"]
+_SOURCE = "the training data"
+
+
+class _Training(NamedTuple):
+    """How a model was trained: the settings that were given, its origin, and its rows."""
+
+    given: dict[str, Any]
+    origin: Origin
+    memory: Memory | None
 
 
 class TextClassifier:
@@ -93,21 +104,32 @@ class TextClassifier:
         Returns:
             The estimator itself.
         """
-        targets, own = targets_of(labels, bool(self._given().get("multi_label")))
+        given = self._given()
+        targets, own = targets_of(labels, bool(given.get("multi_label")))
+        settings, chosen = self._settings(targets)
+        training, multi_label = settings.training, targets.form != "one"
+        if training.init_from is not None:
+            known = _targets_in(training.init_from).classes
+            targets = targets.joined(known, training.drop_labels)
         examples = _examples(_texts(texts), own, targets, sample_weight)
-        settings, multi_label = self._settings(targets), targets.form != "one"
         choice = optimizer_of(settings)
         choice.build(1)  # mistakes in the settings show before any text is encoded
-        collect_labels("the training data", examples, multi_label)
-        split = settings.data.valid_fraction, settings.training.seed, multi_label
-        splits = divide("the training data", examples, targets.labels, *split)
-        task = task_of(splits, settings, self._given())
-        settings = completed(
-            settings, task.classifier.model, len(task.train.examples), self._given()
-        )
-        run = EngineTrainer(task, choice, settings.training, settings.output).run()
+
+        def split(earlier: Earlier) -> Splits:
+            memory = earlier.recall(examples)
+            all_labels(_SOURCE, examples, Labelling(multi_label), memory)
+            shares = settings.data.valid_fraction, training.seed
+            return divide(_SOURCE, examples, targets.labels, *shares, multi_label, memory)
+
+        task = task_of(split, settings, given)
+        settings = settled(settings, task, chosen)
+        run = EngineTrainer(
+            task, choice, task.constrained(settings.training), settings.output
+        ).run()
         self.classifier_, self.targets_ = task.trained(run.params)[0], targets
         self.history_ = run.history
+        origin = origin_from(Manifest(settings, task.fingerprint), task)
+        self._training = _Training(given, origin, task.splits.memory())
         return self
 
     def predict(self, texts: Iterable[str]) -> Any:
@@ -163,24 +185,29 @@ class TextClassifier:
         return hits / (total or 1)  # with one label for each text, this is the accuracy
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Save the model and the settings, in place of any that were saved there before.
+        """Save the model and its settings, in place of any that were saved there before.
 
-        Nothing is pickled, and the commands ``predict`` and ``evaluate`` read the folder too.
+        Nothing is pickled, and the commands ``predict`` and ``evaluate`` read the folder too. Its
+        ``trained-rows.json`` has a sample of the training texts, which only ``init_from`` reads.
 
         Args:
             folder: Where to save them.
         """
         classifier, folder = self._fitted(), local_path(folder)
-        if (folder / "run.json").exists() or (saves.has_save(folder) and not _about(folder)):
+        has_other = saves.has_save(folder) or (folder / saves.TRAINED_ROWS).exists()
+        if (folder / "run.json").exists() or (has_other and not _about(folder)):
             raise InputError(f"{folder} has a run or another model: choose another folder")
         require_writable(folder)
-        about = {"settings": self._given(), **self.targets_._asdict()}
+        given, origin, memory = self._training
+        about = origin.as_data() | {"estimator": {"settings": given, **self.targets_._asdict()}}
         with locked(folder):
             if classifier.encoder is not None:
                 saves.save_encoder(folder, classifier.encoder)
-            saves.save_model(
-                folder, classifier.params, classifier.describe() | {"estimator": about}
-            )
+            saves.save_model(folder, classifier.params, classifier.describe() | about)
+            if memory is None:
+                (folder / saves.TRAINED_ROWS).unlink(missing_ok=True)
+            else:
+                trained_rows.write(folder, origin.fingerprint, memory)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -193,14 +220,16 @@ class TextClassifier:
             A fitted estimator.
         """
         classifier = Classifier.load(folder)
-        if not (about := _about(local_path(folder))):
-            manifest = find_manifest(local_path(folder))
-            settings = manifest.settings.flat() if manifest else {}
-            about = {"settings": {x: settings.get(x) for x in _NAMES}, "classes": classifier.labels}
-            about["form"] = "lists" if classifier.model.multi_label else "one"
-        settings = {k: tuple(x) if isinstance(x, list) else x for k, x in about["settings"].items()}
-        loaded = cls(**settings)
-        loaded.classifier_, loaded.targets_ = classifier, Targets(about["classes"], about["form"])
+        folder = saves.folder_in_use(local_path(folder))
+        origin = origin_of(folder)
+        given = _about(folder).get("settings")
+        if given is None:
+            given = {name: x for name, x in origin.settings.items() if name in _NAMES}
+        loaded = cls(**{k: tuple(x) if isinstance(x, list) else x for k, x in given.items()})
+        loaded.classifier_ = classifier
+        loaded.targets_ = _targets_in(folder)
+        memory = trained_rows.read(folder, origin.fingerprint)
+        loaded._training = _Training(given, origin, memory)
         return loaded
 
     def __repr__(self) -> str:
@@ -219,14 +248,17 @@ class TextClassifier:
         plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given}
         return {name: str(x) if isinstance(x, Path) else x for name, x in plain.items()}
 
-    def _settings(self, targets: Targets) -> Settings:
+    def _settings(self, targets: Targets) -> tuple[Settings, set[str]]:
+        """The settings for these labels, and the names of those that the examples do not decide."""
         given = self._given()
         if given.setdefault("multi_label", targets.form != "one") != (targets.form != "one"):
             raise InputError("multi_label is False, but the labels are lists or a matrix")
         settings = preset(given.get("preset", "default")).changed(**given)
+        settings, inherited = with_inherited(settings, given)
+        chosen = inherited | given
         share = Settings().data.valid_fraction if settings.training.keeps_best else 0.0
-        settings = settings.changed(valid_fraction=given.get("valid_fraction", share))
-        return with_defaults(settings, given)
+        settings = settings.changed(valid_fraction=chosen.get("valid_fraction", share))
+        return with_defaults(settings, chosen), {*given, *inherited.keys() & {"epochs"}}
 
     def _fitted(self) -> Classifier:
         if not hasattr(self, "classifier_"):
@@ -237,6 +269,15 @@ class TextClassifier:
 def _about(folder: Path) -> dict[str, Any]:
     """What ``save`` has stored in ``folder`` besides the classifier, if it has."""
     return Store(folder / "model").peek().get("estimator", {})
+
+
+def _targets_in(folder: Path) -> Targets:
+    """The classes of a saved model. Those of the command's models are their labels."""
+    data = saves.stored_description(folder)
+    if about := data.get("estimator"):
+        return Targets(about["classes"], about["form"])
+    is_multi_label = data.get("model", {}).get("multi_label")
+    return Targets(data.get("labels", []), "lists" if is_multi_label else "one")
 
 
 def _texts(texts: Any) -> list[str]:

@@ -39,7 +39,8 @@ def cached_step(step: Step, recipe: object) -> Step:
     """
     if (folder := _folder()) is None or (code := _code_version()) is None:
         return step
-    context = repr((recipe, code, sorted(jax.config.values.items())))
+    variables = sorted(x for x in os.environ.items() if x[0].startswith(("JAX_", "FLAX_", "XLA_")))
+    context = repr((recipe, code, variables, sorted(jax.config.values.items())))
 
     def exported_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         # An export can hold only built-in containers, so the arguments go as a list.
@@ -71,18 +72,29 @@ def _folder() -> Path | None:
 
 
 def _code_version() -> list[Any] | None:
-    """Identify the loaded modules' files. None if the cache is off, or one changed since launch."""
-    if _launched is None:
+    """Identify the program, the loaded modules and those of ours that a trace may yet load.
+
+    It is None if the cache is off, if a file has changed since the launch, or if the program was
+    typed or piped in, and so is in no file.
+    """
+    interpreter = [x for x in sys.orig_argv if x not in sys.argv]  # includes a `python -c` program
+    is_typed = sys.flags.interactive or sys.argv[0] in ("", "-")
+    if _launched is None or is_typed:
         return None
-    files = []
+    package = Path(__file__).parents[1]
+    names = {str(x) for pattern in ("**/*.py", "models/*.py") for x in package.glob(pattern)}
     for module in list(sys.modules.values()):
-        with contextlib.suppress(KeyError, TypeError, OSError):  # it has no file
-            status = os.stat(name := vars(module)["__file__"])
+        with contextlib.suppress(KeyError, TypeError):  # it has no file
+            about = vars(module)
+            names.add(str(getattr(about.get("__loader__"), "archive", about["__file__"])))
+    files = []
+    for name in sorted(names):
+        with contextlib.suppress(OSError):
+            status = os.stat(name)
             if status.st_ctime >= _launched:
                 return None
             files.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    interpreter = [x for x in sys.orig_argv if x not in sys.argv]  # includes a `python -c` program
-    return [interpreter, *sorted(files)]
+    return [interpreter, *files]
 
 
 def _read(path: Path) -> bytes | None:

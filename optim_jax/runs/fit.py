@@ -5,7 +5,8 @@ import dataclasses
 import statistics
 import time
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,20 +14,22 @@ import jax
 
 from optim_jax._files import require_writable
 from optim_jax.data.examples import noting_memory
+from optim_jax.data.memory import BLANK, Memory
 from optim_jax.data.options import Labelling
-from optim_jax.data.splits import Splits, read_splits
+from optim_jax.data.splits import Earlier, Splits, read_splits
 from optim_jax.distributed.processes import highest, is_first
 from optim_jax.errors import CheckpointError, InputError, Interrupted, OptionError, log
 from optim_jax.parameter_server.cluster import import_ray, joined
 from optim_jax.parameter_server.train import check_size
 from optim_jax.runs import folder as folders
-from optim_jax.runs import saves
+from optim_jax.runs import saves, trained_rows
 from optim_jax.runs.curves import draw_curves
 from optim_jax.runs.manifest import Manifest, as_data, fixed
 from optim_jax.runs.on_ray import RayTrainer
+from optim_jax.runs.origin import Origin, origin_of
 from optim_jax.runs.presets import completed, optimizer_of
 from optim_jax.runs.recipe import metric_of
-from optim_jax.runs.settings import Cluster, Ray, Settings
+from optim_jax.runs.settings import Cluster, Output, Ray, Settings
 from optim_jax.runs.start import Start
 from optim_jax.runs.task import Task
 from optim_jax.runs.trainer import EngineTrainer, Trained
@@ -52,6 +55,14 @@ class Fitted(NamedTuple):
     summary: dict[str, Any]
 
 
+class Begun(NamedTuple):
+    """What a run's checkpoint tells: its classifier, its origin, and the memory it started with."""
+
+    classifier: Classifier
+    origin: Origin
+    earlier: Memory
+
+
 def fit(settings: Settings, began: float | None = None, given: Collection[str] = ()) -> Fitted:
     """Train as ``settings`` say, of which the user chose those named in ``given``.
 
@@ -61,22 +72,30 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     choice, output = optimizer_of(settings), settings.output
     choice.build(1)  # mistakes in the options show before any file is read
     _check_ray_options(settings)
-    stored = _stored_classifier(settings, given)
+    resumed = folders.check_claim(settings)
+    legacy = resumed is not None and resumed.legacy_reading
+    begun = _begun(output, settings.training.epochs, given) if resumed else None
+    if output.resume and begun is None:
+        log.warning("%s has no checkpoint yet, so the run starts from its beginning", output.out)
     if is_first():
         require_writable(output.out or folders.RUNS)
-    task = read_task(settings, given, stored)
-    if stored is None:
-        settings = completed(settings, task.classifier.model, len(task.train.examples), given)
+    task = read_task(settings, given, begun, legacy)
+    if begun is None:
+        settings = settled(settings, task, given)
     # Everything that can be refused is, before the folder is touched.
-    parts = task, choice, settings.training, output
+    parts = task, choice, task.constrained(settings.training), output
     trainer = RayTrainer(*parts, settings.ray) if settings.on_ray else EngineTrainer(*parts)
-    manifest = Manifest(settings, task.fingerprint)
+    manifest = Manifest(settings, task.fingerprint, legacy)
+    origin = origin_from(manifest, task).as_data()
+    origin["inherits"] = task.splits.earlier is not BLANK
     _require_one_run(settings, task.fingerprint)
 
     cluster = joined(settings.ray.ray_address) if settings.on_ray else contextlib.nullcontext()
     with cluster, folders.claim(manifest) as folder:
-        if task.classifier.encoder is not None and is_first():
-            saves.save_encoder(folder, task.classifier.encoder)
+        if is_first():
+            trained_rows.write(folder, task.fingerprint, task.splits.memory(), task.splits.earlier)
+            if task.classifier.encoder is not None:
+                saves.save_encoder(folder, task.classifier.encoder)
         highest(0)  # the other processes wait until the folder is ready
         log.info(
             "%s training and %s validation rows, %d labels, %s, on %s. Run folder: %s",
@@ -88,7 +107,7 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
             folder,
         )
         try:
-            run = trainer.train(folder, task.classifier.describe() | as_data(manifest))
+            run = trainer.train(folder, task.classifier.describe() | origin)
         except Interrupted as stop:
             raise Stopped(folder, stop.number) from None
         classifier, scores = task.trained(run.params)
@@ -97,7 +116,7 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
         if not is_first():
             return Fitted(folder, task, classifier, summary)
         if classifier.thresholds or not settings.on_ray:  # there, the tester has saved the rest
-            saves.save_model(folder, run.params, classifier.describe(), settings.on_ray)
+            saves.save_model(folder, run.params, classifier.describe() | origin, settings.on_ray)
         axes = "seconds" if settings.on_ray else "epoch", metric_of(classifier.model)
         draw_curves(run.history, *axes, folder / "curves.png")
         summary["wall_seconds"] = time.monotonic() - began
@@ -106,25 +125,68 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
 
 
 def read_task(
-    settings: Settings, given: Collection[str] = (), stored: Classifier | None = None
+    settings: Settings,
+    given: Collection[str] = (),
+    begun: Begun | None = None,
+    legacy: bool = False,
 ) -> Task:
-    """Read the files that ``settings`` names. The other arguments are those of ``Start``."""
+    """Read the files that ``settings`` names, of which the user chose those named in ``given``."""
     data = settings.data
-    labelling = Labelling(settings.model.multi_label, data.weight_column)
-    with noting_memory(f"preparing the texts of {data.train}"):
+
+    def read(earlier: Earlier) -> Splits:
+        named = None if (earlier.weights or "").isdecimal() else earlier.weights
+        labelling = Labelling(settings.model.multi_label, data.weight_column, named, legacy)
         sources = data.train, data.valid, data.test
         split = data.valid_fraction, settings.training.seed
-        splits = read_splits(*sources, settings.files, labelling, *split)
-        return task_of(splits, settings, given, stored)
+        return read_splits(*sources, settings.files, labelling, *split, earlier)
+
+    with noting_memory(f"preparing the texts of {data.train}"):
+        return task_of(read, settings, given, begun)
 
 
 def task_of(
-    splits: Splits, settings: Settings, given: Collection[str], stored: Classifier | None = None
+    split: Callable[[Earlier], Splits],
+    settings: Settings,
+    given: Collection[str],
+    begun: Begun | None = None,
 ) -> Task:
-    """As :func:`read_task`, for examples that are at hand."""
+    """As :func:`read_task`, with the examples that ``split`` gives."""
+    training = settings.training
+    source = None
+    earlier = Earlier()
+    if begun is not None and begun.earlier is not BLANK:
+        origin = begun.origin
+        memory = begun.earlier
+        earlier = Earlier(memory.labels, origin.files, origin.weights, lambda rows: memory)
+    elif begun is None and (run := training.init_from) is not None:
+        source = Classifier.load(run)
+        origin = origin_of(run)
+        recall = partial(trained_rows.recalled, run, origin, source, training.drop_labels)
+        earlier = Earlier(source.labels, origin.files, origin.weights, recall)
+    splits = split(earlier)
+    groups = settings.data, settings.files.encoding, settings.model, training
+    start = Start(splits, *groups, given, begun.classifier if begun else None, source)
     workers = 1 if settings.on_ray else settings.parallel.workers  # Ray deals whole batches
-    groups = settings.data, settings.files.encoding, settings.model, settings.training
-    return Task(splits, Start(splits, *groups, given, stored), settings.training, workers)
+    return Task(splits, start, training, workers)
+
+
+def settled(settings: Settings, task: Task, given: Collection[str]) -> Settings:
+    """The settings of a new run, with those that only its examples can decide."""
+    if task.valid_batches is None and not {"patience", "keep_best"} & set(given):
+        settings = settings.changed(patience=None, keep_best=False)  # they were an earlier model's
+    return completed(settings, task.classifier.model, len(task.train.examples), given)
+
+
+def origin_from(manifest: Manifest, task: Task) -> Origin:
+    """The origin of the model that this run trains."""
+    return Origin(
+        settings=as_data(manifest)["settings"],
+        fingerprint=manifest.fingerprint,
+        legacy_reading=manifest.legacy_reading,
+        rows=len(task.train.examples),
+        files=task.splits.files,
+        weights=task.splits.weights,
+    )
 
 
 def _check_ray_options(settings: Settings) -> None:
@@ -151,21 +213,32 @@ def _require_one_run(settings: Settings, fingerprint: str) -> None:
         raise InputError("the processes were given different options or data")
 
 
-def _stored_classifier(settings: Settings, given: Collection[str]) -> Classifier | None:
-    output = settings.output
-    folder = output.out if folders.check_claim(settings) else None
-    store = folder and Store(folder / "checkpoints")
-    if folder and store and (number := checkpoint_to_resume(store, output.checkpoint)) is not None:
-        data = store.load_with(lambda saved: saved.data, number)
-        if data["epoch"] > settings.training.epochs:
-            raise InputError(f"the run has reached epoch {data['epoch']}; --epochs is less")
-        for name in {"init_from", "vectors"}.intersection(given):
-            log.info("--%s has no effect on a run that has begun", name.replace("_", "-"))
-        log.info("resuming after step %d, in epoch %d", data["step"], data["epoch"])
-        return _with_encoder(folder, data["metadata"])
-    if output.resume:
-        log.warning("%s has no checkpoint yet, so the run starts from its beginning", output.out)
-    return None
+def _begun(output: Output, epochs: int, given: Collection[str]) -> Begun | None:
+    assert output.out is not None
+    store = Store(output.out / "checkpoints")
+    if (number := checkpoint_to_resume(store, output.checkpoint)) is None:
+        return None
+    data = store.load_with(lambda saved: saved.data, number)
+    if data["epoch"] > epochs:
+        raise InputError(f"the run has reached epoch {data['epoch']}; --epochs is less")
+    for name in {"init_from", "vectors"}.intersection(given):
+        log.info("--%s has no effect on a run that has begun", name.replace("_", "-"))
+    log.info("resuming after step %d, in epoch %d", data["step"], data["epoch"])
+    about = data["metadata"]
+    classifier = _with_encoder(output.out, about)
+    return Begun(classifier, Origin.from_data(about), _first_memory(output.out, about))
+
+
+def _first_memory(folder: Path, description: dict[str, Any]) -> Memory:
+    """The memory that a run took over from the model that it started from."""
+    if not description.get("inherits"):
+        return BLANK
+    if (memory := trained_rows.read(folder, description["data"], "earlier")) is None:
+        raise InputError(
+            f"{folder / saves.TRAINED_ROWS} is missing or damaged, and has the earlier rows that "
+            f"this run needs: restore it from a copy, or start a new run with --init-from {folder}"
+        )
+    return memory
 
 
 def _with_encoder(folder: Path, description: dict[str, Any]) -> Classifier:
@@ -192,7 +265,8 @@ def _summarize(
     names = ("micro_f1", "macro_f1") if classifier.model.multi_label else ()
     unscored = {f"valid_{name}": None for name in ("accuracy", *names)}
     return {
-        "train_examples": task.rows_read,
+        "train_examples": task.splits.rows_read,
+        "rehearsed_examples": task.splits.rehearsed,
         "valid_examples": len(task.valid.examples),
         "test_examples": len(task.test.examples) if task.test else 0,
         "labels": classifier.labels,

@@ -19,7 +19,7 @@ from optim_jax.runs.manifest import (
     read_manifest,
     write_manifest,
 )
-from optim_jax.runs.saves import REPLACED, has_save, is_finished
+from optim_jax.runs.saves import REPLACED, TRAINED_ROWS, has_save, is_finished
 from optim_jax.runs.settings import Settings
 from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import to_json
@@ -28,7 +28,8 @@ from optim_jax.training.stored import FORMAT
 
 RUNS = Path("runs")
 # What a run writes besides run.json.
-_CONTENTS = ("summary.json", "curves.png", "metrics.jsonl", "tensorboard", "checkpoints", "model")
+_RECORDS = ("summary.json", "curves.png", "metrics.jsonl", "tensorboard", TRAINED_ROWS)
+_CONTENTS = (*_RECORDS, "checkpoints", "model")
 
 
 def check_claim(settings: Settings) -> Manifest | None:

@@ -24,10 +24,14 @@ _FREE |= {
 
 
 class Manifest(NamedTuple):
-    """A run's settings, and the fingerprint of its training and validation examples."""
+    """A run's settings, and the fingerprint of its training and validation examples.
+
+    ``legacy_reading`` marks a run that began before format 5, and reads its files as it did then.
+    """
 
     settings: Settings
     fingerprint: str
+    legacy_reading: bool = False
 
 
 class DamagedManifestError(InputError):
@@ -42,7 +46,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     text = path.read_bytes()
     try:
         if (manifest := json.loads(text))["format"] <= FORMAT:
-            return Manifest(Settings().changed(**manifest["settings"]), manifest["data"])
+            return _from_data(manifest)
     except (ValueError, KeyError, TypeError):
         return _from_checkpoint(folder, text)
     raise InputError(f"{path} has format {manifest['format']}: upgrade optim-jax to read it")
@@ -56,7 +60,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def as_data(manifest: Manifest) -> dict[str, Any]:
     """The manifest as JSON data, without the settings that concern one launch."""
     settings = {k: v for k, v in manifest.settings.flat().items() if k not in _ONE_LAUNCH}
-    return {"settings": settings, "data": manifest.fingerprint}
+    return {
+        "settings": settings,
+        "data": manifest.fingerprint,
+        "legacy_reading": manifest.legacy_reading,
+    }
 
 
 def fixed(settings: Settings) -> dict[str, Any]:
@@ -65,11 +73,16 @@ def fixed(settings: Settings) -> dict[str, Any]:
     return {name: value for name, value in settings.flat().items() if name not in free}
 
 
+def _from_data(data: dict[str, Any]) -> Manifest:
+    settings = Settings().changed(**data["settings"])
+    return Manifest(settings, data["data"], data.get("legacy_reading", True))
+
+
 def _from_checkpoint(folder: Path, damaged: bytes) -> Manifest:
     path, copy = folder / "run.json", Store(folder / "checkpoints").peek().get("metadata", {})
     if {"settings", "data", "labels"} <= copy.keys():
         warnings.warn(f"{path} is damaged, but the last checkpoint has a copy", stacklevel=1)
-        return Manifest(Settings().changed(**copy["settings"]), copy["data"])
+        return _from_data(copy)
     if "labels" in copy or b'{\n  "format"'.startswith(damaged[:12].rstrip(b"\0")):
         raise DamagedManifestError(
             f"{path} is damaged. Replace the run with --overwrite, and add --init-from {folder} to "

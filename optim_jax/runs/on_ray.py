@@ -86,6 +86,6 @@ class RayTrainer:
             f"{record['seconds']:5.0f} s  {line}" + "  saved" * (record is run.best_record)
         )
         steps = record["step"] - (run.history[-2]["step"] if len(run.history) > 1 else 0)
-        telling = steps >= min(10, len(self._task.batches) // 2)
+        telling = steps >= min(10, len(self._task.batches) // self._training.accumulate // 2)
         if (telling and 2 * record["skipped"] > steps) or math.isnan(record.get("valid_loss", 0)):
             raise DivergenceError(f"the run has diverged by step {record['step']}")

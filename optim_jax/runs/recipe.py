@@ -5,7 +5,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from optim_jax.errors import InputError
 from optim_jax.runs.optimizer import OptimizerChoice
 from optim_jax.runs.settings import Training
 from optim_jax.text import objective
@@ -32,9 +31,7 @@ def metric_of(model: Model) -> str:
 
 def count_updates(training: Training, batches: int) -> int:
     """Count the updates of a worker that takes that many ``batches`` in each epoch."""
-    if not (updates := training.epochs * batches // training.accumulate):
-        raise InputError(f"--accumulate {training.accumulate} is more batches than the run has")
-    return updates
+    return training.epochs * -(-batches // training.accumulate)
 
 
 def step_options(training: Training, model: Model) -> dict[str, Any]:

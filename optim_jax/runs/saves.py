@@ -14,6 +14,7 @@ from optim_jax.training.stored import DamagedError
 
 # Where the run that --overwrite replaces waits until the new one has finished.
 REPLACED = "replaced-run"
+TRAINED_ROWS = "trained-rows.json"
 
 
 def has_save(folder: Path) -> bool:
@@ -33,30 +34,34 @@ def is_finished(folder: Path) -> bool:
 
 
 def stored_model(run: Path) -> tuple[Snapshot, Encoder | None]:
-    """The weights to use, as ``params`` with the classifier's description, and its encoder.
-
-    They are those of ``model/``, unless the run has gone on since and not finished.
-    """
-    if not has_save(run):
-        if not has_save(run / REPLACED):
-            raise InputError(f"{run} has no trained model: give the folder that train wrote")
+    """The weights to use, as ``params`` with the classifier's description, and its encoder."""
+    folder = folder_in_use(run)
+    store = _store_in_use(folder)
+    if folder != run:
         log.warning("the new run in %s has saved nothing, so this is the one that it replaces", run)
-        run /= REPLACED
-    model, checkpoints = Store(run / "model"), Store(run / "checkpoints")
-    finished = is_finished(run) or not checkpoints.numbers()
-    if model.numbers() and (finished or "record" in model.peek()):  # Ray saves each new best there
-        saved = _read_model(model, run)
-        step = saved.data.get("record", {}).get("step")
-    else:
-        saved, finished = model_of(checkpoints.load()), False
-        step = saved.data.get("step")
-    if "labels" not in (description := saved.data.get("metadata", saved.data)):
-        raise InputError(f"{run} has no trained model: give the folder that train wrote")
-    if not finished:
-        log.warning("%s is unfinished; using its weights at step %s", run, step)
+    is_model = store.directory == Store(folder / "model").directory
+    saved = _read_model(store, folder) if is_model else model_of(store.load())
+    if "labels" not in (description := _description(saved.data)):
+        raise _no_model(folder)
+    if not (is_model and _has_ended(folder)):
+        step = saved.data.get("record", saved.data).get("step")
+        log.warning("%s is unfinished; using its weights at step %s", folder, step)
         if set(description.get("thresholds", ())) == {0.5}:
             log.warning("until the run has finished, every label's threshold is 0.5")
-    return Snapshot(saved.arrays, description), stored_encoder(run, description)
+    return Snapshot(saved.arrays, description), stored_encoder(folder, description)
+
+
+def stored_description(run: Path) -> dict[str, Any]:
+    """The description of the model that :func:`stored_model` gives, quickly and unverified."""
+    return _description(_store_in_use(folder_in_use(run)).peek())
+
+
+def folder_in_use(run: Path) -> Path:
+    """``run``, or the run that it replaces while it has saved nothing."""
+    folder = run if has_save(run) else run / REPLACED
+    if not has_save(folder):
+        raise _no_model(run)
+    return folder
 
 
 def stored_encoder(run: Path, description: dict[str, Any]) -> Encoder | None:
@@ -85,6 +90,26 @@ def save_model(run: Path, params: Any, description: dict[str, Any], on_ray: bool
     own = _encoder_store(run, description["encoder"]).directory
     for other in set(store.directory.glob("encoder-" + "[0-9a-f]" * 16)) - {own}:
         shutil.rmtree(other)
+
+
+def _store_in_use(folder: Path) -> Store:
+    """``model/``, unless the run has gone on since and not finished."""
+    model = Store(folder / "model")
+    if model.numbers() and (_has_ended(folder) or "record" in model.peek()):  # Ray saves each best
+        return model
+    return Store(folder / "checkpoints")
+
+
+def _has_ended(folder: Path) -> bool:
+    return is_finished(folder) or not Store(folder / "checkpoints").numbers()
+
+
+def _description(data: dict[str, Any]) -> dict[str, Any]:
+    return data.get("metadata", data)
+
+
+def _no_model(run: Path) -> InputError:
+    return InputError(f"{run} has no trained model: give the folder that train wrote")
 
 
 def _encoder_store(run: Path, fingerprint: str | None) -> Store:

@@ -118,7 +118,7 @@ class Training:
     label_smoothing: float = 0.1
     """Share of the target that is spread over all labels."""
     accumulate: int = 1
-    """Batches to an update."""
+    """Batches to a step, which is an update. The last of an epoch may have fewer."""
     freeze: tuple[Literal["embed", "project", "conv", "hidden", "output"], ...] = ()
     """Layers that stay as they start; 'embed' freezes the word vectors."""
     lazy_embeddings: bool = False
@@ -132,8 +132,10 @@ class Training:
     keep_best: bool = False
     """Keep the epoch with the best validation score; --patience implies it."""
     init_from: Path | None = None
-    """Start from the weights and sizes of this run's model."""
-    class_weight: Literal["balanced"] | None = None
+    """Go on from this run's model, with its labels and with its settings as the defaults."""
+    drop_labels: bool = False
+    """With --init-from, keep only the labels that the training file has."""
+    class_weight: Literal["balanced", "none"] | None = None
     """Make each label's rows together count the same, however few they are."""
 
     def __post_init__(self) -> None:
@@ -141,6 +143,8 @@ class Training:
         _checks.counting(epochs=self.epochs, accumulate=self.accumulate)
         _checks.counting(batch_size=_checks.optional(self.batch_size))
         _checks.below_one(label_smoothing=self.label_smoothing)
+        if self.drop_labels and self.init_from is None:
+            raise OptionError("--drop-labels needs --init-from")
         if not 0 <= self.seed < 2**32:
             raise OptionError(f"seed must be from 0 to {2**32 - 1}, got {self.seed}")
 

@@ -1,6 +1,7 @@
 """What a new run starts from: its classifier, and the first weights."""
 
 import dataclasses
+import statistics
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -23,7 +24,7 @@ class Start:
 
     Those overrule some of the sizes in ``model``, and ``given`` names the settings that the user
     chose. A resumed run needs neither: it passes ``stored``, the classifier of its checkpoint.
-    ``encoding`` is that of the word vectors.
+    ``encoding`` is that of the word vectors, and ``earlier`` is the model of ``--init-from``.
     """
 
     def __init__(
@@ -35,26 +36,26 @@ class Start:
         training: Training,
         given: Collection[str],
         stored: Classifier | None,
+        earlier: Classifier | None,
     ) -> None:
         self._train, self._vectors = splits.train, dict[int, np.ndarray]()
-        self._earlier: Classifier | None = None
+        self._earlier = earlier
         self.texts: Tokenized | None = None  # the training texts, if they had to be tokenized
         if stored is not None:
             self.classifier = stored
             return
-        if training.init_from is not None:
+        if earlier is not None:
             if data.vectors:
                 raise InputError("--vectors and --init-from both set the word vectors")
-            self._earlier = Classifier.load(training.init_from)
-            model = _with_sizes_of(self._earlier.model, model, given, training.init_from)
+            model = _with_sizes_of(earlier.model, model, given, training.init_from)
         _check_encoder_options(data, model, training)
-        labels, earlier = splits.labels, self._earlier
+        labels = splits.labels
         if model.encoder is None:
             new = self._with_words(labels, data, encoding, model, given)
         else:
             encoder = weights.encoder_of(earlier) if earlier else load_encoder(model.encoder)
             new = Classifier(labels, Vocabulary([]), model, data.max_tokens, encoder=encoder)
-        thresholds = [0.5] * len(labels) if model.multi_label else []
+        thresholds = _first_thresholds(labels, earlier) if model.multi_label else []
         self.classifier = dataclasses.replace(new, thresholds=thresholds)
 
     def params(self, seed: int) -> PyTree:
@@ -91,6 +92,13 @@ class Start:
                 log.warning("--embedding is %d, as the word vectors set it", size)
             model = dataclasses.replace(model, embedding=size)
         return Classifier(labels, vocabulary, model, data.max_tokens, pieces=pieces)
+
+
+def _first_thresholds(labels: list[str], earlier: Classifier | None) -> list[float]:
+    """The thresholds that hold until validation rows have chosen others."""
+    known = dict(zip(earlier.labels, earlier.thresholds, strict=False)) if earlier else {}
+    usual = statistics.median(known.values() or [0.5])
+    return [known.get(label, usual) for label in labels]
 
 
 def _with_sizes_of(earlier: Model, model: Model, given: Collection[str], run: object) -> Model:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +23,10 @@ class Task:
     """A text classification problem. Each of ``workers`` gets a part of every batch."""
 
     def __init__(self, splits: Splits, start: Start, training: Training, workers: int) -> None:
-        _, self.rows_read, self.train, self.valid, self.test = splits
+        self.splits = splits
+        self.train = splits.train
+        self.valid = splits.valid
+        self.test = splits.test
         self.classifier, self.initial_params = start.classifier, start.params
         self._seed, self._at_once = training.seed, self.classifier.model.scored_at_once
         weights = row_weights(*self.train, balanced=training.class_weight == "balanced")
@@ -33,6 +34,14 @@ class Task:
         size = training.batch_size or min(max(len(self.train.examples) // 64, 16), 128)
         self.batches = self._batcher(self.train, size, workers, start.texts, weights)
         self.valid_batches = self.scored(self.valid)
+
+    def constrained(self, training: Training) -> Training:
+        """Invented texts keep a model's labels only if its features stay as they are."""
+        if not self.splits.earlier.invented:
+            return training
+        first = "changes" if self.classifier.model.fine_tune else "embed"
+        layers = [x for x in (first, "project", "conv", "hidden") if x in self.classifier.shapes]
+        return dataclasses.replace(training, freeze=tuple(layers))  # type: ignore[arg-type]
 
     def scored(self, split: Split | None) -> Sequence[Any] | None:
         """Return batches to evaluate, if ``split`` has any rows."""
@@ -47,15 +56,7 @@ class Task:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash that changes when the training or validation examples do."""
-        digest = hashlib.sha256()
-        # These are the bytes of `json.dumps([text, labels])`, in a fifth of its time.
-        quoted, listed = json.encoder.encode_basestring_ascii, functools.cache(json.dumps)
-        for split in (self.train, self.valid):
-            for text, labels, _, weight in split.examples:
-                more = "" if weight == 1 else f", {weight}"
-                digest.update(f"[{quoted(text)}, {listed(labels)}{more}]".encode())
-            digest.update(b"\n")
-        return digest.hexdigest()
+        return self.splits.fingerprint()
 
     def trained(self, params: PyTree) -> tuple[Classifier, dict[str, float]]:
         """The classifier with these weights. If it needs thresholds, also their validation F1."""
@@ -63,7 +64,8 @@ class Task:
         if not classifier.model.multi_label:
             return classifier, {}
         if self.valid_batches is None:
-            log.warning("without validation rows, every label's threshold is 0.5")
+            kept = "the earlier model's" if set(classifier.thresholds) != {0.5} else "0.5"
+            log.warning("without validation rows, every label's threshold is %s", kept)
             return classifier, {}
         return with_thresholds(classifier, self.valid_batches)
 

@@ -42,7 +42,7 @@ class EngineTrainer:
         self._engine = engine = build_engine(task.classifier, choice, training, len(task.batches))
         if training.keeps_best and task.valid_batches is None:
             raise InputError(
-                "--patience and --keep-best need validation rows: set --valid-fraction"
+                "--patience and --keep-best need validation rows: give --valid or --valid-fraction"
             )
         self._metric = metric_of(task.classifier.model)
         if training.keeps_best:

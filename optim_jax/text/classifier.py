@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -106,13 +107,15 @@ class Classifier:
             For each text, pairs of a label and its probability, the likeliest first.
         """
         _checks.counting(k=_checks.optional(k))
-        by_threshold, result = k is None and self.model.multi_label, []
-        thresholds = np.asarray(self.thresholds)
+        result = []
         for scores in self._scores(texts):
-            for row, chances in zip(scores, self._probabilities(scores), strict=True):
-                order = np.argsort(-row, kind="stable")
-                chosen = order[(chances >= thresholds)[order]] if by_threshold else order[: k or 1]
-                result.append([(self.labels[i], float(chances[i])) for i in chosen])
+            if k is None and self.model.multi_label:
+                is_chosen, most = self._probabilities(scores) >= np.asarray(self.thresholds), None
+            else:
+                most = min(k or 1, len(self.labels))
+                least = scores.max(1) if most == 1 else np.partition(scores, -most)[:, -most]
+                is_chosen = scores >= least[:, None]
+            result += self._in_order(scores, is_chosen, most)
         return result
 
     def batch_probabilities(self, inputs: Any) -> np.ndarray:
@@ -238,6 +241,18 @@ class Classifier:
     def _scores(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
         encode = functools.partial(self.encode, "input")
         return self._predictor.scores(self.params, checked_texts(texts), encode)
+
+    def _in_order(
+        self, scores: np.ndarray, is_chosen: np.ndarray, most: int | None
+    ) -> list[list[tuple[str, float]]]:
+        """Each row's chosen labels, the likeliest first. Only those are sorted."""
+        rows, columns = np.divmod(np.flatnonzero(is_chosen), scores.shape[1])
+        order = np.lexsort((-scores[rows, columns], rows))
+        columns = columns[order]
+        chances = self._probabilities(scores[rows, columns]).tolist()
+        pairs = list(zip(map(self.labels.__getitem__, columns.tolist()), chances, strict=True))
+        starts = np.searchsorted(rows, np.arange(len(scores) + 1)).tolist()
+        return [pairs[start:stop][:most] for start, stop in itertools.pairwise(starts)]
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         return np.exp(-np.logaddexp(0, -scores) if self.model.multi_label else scores)

@@ -1,5 +1,6 @@
 """Labels as scikit-learn's users give them, and as the text that a classifier knows them by."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,17 @@ class Targets(NamedTuple):
     @property
     def labels(self) -> list[str]:
         return [str(value) for value in self.classes]
+
+    def joined(self, earlier: Sequence[Any], only_own: bool) -> "Targets":
+        """Add an ``earlier`` model's classes, or with ``only_own`` just take their spelling."""
+        as_text = any(isinstance(value, str) for value in self.classes)
+        known = [str(value) if as_text else _number(value) for value in earlier]
+        if only_own:
+            known = [value for value in known if value in self.classes]
+        if None in known:
+            odd = earlier[known.index(None)]
+            raise InputError(f"the labels are numbers, but the earlier model has {odd!r}")
+        return self._replace(classes=sorted({*known, *self.classes}))
 
     def in_form(self, rows: Sequence[Any]) -> Any:
         """Turn what a classifier has predicted into the form in which the labels were given."""
@@ -55,6 +67,17 @@ def targets_of(labels: Iterable[Any], multi_label: bool) -> tuple[Targets, list[
         raise InputError("the labels mix strings and numbers: make them all of one type")
     form: Any = "lists" if are_lists or multi_label else "one"
     return Targets(sorted(values), form), [tuple(sorted(set(row))) for row in own]
+
+
+def _number(value: Any) -> Any:
+    """A class that is a number, or the number that a label from a file spells, if any."""
+    if not isinstance(value, str):
+        return value
+    for kind in (int, float, {"True": True, "False": False}.__getitem__):
+        with contextlib.suppress(ValueError, KeyError):
+            if str(number := kind(value)) == value and number == number:
+                return number
+    return None
 
 
 def _plain(value: Any) -> Any:

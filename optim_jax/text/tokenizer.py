@@ -15,6 +15,7 @@ from optim_jax.text.vocabulary import Corpus
 
 MARKS = 2  # one before a text, and one after it
 _TEXTS_AT_ONCE = 256
+_WORD_STARTS = "\u0120\u2581"  # what byte pairs and SentencePiece write for a space
 _CHARACTERS_PER_TOKEN = 100  # far more than any text has, so that the rest need not be tokenized
 
 
@@ -60,6 +61,12 @@ class Tokenizer:
             parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
         return Corpus(np.concatenate(parts), np.cumsum(lengths), cut)
+
+    def words(self) -> list[str]:
+        """The tokens that are whole words, in the order of their ids."""
+        ids = tokenizer_files.vocabulary(json.loads(self.specification))
+        words = (token.lstrip(_WORD_STARTS) for token in sorted(ids, key=ids.__getitem__))
+        return list(dict.fromkeys(word for word in words if len(word) > 1 and word.isalpha()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.specification,)

@@ -32,7 +32,7 @@ def specification(folder: Path) -> Json:
     added = _added_tokens(folder, settings, whole, family)
     if family is not None:
         settings = family.marks | settings
-        ids = _vocabulary(whole) | {token["content"]: token["id"] for token in added}
+        ids = vocabulary(whole) | {token["content"]: token["id"] for token in added}
         marks = [_content(settings[name]) for name in family.around]
         if missing := [x for x in (*marks, _content(settings["unk_token"])) if x not in ids]:
             raise ValueError(f"its vocabulary has no {missing[0]}")
@@ -182,7 +182,7 @@ def _added_tokens(folder: Path, settings: Json, whole: Json, family: _Family | N
         older = _read(folder, "added_tokens.json").items()
         listed = {i: {"content": word, "special": word in names} for word, i in older} | in_file
     tokens = {token["content"]: token for _, token in sorted(listed.items())}
-    ids = _vocabulary(whole)
+    ids = vocabulary(whole)
     usual = [x for key, x in family.marks.items() if key not in settings] if family else []
     for mark in (*special, *(x for x in usual if x in ids)):
         fields = mark if isinstance(mark, dict) else {"content": mark}
@@ -212,7 +212,8 @@ def _from_word_list(folder: Path) -> Json:
     return {"model": {"vocab": {word: i for i, word in enumerate(words)}, _BERT.sign: 100}}
 
 
-def _vocabulary(whole: Json) -> dict[str, int]:
+def vocabulary(whole: Json) -> dict[str, int]:
+    """The ids of a specification's tokens, without the added ones."""
     words = whole["model"]["vocab"]
     return dict(words) if isinstance(words, dict) else {x: i for i, (x, _) in enumerate(words)}
 

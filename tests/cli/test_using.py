@@ -8,6 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from optim_jax.data.writing import write_rows, written_header
+from optim_jax.runs.fit import read_task
+from optim_jax.runs.settings import Settings
 from optim_jax.text import Classifier
 
 
@@ -100,3 +103,55 @@ def test_an_unfinished_run_is_read_from_its_checkpoint(cli, trained, tmp_path):
     assert out == cli("predict", trained[0], stdin=b"a spy").out
     assert "is unfinished" in err
     assert "has no trained model" in cli("predict", tmp_path).err
+
+
+def test_the_top_labels_are_those_of_a_full_sort(trained):
+    """The last two labels are made to tie, and the first of them then wins."""
+    classifier = Classifier.load(trained[0])
+    output = classifier.params["output"]
+    output.update({name: x.at[..., 2].set(x[..., 1]) for name, x in output.items()})
+    texts = ["a spy", "the salt", "", "plum"]
+    chances = classifier.probabilities(texts)
+    for k in (1, 2, 3, 4):
+        orders = np.argsort(-chances, axis=1, kind="stable")[:, :k]
+        expected = [
+            [(classifier.labels[i], x[i]) for i in own]
+            for x, own in zip(chances, orders, strict=True)
+        ]
+        assert classifier.top(texts, k) == expected
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "xlsx", "parquet"])
+def test_only_earlier_answers_are_replaced_unasked(cli, trained, tmp_path, suffix):
+    (source := tmp_path / "in.csv").write_text("text,prediction\na spy,old\n")
+    output = tmp_path / f"out.{suffix}"
+    predict = "predict", trained[0], "--input", source, "--output", output
+    for header in (["text", "label"], ["text", "prediction", "probability", "checked"]):
+        write_rows(output, header, [header])
+        before = output.read_bytes()
+        assert "add --overwrite" in cli(*predict).err
+        assert output.read_bytes() == before
+    assert cli(*predict, "--overwrite", "--top-k", 2).status == 0
+    assert cli(*predict).status == 0
+    assert written_header(output)[2:] == ["prediction (3)", "probability"]
+
+
+def test_later_files_are_read_as_the_training_file_was(cli, tiny, data, tmp_path):
+    """The columns with the usual names are decoys, and the others were named by number."""
+    rows = [line.split(",") for line in data.read_text().splitlines()[1:]]
+    lines = [f"{y};{x};the new;NA\n" for x, y in rows]
+    (path := tmp_path / "a.csv").write_text("".join(["Thème;Body;text;label\n", *lines]), "cp1252")
+    reading = "--text-column 2 --label-column 1 --encoding cp1252".split()
+    run, options = tmp_path / "run", "--epochs 8 --learning-rate 0.03 --width 5".split()
+    assert cli(*tiny, *options, *reading, "--train", path, "--out", run).status == 0
+    (run / "run.json").unlink()  # the model itself knows
+
+    lines = [f"the new,NA,{x},{y}\n" for x, y in rows]
+    (moved := tmp_path / "b.csv").write_text("".join(["text,label,Body,Thème\n", *lines]), "utf-8")
+    for test in (path, moved, data):
+        assert json.loads(cli("evaluate", run, "--test", test, "--json").out)["accuracy"] > 0.95
+        assert cli("predict", run, "--input", test).out.splitlines()[1].split(",")[-2] == "007"
+    given = cli("evaluate", run, "--test", moved, "--text-column", "text", "--json")
+    assert json.loads(given.out)["accuracy"] < 0.5
+    task = read_task(Settings().changed(train=moved, init_from=run, valid_fraction=0.0))
+    assert [[x.text, *x.labels] for x in task.train.examples] == rows

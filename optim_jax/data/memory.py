@@ -1,0 +1,153 @@
+"""What a model remembers of its rows, for a run that starts from its weights.
+
+Such a run must not validate on texts that the model has been trained on. If its file has other
+labels than the model, it must also rehearse earlier rows, or the model forgets their labels.
+"""
+
+import base64
+import hashlib
+import statistics
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optim_jax.data.examples import Example
+
+ROWS_PER_LABEL = 200
+_ROWS = ("train", "valid", "invented")
+_LEAST_WEIGHT = 1 / 3
+_FEW = 5  # rows, too few to keep a label by
+_NEGLECTED = 0.1  # a label that has less than this of its earlier share of the rows is at risk
+
+
+class Memory(NamedTuple):
+    """A model's labels, with a sample of its training rows and one of rows that it has not seen.
+
+    ``seen`` has a hash of each text that it was trained on, or is None if those are not known.
+    ``invented`` rows stand in for training rows that are lost. They serve for one run only.
+    """
+
+    labels: list[str]
+    seen: np.ndarray | None
+    train: list[Example]
+    valid: list[Example]
+    invented: list[Example]
+
+    def has_seen(self, rows: Sequence[Example]) -> np.ndarray:
+        """For each row, whether the model may have been trained on its text."""
+        return np.ones(len(rows), bool) if self.seen is None else np.isin(hashes(rows), self.seen)
+
+    def only(self, labels: Collection[str]) -> "Memory":
+        """The memory of a model that has lost all labels but these."""
+
+        def narrowed(rows: list[Example]) -> list[Example]:
+            own = (x._replace(labels=tuple(y for y in x.labels if y in labels)) for x in rows)
+            return [new for new, old in zip(own, rows, strict=True) if new.labels or not old.labels]
+
+        kept = [label for label in self.labels if label in labels]
+        return Memory(kept, self.seen, *(narrowed(getattr(self, name)) for name in _ROWS))
+
+    def is_at_risk(self, rows: Sequence[Example]) -> bool:
+        """Whether ``rows`` bring a new label, or have none or too few of an old one."""
+        now = _label_counts(rows)
+        before = _label_counts(self.train)
+        least = _NEGLECTED * now.total() / max(before.total(), 1)
+        is_neglected = any(now[label] < least * count for label, count in before.items())
+        return is_neglected or now.keys() != set(self.labels) or bool(self.invented)
+
+    def lacks_rows(self, rows: Sequence[Example]) -> bool:
+        """Whether there are labels of which neither this memory nor ``rows`` have enough."""
+        now, kept = _label_counts(rows), _label_counts(self.train)
+        counts = [now[label] for label in self.labels if label not in kept]
+        return bool(counts) and (min(counts) == 0 or statistics.median(counts) < _FEW)
+
+    def rehearsal(self, rows: Sequence[Example], multi_label: bool) -> list[list[Example]]:
+        """The rows to train on beside ``rows``, which overrule them, and those to validate on.
+
+        Their weights keep either side from drowning the other. They count less beside few rows,
+        and a label of which only a sample was kept counts as much as the commonest of ``rows``.
+        """
+        train, valid = (
+            [x for x in _without(part, rows) if x.labels or multi_label]
+            for part in (self.train + self.invented, self.valid)
+        )
+        now, kept = _label_counts(rows), _label_counts(self.train)
+        most = max(now.values(), default=0)
+        factors = {x: (most - now[x]) / n for x, n in kept.items() if n >= ROWS_PER_LABEL}
+        usual = statistics.median(_label_counts(train).values() or [1])
+        least = min(max(most / usual, _LEAST_WEIGHT), 1)
+        unit = _mean_weight(rows)
+
+        def weighted(row: Example) -> Example:
+            factor = min((factors.get(label, least) for label in row.labels), default=least)
+            return row._replace(weight=row.weight * unit * max(factor, least))
+
+        return [list(map(weighted, train)), valid]
+
+    def after(self, labels: list[str], train: list[Example], valid: list[Example]) -> "Memory":
+        """The memory of the model once it has been trained and validated on these rows too."""
+        unit = _mean_weight(train)
+        own = hashes(train)
+        seen = None if self.seen is None else np.union1d(self.seen, own)
+        new = [x._replace(weight=x.weight / unit) for x in _sample(train, own)]
+        learnt = [*new, *_without(self.train, [*train, *valid])]
+        held = [*valid, *_without(self.valid, valid)]
+        unseen = list(compress(held, ~self._replace(seen=seen).has_seen(held)))
+        return Memory(labels, seen, *(_sample(x, hashes(x)) for x in (learnt, unseen)), [])
+
+    def as_data(self) -> dict[str, Any]:
+        """The memory as JSON data."""
+        seen = None if self.seen is None else base64.b64encode(self.seen.tobytes()).decode()
+        parts = {
+            name: [[x.text, x.labels, x.weight] for x in getattr(self, name)] for name in _ROWS
+        }
+        return {"labels": self.labels, "seen": seen, **parts}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Memory":
+        """Read what :meth:`as_data` returned."""
+        seen = (
+            None if data["seen"] is None else np.frombuffer(base64.b64decode(data["seen"]), "<u8")
+        )
+        parts = (
+            [Example(text, tuple(labels), 0, weight) for text, labels, weight in data[name]]
+            for name in _ROWS
+        )
+        return cls(data["labels"], seen, *parts)
+
+
+BLANK = Memory([], np.empty(0, "<u8"), [], [], [])
+
+
+def hashes(rows: Iterable[Example]) -> np.ndarray:
+    """A number for each row's text, whatever its case and spacing. It is part of the format."""
+    plain = (" ".join(x.text.casefold().split()).encode(errors="surrogatepass") for x in rows)
+    return np.frombuffer(b"".join(hashlib.blake2b(x, digest_size=8).digest() for x in plain), "<u8")
+
+
+def _sample(rows: Sequence[Example], numbers: np.ndarray) -> list[Example]:
+    """Enough rows for each label, drawn by their hashes and left in their order."""
+    counts: Counter[str] = Counter()
+    is_kept = np.zeros(len(rows), bool)
+    for i in np.argsort(numbers, kind="stable").tolist():
+        labels = rows[i].labels or ("",)
+        if rows[i].weight and min(map(counts.__getitem__, labels)) < ROWS_PER_LABEL:
+            is_kept[i] = True
+            for label in labels:
+                counts[label] += 1
+    return list(compress(rows, is_kept))
+
+
+def _without(rows: list[Example], others: Iterable[Example]) -> list[Example]:
+    return list(compress(rows, ~np.isin(hashes(rows), hashes(others)))) if rows else []
+
+
+def _label_counts(rows: Iterable[Example]) -> Counter[str]:
+    return Counter(label for row in rows for label in row.labels)
+
+
+def _mean_weight(rows: Sequence[Example]) -> float:
+    return statistics.fmean(row.weight for row in rows) or 1.0
