@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optim_jax._trees import widen
+from optim_jax.models.layers import rows_of
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     # The exact form, as PyTorch writes it.
@@ -58,7 +59,7 @@ class Bert(nnx.Module):
         cells = (jnp.cumsum(positions == 0) - 1) * longest + positions
         cells = jnp.where(positions < 0, texts * longest, cells)
         rows = jnp.full(texts * longest, -1).at[cells].set(tokens, mode="drop")
-        x = embeddings + jnp.asarray(self.positions.embedding[...])[positions]
+        x = embeddings + rows_of(self.positions.embedding[...], positions)
         x = self.dropout(self.norm(x))
         for block in self.blocks:
             x = block(x, rows.reshape(texts, longest), cells)

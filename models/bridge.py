@@ -25,8 +25,9 @@ def as_function(
 
     A dict of inputs goes by keyword if the model has arguments of those names, and a tuple by
     position if the model needs several. A linen module is told its mode through an argument or a
-    field named ``train``, ``training``, ``is_training``, ``deterministic`` or
-    ``use_running_average``. An NNX module is given such an argument if it has no default.
+    field named ``train``, ``training``, ``is_training``, ``is_train``, ``deterministic`` or
+    ``use_running_average``. If it has none, its dropout and batch norm layers are switched to
+    evaluation directly. An NNX module is given such an argument too, unless its default is None.
 
     Args:
         model: Any NNX or linen module. It is not changed.
@@ -73,7 +74,8 @@ def _split(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
         if key is not None:
             _reseed(module, key)
         signature = inspect.signature(module)
-        needed = (name for name, x in signature.parameters.items() if x.default is x.empty)
+        parameters = signature.parameters.values()
+        needed = (x.name for x in parameters if x.default is x.empty or isinstance(x.default, bool))
         output = call(module, signature, inputs, **modes(needed, training))
         return output, nnx.to_pure_dict(nnx.state(module, nnx.Not((nnx.Param, nnx.RngState))))
 

@@ -1,12 +1,11 @@
 """Calling a model as its signature asks: with one input or several, and with its mode."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 # The usual names of a model's mode, with the value that each has in training.
-_MODES = {"train": True, "training": True, "is_training": True}
+_MODES = {"train": True, "training": True, "is_training": True, "is_train": True}
 _MODES |= {"deterministic": False, "use_running_average": False}
 
 
@@ -22,15 +21,12 @@ def call(fn: Callable[..., Any], signature: inspect.Signature, inputs: Any, **mo
         return fn(*inputs, **more)
     if not isinstance(inputs, Mapping) or not all(isinstance(key, str) for key in inputs):
         return fn(inputs, **more)
+    keywords = more | dict(inputs)
     if not takes_one:
-        return fn(**more | dict(inputs))
-    first = next(iter(signature.parameters))
-    if first not in inputs or not _binds(signature, **more | dict(inputs)):
-        return fn(inputs, **more)
-    # Only the model can tell whether its argument x is the dict {"x": ...} or the entry in it.
-    with contextlib.suppress(TypeError, AttributeError, ValueError, KeyError):
-        return fn(inputs, **more)
-    return fn(**more | dict(inputs))
+        return fn(**keywords)
+    names = list(signature.parameters)
+    is_named = names[0] in inputs or (inputs and set(inputs) <= set(names))
+    return fn(**keywords) if is_named and _binds(signature, **keywords) else fn(inputs, **more)
 
 
 def _binds(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from optim_jax._trees import widen
 from optim_jax.models.bert import Bert, BertConfig
 from optim_jax.models.layers import linear, to_scores
 from optim_jax.models.packing import RESERVED, Packed
@@ -77,8 +78,8 @@ class EncodedCNN(nnx.Module):
         tokens = self.standardize(jnp.concatenate([vectors, batch.embeddings], axis=1))
         owners = _owners(packed)
         tokens = jnp.where(owners[:, None] < len(packed.lengths), tokens, 0)
-        total = jax.ops.segment_sum(tokens, owners, len(packed.lengths))
-        mean = total / jnp.maximum(packed.lengths, 1)[:, None].astype(total.dtype)
+        total = jax.ops.segment_sum(widen(tokens), owners, len(packed.lengths))
+        mean = (total / jnp.maximum(packed.lengths, 1)[:, None]).astype(tokens.dtype)
         tokens, logits = self.input_dropout(tokens), []
         for project, conv, hidden, output in zip(
             self.project, self.conv, self.hidden, self.output, strict=True

@@ -8,6 +8,7 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._branches import stored
+from optim_jax._trees import widen
 from optim_jax.models.layers import embedding_table, linear, to_scores
 from optim_jax.models.packing import END, Packed
 from optim_jax.models.sharding import on_any_axes
@@ -100,10 +101,10 @@ def _spell(table: jax.Array, rows: jax.Array) -> tuple[jax.Array, tuple[jax.Arra
 
 def _unspell(saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, None]:
     table, rows, scale = saved
-    for_table, for_pieces = jnp.zeros_like(table), scale * grad
+    for_table, for_pieces = jnp.zeros_like(widen(table)), widen(scale * grad)
     for i, column in enumerate(rows.T):
-        for_table = for_table.at[column].add(for_pieces if i else grad, mode="drop")
-    return for_table, None
+        for_table = for_table.at[column].add(for_pieces if i else widen(grad), mode="drop")
+    return for_table.astype(table.dtype), None
 
 
 _spelled.defvjp(_spell, _unspell)

@@ -1,6 +1,7 @@
 """A decoder-only transformer with GPT-2's layers."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar
 
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._trees import widen
+from optim_jax.models.layers import rows_of
 from optim_jax.models.sharding import on_any_axes
 
 _DEVIATION = 0.02  # of the initial weights
@@ -73,19 +75,72 @@ class GPT(nnx.Module):
         self.norm = _layer_norm(width, rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
 
-    @on_any_axes
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Give rows of token ids their logits. An id outside the vocabulary gives NaN."""
-        tokens, context = jnp.asarray(tokens), self.positions.num_embeddings
+    def __call__(
+        self,
+        tokens: jax.Array | None = None,
+        attention_mask: jax.Array | None = None,
+        position_ids: jax.Array | None = None,
+        *,
+        input_ids: jax.Array | None = None,
+    ) -> jax.Array:
+        """Give rows of token ids their logits. An id outside the vocabulary gives NaN.
+
+        Args:
+            tokens: The ids, with each row along the last axis.
+            attention_mask: 1 for a token and 0 for padding, on either side, which no token sees.
+            position_ids: Each token's position. As in Hugging Face's GPT-2, the default counts
+                from the start of the row, padding included.
+            input_ids: Hugging Face's name for ``tokens``.
+
+        Returns:
+            The logits of the next token at each place.
+        """
+        if isinstance(tokens, Mapping):
+            raise TypeError(
+                "GPT takes tokens or input_ids, attention_mask and position_ids, but the inputs "
+                f"are {', '.join(map(str, tokens))}"
+            )
+        if (tokens is None) == (input_ids is None):
+            raise TypeError("GPT needs either tokens or input_ids")
+        tokens = jnp.asarray(input_ids if tokens is None else tokens)
+        context = self.positions.num_embeddings
         if not tokens.ndim or not 0 < tokens.shape[-1] <= context:
             raise ValueError(f"a row must have 1 to {context} tokens, got shape {tokens.shape}")
+        mask = _for_each_token("attention_mask", attention_mask, tokens)
+        return self._logits(tokens, mask, _for_each_token("position_ids", position_ids, tokens))
+
+    @on_any_axes
+    def _logits(
+        self, tokens: jax.Array, mask: jax.Array | None, positions: jax.Array | None
+    ) -> jax.Array:
         table = jnp.asarray(self.tokens.embedding[...])  # calling the layer would cast to float32
-        ids = tokens.reshape(-1, tokens.shape[-1])
-        x = table.at[ids].get(mode="fill", wrap_negative_indices=False)
-        x = self.dropout(x + self.positions.embedding[...][: ids.shape[1]])
+        length = tokens.shape[-1]
+        ids = tokens.reshape(-1, length)
+        seen = jnp.tri(length, dtype=bool)
+        if mask is not None:
+            is_token = mask.reshape(ids.shape) != 0
+            ids = jnp.where(is_token, ids, ids.clip(0, len(table) - 1))
+            seen &= is_token[:, None, None]
+            seen |= ~seen.any(-1, keepdims=True) & jnp.eye(length, dtype=bool)  # leading padding
+        look_up = partial(rows_of, mode="fill", wrap_negative_indices=False)
+        places = self.positions.embedding[...]
+        if positions is None:
+            places = widen(places[:length])  # its gradient is a sum over the rows
+        else:
+            places = look_up(places, positions.reshape(ids.shape))
+        x = self.dropout((look_up(table, ids) + places).astype(table.dtype))
         for block in self.blocks:
-            x = block(x)
+            x = block(x, seen)
         return widen(self.norm(x) @ table.T).reshape(*tokens.shape, -1)
+
+
+def _for_each_token(name: str, values: jax.Array | None, tokens: jax.Array) -> jax.Array | None:
+    if values is None:
+        return None
+    values = jnp.asarray(values)
+    if values.shape not in (tokens.shape, tokens.shape[-1:], (1, tokens.shape[-1])):
+        raise ValueError(f"{name} has shape {values.shape}, but the tokens have {tokens.shape}")
+    return jnp.broadcast_to(values, tokens.shape)
 
 
 class _Block(nnx.Module):
@@ -106,17 +161,17 @@ class _Block(nnx.Module):
         self.mlp_output = linear(4 * width, width, residual)
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.dropout(self.attention_output(self._attend(self.attention_norm(x))))
+    def __call__(self, x: jax.Array, seen: jax.Array) -> jax.Array:
+        x += self.dropout(self.attention_output(self._attend(self.attention_norm(x), seen)))
         return x + self.dropout(self.mlp_output(nnx.gelu(self.mlp_hidden(self.mlp_norm(x)))))
 
-    def _attend(self, x: jax.Array) -> jax.Array:
+    def _attend(self, x: jax.Array, seen: jax.Array) -> jax.Array:
         rows, length, width = x.shape
         packed = self.query_key_value(x).reshape(rows, length, 3, self.heads, -1)
         query, key, value = jnp.unstack(packed, axis=2)
         # JAX's own attention would round float64 scores to float32.
         scores = widen(jnp.einsum("rqhd,rkhd->rhqk", query, key)) * (self.heads / width) ** 0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+        weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
         return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(x.dtype), value).reshape(x.shape)
 
 

@@ -1,5 +1,7 @@
 """Layers that the models share. Their weights start as Torch's do."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
@@ -24,6 +26,11 @@ def embedding_table(rows: int, size: int, scale: float, rngs: nnx.Rngs) -> nnx.E
         return (scale * jax.random.normal(key, shape, dtype)).at[: END + 1].set(0)
 
     return nnx.Embed(rows, size, embedding_init=normal, rngs=rngs)
+
+
+def rows_of(table: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
+    """Look rows up. Their gradients are added in at least float32, whatever the table's type."""
+    return widen(table).at[ids].get(**options).astype(table.dtype)
 
 
 def to_scores(logits: jax.Array, multi_label: bool) -> jax.Array:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax._branches import stored
+from optim_jax._trees import widen
 from optim_jax.models.packing import CHUNK, Packed
 
 _ROWS_AT_ONCE = 8
@@ -82,19 +83,20 @@ def _forward(features: jax.Array, kernel: jax.Array, packed: Packed) -> tuple[ja
 def _backward(saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     features, kernel, packed, winner = saved
     found = (winner >= 0) & (winner < packed.chunks.size)
-    grad, winner = jnp.where(found, grad, 0), jnp.where(found, winner, 0)
+    grad, winner = jnp.where(found, widen(grad), 0), jnp.where(found, winner, 0)
     # The one place where the form is chosen. Loops of small steps suit only a CPU, and a TPU is
     # slow to gather or scatter single numbers.
     on_cpu = _by_loops if len(features) > _WORDS_PER_ROW * len(grad) else _by_products
     arguments = features, kernel, packed, winner, grad
     grads = jax.lax.platform_dependent(*arguments, cpu=on_cpu, tpu=_dense, default=_by_products)
-    return grads[0], grads[1], None
+    return grads[0].astype(features.dtype), grads[1].astype(kernel.dtype), None
 
 
 convolve_and_pool.defvjp(_forward, _backward)
 
 # Each form takes `winner[row, filter]`, the number of the winning window, and `grad[row, filter]`.
-# It gives the gradients of the features and of the kernel.
+# It gives the gradients of the features and of the kernel in the type of `grad`, which has at least
+# float32: in 16 bits the sum for a frequent word would stop growing.
 
 
 def _winning_words(packed: Packed, winner: jax.Array, width: int) -> jax.Array:
@@ -110,12 +112,13 @@ def _dense(
     windows = span * jnp.arange(chunks)[:, None] + jnp.arange(CHUNK)
     wins = _take(winner, packed.owners)[:, None] == windows[..., None]
     for_scores = jnp.where(wins, _take(grad, packed.owners)[:, None], 0).reshape(-1, grad.shape[1])
-    for_features, for_kernel = jnp.zeros_like(features), []
+    for_scores = for_scores.astype(features.dtype)
+    for_features, for_kernel = jnp.zeros_like(features, grad.dtype), []
     for offset, tap in enumerate(kernel):
         words = packed.chunks[:, offset : offset + CHUNK].ravel()
-        for_features = _add_at(for_features, words, for_scores @ tap.T)
+        for_features = _add_at(for_features, words, widen(for_scores @ tap.T))
         for_kernel.append(_take(features, words).T @ for_scores)
-    return for_features, jnp.stack(for_kernel)
+    return for_features, widen(jnp.stack(for_kernel))
 
 
 def _by_products(
@@ -129,10 +132,11 @@ def _by_products(
     empty = [jnp.zeros(size + i, grad.dtype) for i in range(len(cells))]
     pairs = zip(empty, cells, strict=True)
     terms = [_add_at(x, at.ravel(), grad.ravel())[:size].reshape(-1, filters) for x, at in pairs]
+    terms = [x.astype(features.dtype) for x in terms]
     for_features = functools.reduce(
         jnp.add, (t @ tap.T for t, tap in zip(terms, kernel, strict=True))
     )
-    return for_features, jnp.stack([features.T @ t for t in terms])
+    return widen(for_features), widen(jnp.stack([features.T @ t for t in terms]))
 
 
 def _by_loops(
@@ -161,4 +165,4 @@ def _by_loops(
         return _add_at(total, at, g[None, :, None] * taps[:, None, :]), None
 
     by_filter = words.transpose(2, 0, 1), grad.T, kernel.transpose(2, 0, 1)
-    return jax.lax.scan(scatter, jnp.zeros_like(features), by_filter)[0], for_kernel
+    return jax.lax.scan(scatter, jnp.zeros_like(features, grad.dtype), by_filter)[0], for_kernel

@@ -56,7 +56,9 @@ def make_train_step(
     Args:
         fn: ``fn(params, batch)``, which returns the loss or ``(loss, metrics)``. It is also given
             whichever of these it names: ``key``, new for each step; ``training``; and
-            ``model_state``, in which case it returns ``(result, new_model_state)``.
+            ``model_state``, in which case it returns ``(result, new_model_state)``. A loss that
+            is a mean over something other than rows, such as tokens, gives their number as the
+            metric ``examples``, which is the batch's weight among others.
         optimizer: Any Optax optimizer. One that takes a closure, such as L-BFGS, is given it.
         criterion: ``criterion(output, targets)``, a loss for the batch or for each example. With
             it ``fn(params, inputs)`` is the model, and a batch is ``(inputs, targets)``,
@@ -73,11 +75,11 @@ def make_train_step(
             returns the distinct row ids, padded with -1, and the batch with each id replaced by
             its place among them. The model then sees a table of those rows alone.
         accumulate: Update once for this many batches, with the gradient that they would have as
-            one: each counts by its rows, or by the sum of its weights. ``step.flush`` updates
-            for fewer, as ``Engine`` does at the end of each epoch.
-        compute_dtype: Cast the floating-point weights and inputs of ``fn`` to this type, such as
-            ``jnp.bfloat16``. A loss function's input is the whole batch, targets included. The
-            stored weights, the optimizer, and a criterion with its targets keep their precision.
+            one: each counts by its ``examples``. ``step.flush`` updates for fewer, as ``Engine``
+            does at the end of each epoch.
+        compute_dtype: The type, such as ``jnp.bfloat16``, in which ``fn`` does its matrix products
+            and convolutions, forward and backward. As under ``torch.autocast``, all else keeps its
+            precision. So does a product that states its own ``precision``.
         nonfinite: A batch whose loss, gradient, update or new model state is not finite changes
             nothing. ``"skip"`` counts it and goes on. ``"raise"`` stops there, and raises
             ``NonFiniteError`` from the next call, so that the host need not wait;
@@ -88,8 +90,9 @@ def make_train_step(
             :func:`over_workers` places them. With an optimizer such as :func:`downpour` each
             trains its own weights; with any other their gradients are averaged. The state and the
             metrics then have a leading axis with an entry for each worker.
-        full_precision: The parts of the input of ``fn`` that ``compute_dtype`` leaves alone, named
-            as in ``frozen``: ``["target"]`` in a dict, or ``(False, True)`` for a pair.
+        full_precision: Floating-point inputs of ``fn`` that 16 bits would spoil, such as times.
+            ``compute_dtype`` narrows no product that depends on them. They are named as in
+            ``frozen``: ``["time"]`` in a dict, or ``(False, True)`` for a pair.
         eval_params: A function of the optimizer's state and the trainable weights that gives the
             weights to validate and save. The default is :func:`optim_jax.eval_params`.
         target: The key of the targets in a batch that is a dict, unless it is ``labels``,

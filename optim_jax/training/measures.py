@@ -11,6 +11,10 @@ import jax.numpy as jnp
 from optim_jax._sharding import automatically
 from optim_jax._trees import widen
 from optim_jax.training.batches import aligned, combined
+from optim_jax.training.pairing import call_paired
+
+# Before a metric's name, this names its count, where that is not the loss's ``examples``.
+OWN_COUNT = "examples/"
 
 
 class Tally(NamedTuple):
@@ -60,9 +64,16 @@ class SetMetric:
         Returns:
             What the step adds up.
         """
-        if not isinstance(values := self.measure(output, targets), Mapping):
+        values = call_paired(self.measure, output, targets, "a SetMetric's measure")
+        if not isinstance(values, Mapping):
             raise TypeError(f"a SetMetric's measure returns a dict, not {type(values).__name__}")
         return Measured(dict(values), mask, self)
+
+
+class Classes(NamedTuple):
+    """A measure's entry with a flag for each class. The step clears its ``ignore_index``'s."""
+
+    counted: jax.Array
 
 
 class Measured(NamedTuple):
@@ -101,15 +112,17 @@ class Rows:
     metric: SetMetric = dataclasses.field(metadata={"static": True})
 
 
-def over_batch(value: Any, weights: jax.Array | None, source: str = "") -> Any:
+def over_batch(
+    value: Any, weights: jax.Array | None, source: str = "", ignore_index: int | None = None
+) -> Any:
     """The weighted mean of per-example values, or a tally's counts. Weight 0 hides any value.
 
     ``source`` names the function that gave ``value``, for errors.
     """
     if isinstance(value, Measured):
-        return _reduced(value, combined(weights, value.mask))
+        return _reduced(value, combined(weights, value.mask), ignore_index)
     if isinstance(value, Tally):
-        amounts = 1.0 if weights is None else aligned(weights, value.cell[0])
+        amounts = 1.0 if weights is None else _spread(weights, value.cell[0])
         return Counts(automatically(partial(_counted, value.shape), value.cell, amounts))
     value = widen(value)
     if weights is None:
@@ -119,25 +132,44 @@ def over_batch(value: Any, weights: jax.Array | None, source: str = "") -> Any:
             f"the batch has weights, but {source} returns one number, to which they cannot be "
             "applied: return a value for each example"
         )
-    weights = aligned(weights, value).astype(value.dtype)
+    weights = _spread(weights, value).astype(value.dtype)
     total = weights.sum()
     return _weighted_sum(value, weights) / jnp.where(total == 0, 1, total)
 
 
-def _reduced(measured: Measured, weights: jax.Array | None) -> Sums | Rows:
+def _spread(weights: jax.Array, value: jax.Array) -> jax.Array:
+    """A weight for each element of ``value``. A column of weights has one for each row."""
+    while weights.ndim > value.ndim and weights.shape[-1] == 1:
+        weights = weights[..., 0]
+    return aligned(weights, value)
+
+
+def _reduced(
+    measured: Measured, weights: jax.Array | None, ignore_index: int | None
+) -> Sums | Rows:
     values, _, metric = measured
     if metric.keep:
-        coarsest = min(values.values(), key=jnp.ndim)
-        weights = jnp.ones(()) if weights is None else weights
-        return Rows(values, aligned(weights, coarsest), metric)
+        return _rows(values, jnp.ones(()) if weights is None else jnp.asarray(weights), metric)
 
     def total(value: Any) -> jax.Array:
+        if isinstance(value, Classes):
+            return widen(value.counted & counts(jnp.arange(len(value.counted)), ignore_index))
         if isinstance(value, Tally):
             return over_batch(value, weights).table
         value = widen(value)
-        return value.sum() if weights is None else _weighted_sum(value, aligned(weights, value))
+        return value.sum() if weights is None else _weighted_sum(value, _spread(weights, value))
 
     return Sums({name: total(value) for name, value in values.items()}, metric)
+
+
+def _rows(values: dict[str, jax.Array], weights: jax.Array, metric: SetMetric) -> Rows:
+    coarsest = min(values.values(), key=jnp.ndim)
+    within = tuple(range(coarsest.ndim, weights.ndim))
+    if all(weights.shape[axis] == 1 for axis in within):
+        return Rows(values, _spread(weights, coarsest), metric)
+    # A weight for each flag of a row. The row is kept if any of them counts.
+    own = aligned(weights, max(values.values(), key=jnp.ndim))
+    return Rows(values | {"weights": own}, aligned((weights != 0).any(within), coarsest), metric)
 
 
 def _weighted_sum(value: jax.Array, weights: jax.Array) -> jax.Array:
@@ -149,11 +181,19 @@ def _counted(shape: tuple[int, ...], cell: tuple[jax.Array, ...], amounts: Any) 
     return cells.add(amounts, mode="drop", wrap_negative_indices=False)
 
 
+def counts(targets: jax.Array, ignore_index: int | None) -> jax.Array:
+    """Whether each target is other than ``ignore_index``."""
+    return jnp.ones_like(targets, bool) if ignore_index is None else targets != ignore_index
+
+
 def prepared(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A score for each label, a label for each example, and whether its scores are numbers."""
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    if logits.ndim == 1 and labels.shape[:1] == logits.shape:
+        logits = logits[:, None]
+    if labels.shape == (*logits.shape[:-1], 1):
+        labels = labels[..., 0]
     if logits.shape[-1:] == (1,):
-        labels = labels[..., 0] if labels.shape == logits.shape else labels
         logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
     if labels.shape != logits.shape[:-1]:
         raise ValueError(

@@ -11,9 +11,12 @@ import optax
 
 from optim_jax._patterns import spread
 from optim_jax._trees import PyTree, widen
+from optim_jax.training.autocast import autocast
 from optim_jax.training.batches import BatchForm
+from optim_jax.training.counting import RowCounter, stated_count
 from optim_jax.training.events import TRACED_EVENTS, Replace, Trace, TracedHook, check_event
-from optim_jax.training.measures import Measured, Metric, Tally, over_batch
+from optim_jax.training.measures import OWN_COUNT, Counts, Measured, Metric, Tally, over_batch
+from optim_jax.training.pairing import call_paired
 
 _OFFERED = ("key", "model_state", "training")
 _REPORTED = ("loss", "penalty", "grad_norm", "learning_rate", "skipped", "examples", "epoch")
@@ -51,6 +54,7 @@ class Objective:
         self.fn, self.criterion, self.metrics, self.hooks = fn, criterion, metrics, hooks
         self.compute_dtype, self.full_precision, self.form = compute_dtype, full_precision, form
         self.keywords = _wanted_keywords(fn)
+        self._rows = RowCounter()
         self.replaces_gradients = False  # known once the step has been traced
 
     def evaluate(self, trace: Trace, model_state: PyTree, key: jax.Array) -> Outcome:
@@ -58,7 +62,7 @@ class Objective:
         output, (model_state, metrics) = self._forward(
             trace, model_state, key, self._inputs(trace.batch)
         )
-        loss, metrics = self._criterion(dataclasses.replace(trace, output=output), metrics)
+        loss, metrics, _ = self._criterion(dataclasses.replace(trace, output=output), metrics)
         return Outcome(loss, metrics, model_state)
 
     def predict(self, trace: Trace, model_state: PyTree, key: jax.Array) -> PyTree:
@@ -92,10 +96,11 @@ class Objective:
 
         def criterion(output: PyTree, trainable: optax.Params) -> tuple[jax.Array, Any]:
             at = dataclasses.replace(trace, output=output, params=with_frozen(trainable))
-            return self._criterion(at, metrics)
+            loss, reported, is_empty = self._criterion(at, metrics)
+            return loss, (reported, is_empty)
 
         output, backward, (new_model_state, metrics) = jax.vjp(forward, trainable, has_aux=True)
-        (loss, metrics), (output_grad, direct) = jax.value_and_grad(
+        (loss, (metrics, is_empty)), (output_grad, direct) = jax.value_and_grad(
             criterion, argnums=(0, 1), has_aux=True, allow_int=True
         )(output, trainable)
 
@@ -105,6 +110,8 @@ class Objective:
         grads = _times(grads, None if scale is None else 1 / scale)
         if self.hooks.get("forward_criterion"):  # such a hook may add a term in the weights
             grads = optax.tree.add(grads, direct)
+        if is_empty is not None:
+            grads = jax.tree.map(lambda g: jnp.where(is_empty, 0, g), grads)
         # For complex weights JAX's gradient is the conjugate of the direction of ascent.
         trace = dataclasses.replace(trace, grads=jax.tree.map(jnp.conj, grads))
         trace, metrics = self._fire("backward", trace, metrics)
@@ -117,11 +124,10 @@ class Objective:
         self, trace: Trace, model_state: PyTree, key: jax.Array, inputs: PyTree
     ) -> tuple[PyTree, Any]:
         offered = {"key": key, "model_state": model_state, "training": trace.training}
-        output = self.fn(
-            self._narrow(trace.params),
-            self._narrow(inputs, self.full_precision),
-            **{name: offered[name] for name in self.keywords},
-        )
+        fn = self.fn
+        if self.compute_dtype is not None:
+            fn = autocast(fn, self.compute_dtype, self._exact(inputs))
+        output = fn(trace.params, inputs, **{name: offered[name] for name in self.keywords})
         if "model_state" in self.keywords:
             if not (isinstance(output, tuple) and len(output) == 2):
                 raise TypeError("a function that takes model_state returns (result, model_state)")
@@ -131,26 +137,58 @@ class Objective:
         if self.criterion is None:
             output, metrics = _loss_and_metrics(output)
         if self.compute_dtype is not None:
-            output = _map_floats(widen, output)
+            output = jax.tree.map(_widened, output)
         trace, metrics = self._fire("forward", dataclasses.replace(trace, output=output), metrics)
         return trace.output, (model_state, metrics)
 
-    def _criterion(self, trace: Trace, metrics: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
-        losses, weights, counted = trace.output, None, trace.batch
-        if self.criterion is not None:
+    def _exact(self, inputs: PyTree) -> list[jax.Array]:
+        """The arrays that ``full_precision`` names."""
+        flags = spread("full_precision", self.full_precision, inputs, False)
+        return jax.tree.leaves(jax.tree.map(lambda flag, x: x if flag else None, flags, inputs))
+
+    def _criterion(
+        self, trace: Trace, metrics: dict[str, Any]
+    ) -> tuple[jax.Array, dict[str, Any], jax.Array | None]:
+        """The loss, the metrics and, if the user's function counts, whether it has counted none."""
+        if self.criterion is None:
+            losses = trace.output
+            targets = None
+            weights = None
+        else:
             _, targets, weights = self.form.parts(trace.batch)
-            losses, reported = _loss_and_metrics(self.criterion(trace.output, targets))
-            measured = {
-                name: over_batch(metric(trace.output, targets), weights, f"the metric {name!r}")
-                for name, metric in self.metrics.items()
-            }
-            metrics = _merge(_merge(metrics, reported), measured)
-            counted = targets, trace.output
-        trace = dataclasses.replace(trace, loss=over_batch(losses, weights, "the criterion"))
+            result = call_paired(self.criterion, trace.output, targets, "the criterion")
+            losses, reported = _loss_and_metrics(result, weights, self.form.ignore_index)
+            metrics = _merge(reported, metrics)
+        loss = over_batch(losses, weights, "the criterion")
+
+        metrics = dict(metrics)
+        is_empty = None
+        if "examples" in metrics:
+            if weights is not None:
+                raise ValueError(
+                    "the criterion returns 'examples', but the batch's weights or ignore_index "
+                    "count them already: leave out one of the two"
+                )
+            examples = stated_count(metrics.pop("examples"))
+            is_empty = examples == 0  # a mean over nothing is 0/0
+            is_count = jnp.isfinite(examples) & (examples >= 0)
+            loss = jnp.where(is_count, jnp.where(is_empty, 0, loss), jnp.nan)
+        elif weights is not None:
+            examples = jnp.sum(weights, dtype=jnp.float32)
+        else:
+            whole = trace.batch if self.criterion is None else trace.output
+            examples = jnp.float32(self._rows.count(whole, losses, targets))
+
+        for name, metric in self.metrics.items():
+            source = f"the metric {name!r}"
+            value = call_paired(metric, trace.output, targets, source)
+            mean = over_batch(value, weights, source, self.form.ignore_index)
+            metrics = _merge(metrics, {name: mean})
+            if is_empty is not None and isinstance(value, jax.Array) and value.ndim:
+                metrics[OWN_COUNT + name] = Counts(jnp.float32(value.size))
+        trace = dataclasses.replace(trace, loss=loss)
         trace, metrics = self._fire("forward_criterion", trace, metrics)
-        rows = next((len(x) for x in jax.tree.leaves(counted) if jnp.ndim(x)), 1)
-        examples = jnp.float32(rows) if weights is None else weights.sum(dtype=jnp.float32)
-        return trace.loss, metrics | {"examples": examples}
+        return trace.loss, metrics | {"examples": examples}, is_empty
 
     def _fire(
         self, event: str, trace: Trace, metrics: dict[str, Any]
@@ -169,17 +207,6 @@ class Objective:
                 )
             metrics = _merge(metrics, _reported(result or {}))
         return trace, metrics
-
-    def _narrow(self, tree: PyTree, spared: PyTree = ()) -> PyTree:
-        if (dtype := self.compute_dtype) is None:
-            return tree
-        flags = spread("full_precision", spared, tree, False)
-
-        def cast(spare: bool, x: Any) -> jax.Array:
-            # A Python number keeps its precision only if it is given its dtype outright.
-            return _map_floats(lambda x: jnp.asarray(x, jnp.result_type(x) if spare else dtype), x)
-
-        return jax.tree.map(cast, flags, tree)
 
 
 def _wanted_keywords(fn: Callable[..., Any]) -> list[str]:
@@ -205,16 +232,24 @@ def _times(tree: PyTree, factor: Any) -> PyTree:
     return tree if factor is None else jax.tree.map(scaled, tree)
 
 
-def _loss_and_metrics(result: Any) -> tuple[jax.Array, dict[str, Any]]:
+def _loss_and_metrics(
+    result: Any, weights: jax.Array | None = None, ignore_index: int | None = None
+) -> tuple[jax.Array, dict[str, Any]]:
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping) or not jax.tree_util.all_leaves([loss]):
         raise TypeError("a loss function returns the loss, or (loss, a dict of metrics)")
-    return loss, _merge({}, _reported(metrics))
+    metrics = _reported(metrics, weights, ignore_index)
+    count = {"examples": metrics.pop("examples")} if "examples" in metrics else {}
+    return loss, _merge(count, metrics)
 
 
-def _reported(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def _reported(
+    metrics: Mapping[str, Any], weights: jax.Array | None = None, ignore_index: int | None = None
+) -> dict[str, Any]:
     return {
-        name: over_batch(value, None) if isinstance(value, Tally | Measured) else value
+        name: over_batch(value, weights, ignore_index=ignore_index)
+        if isinstance(value, Tally | Measured)
+        else value
         for name, value in metrics.items()
     }
 
@@ -233,7 +268,5 @@ def _same_kind(event: str, new: PyTree, old: PyTree) -> PyTree:
     return new if event == "forward" else optax.tree.cast_like(new, old)
 
 
-def _map_floats(fn: Callable[[Any], jax.Array], tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda x: fn(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x, tree
-    )
+def _widened(x: Any) -> Any:
+    return widen(x) if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating) else x

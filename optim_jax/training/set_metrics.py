@@ -10,10 +10,11 @@ import numpy as np
 
 from optim_jax._trees import widen
 from optim_jax.errors import OptionError
-from optim_jax.training.measures import SetMetric, Tally, prepared
+from optim_jax.training.measures import Classes, SetMetric, Tally, counts, prepared
 
 Mean: TypeAlias = Literal["macro", "micro", "weighted", "binary"] | None
 _MEANS = ("macro", "micro", "weighted", "binary", None)
+_CERTAIN = 64  # log-odds from which a log-probability nears float32's underflow
 _Ratio: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
@@ -53,7 +54,8 @@ def f1(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric
         average: ``"macro"`` for the mean over the labels that occur or are predicted,
             ``"weighted"`` for their mean by examples, ``"micro"`` to count all labels together,
             ``"binary"`` for label 1 of two, or None for a list with each label's.
-        ignore_index: A target, such as -100, whose examples do not count.
+        ignore_index: A target, such as -100, whose examples do not count. If it is one of the
+            labels, a macro average leaves that label out.
 
     Returns:
         A :class:`SetMetric`.
@@ -79,19 +81,21 @@ def roc_auc(average: Mean = "macro", *, ignore_index: int | None = None) -> SetM
 
     def measure(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
         if _has_flags(logits, targets):
-            flags = jnp.where(_counts(targets, ignore_index), widen(targets) > 0.5, -1)
+            flags = jnp.where(counts(targets, ignore_index), widen(targets) > 0.5, -1)
             return {"scores": widen(logits), "flags": flags, "rows": flags.max(-1)}
-        scores, labels, _ = _with_labels(widen(logits), targets)
+        scores, labels, _ = prepared(widen(logits), targets)
         ids = jnp.arange(scores.shape[-1])
         if len(ids) == 2:  # the difference, since a probability would round to 1
             scores, ids = scores[..., 1:] - scores[..., :1], ids[1:]
         else:
-            scores = jax.nn.log_softmax(scores)
-        flags = jnp.where(_counts(labels, ignore_index)[..., None], labels[..., None] == ids, -1)
+            scores = _ranks(scores)
+        flags = jnp.where(counts(labels, ignore_index)[..., None], labels[..., None] == ids, -1)
         return {"scores": scores, "flags": flags.astype(jnp.int8), "rows": flags.max(-1)}
 
     def finish(scores: np.ndarray, flags: np.ndarray, rows: Any, weights: np.ndarray) -> Any:
-        positive, negative = (weights[:, None] * (flags == x) for x in (1, 0))
+        weights = weights[:, None] if weights.ndim == 1 else weights
+        positive, negative = (weights * (flags == x) for x in (1, 0))
+        scores = np.where(positive + negative == 0, 0, scores)  # a NaN that does not count
         if average == "micro":
             return _area(scores.ravel(), positive.ravel(), negative.ravel())
         areas = np.array(list(map(_area, scores.T, positive.T, negative.T)))
@@ -120,8 +124,9 @@ def perplexity(*, ignore_index: int | None = None) -> SetMetric:
         scores, labels, _ = prepared(widen(logits), targets)
         is_right = labels[..., None] == jnp.arange(scores.shape[-1])
         losses = jax.nn.logsumexp(scores, -1) - jnp.where(is_right, scores, 0).sum(-1)
-        losses, counts = jnp.where(is_right.any(-1), losses, jnp.nan), _counts(labels, ignore_index)
-        return {"loss": jnp.where(counts, losses, 0), "tokens": counts}
+        losses = jnp.where(is_right.any(-1), losses, jnp.nan)
+        tokens = counts(labels, ignore_index)
+        return {"loss": jnp.where(tokens, losses, 0), "tokens": tokens}
 
     return SetMetric(measure, lambda loss, tokens: np.exp(loss / tokens))
 
@@ -129,7 +134,9 @@ def perplexity(*, ignore_index: int | None = None) -> SetMetric:
 def _of_counts(ratio: _Ratio, average: Mean, ignore_index: int | None) -> SetMetric:
     _check_average(average)
 
-    def finish(hits: np.ndarray, said: np.ndarray, true: np.ndarray, flags: Any = None) -> Any:
+    def finish(
+        hits: np.ndarray, said: np.ndarray, true: np.ndarray, flags: Any = None, classes: Any = 1
+    ) -> Any:
         above, below = ratio(hits, said, true)
         if average == "micro":
             return above.sum() / (below.sum() or 1)
@@ -140,7 +147,9 @@ def _of_counts(ratio: _Ratio, average: Mean, ignore_index: int | None) -> SetMet
             if len(each) != 2:
                 raise ValueError(f"average='binary' needs two labels, but there are {len(each)}")
             return each[1]
-        occurs = (said + true > 0) | (flags is not None)
+        occurs = (
+            (said + true > 0) & (classes > 0) if flags is None else np.full(len(said), flags > 0)
+        )
         shares = true if average == "weighted" else occurs
         return each @ shares / (shares.sum() or 1)
 
@@ -154,26 +163,33 @@ def _label_counts(
     if _has_flags(logits, targets):
         ids = jnp.broadcast_to(jnp.arange(size := logits.shape[-1]), logits.shape)
         said, true = jnp.where(logits > 0, ids, -1), jnp.where(widen(targets) > 0.5, ids, -1)
-        more = {"flags": _counts(targets, ignore_index)}
+        more: dict[str, Any] = {
+            "flags": Tally((jnp.where(counts(targets, ignore_index), ids, -1),), (size,))
+        }
     else:
-        scores, targets, predicts = _with_labels(logits, targets)
+        scores, targets, predicts = prepared(logits, targets)
         said, true = jnp.where(predicts, scores.argmax(-1), -1), targets.astype(jnp.int32)
-        size, more = scores.shape[-1], {}
+        size = scores.shape[-1]
+        more = {"classes": Classes(counts(jnp.arange(size), ignore_index))}
     cells = {"hits": jnp.where(said == true, true, -1), "said": said, "true": true}
-    counts = _counts(targets, ignore_index)
-    return more | {name: Tally((jnp.where(counts, x, -1),), (size,)) for name, x in cells.items()}
+    kept = counts(targets, ignore_index)
+    return more | {name: Tally((jnp.where(kept, x, -1),), (size,)) for name, x in cells.items()}
 
 
 def _has_flags(logits: jax.Array, targets: jax.Array) -> bool:
     return jnp.shape(logits) == jnp.shape(targets) and logits.ndim > 1 and logits.shape[-1] > 1
 
 
-def _with_labels(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return prepared(logits[:, None] if jnp.ndim(logits) == 1 else logits, labels)
+def _ranks(logits: jax.Array) -> jax.Array:
+    """Scores in the order of the labels' probabilities, even of those that round to 1.
 
-
-def _counts(targets: jax.Array, ignore_index: int | None) -> jax.Array:
-    return jnp.ones_like(targets, bool) if ignore_index is None else targets != ignore_index
+    They are the log-probabilities and, where even those would round to 0, the log-odds.
+    """
+    is_best = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+    rest = jax.nn.logsumexp(logits, -1, keepdims=True, where=~is_best)
+    lead = logits.max(-1, keepdims=True) - rest
+    of_best = jnp.where(lead > _CERTAIN, lead, jax.nn.log_sigmoid(lead))
+    return jnp.where(is_best, of_best, jax.nn.log_softmax(logits))
 
 
 def _area(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:

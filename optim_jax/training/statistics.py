@@ -1,6 +1,8 @@
 """Measuring batch statistics afresh, as ``torch.optim.swa_utils.update_bn`` does."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,9 @@ import optax
 
 from optim_jax._trees import PyTree, leaf_names, variable_name, widen
 
+_NAMES = ("mean", "var", "running_mean", "running_var")
 _LARGE = 2.0**12  # a power of two, so that multiplying by it rounds nothing
+_TOLERANCE = 1e-3
 
 
 def batch_statistics(
@@ -22,35 +26,51 @@ def batch_statistics(
     ``forward(params, inputs, model_state, number)`` gives the model state after a training pass.
     """
     paths, structure = jax.tree.flatten_with_path(model_state)
-    leaves = [leaf for _, leaf in paths]
-    names = (variable_name(path).rpartition("/")[2] for path, _ in paths)
-    if not (places := [i for i, name in enumerate(names) if name in ("mean", "var")]):
+    leaves = [jnp.asarray(leaf) for _, leaf in paths]
+    names = [variable_name(path) for path, _ in paths]
+    places = [i for i, name in enumerate(names) if name.rpartition("/")[2] in _NAMES]
+    if not places:
         raise ValueError(f"the model state has no mean or var, but {leaf_names(model_state)}")
 
-    def with_statistics(values: list[jax.Array]) -> PyTree:
-        new = dict(zip(places, values, strict=True))
-        return jax.tree.unflatten(
-            structure,
-            [jnp.asarray(new.get(i, x), jnp.result_type(x)) for i, x in enumerate(leaves)],
-        )
+    def with_statistics(new: Mapping[int, jax.Array]) -> PyTree:
+        return structure.unflatten(new.get(i, x) for i, x in enumerate(leaves))
+
+    def stored(params: optax.Params, x: PyTree, number: int, old: Any) -> dict[int, jax.Array]:
+        """What a pass makes of these ``old`` statistics."""
+        start = {i: jnp.full_like(widen(leaves[i]), value) for i, value in old.items()}
+        after = jax.tree.leaves(forward(params, x, with_statistics(start), number))
+        return {i: after[i] for i in old}
 
     @jax.jit
-    def of_batch(params: optax.Params, x: PyTree, number: int) -> list[jax.Array]:
+    def moves(params: optax.Params, x: PyTree) -> dict[int, jax.Array]:
+        after = stored(params, x, 1, dict.fromkeys(places, _LARGE))
+        return {i: (value != _LARGE).any() for i, value in after.items()}
+
+    @jax.jit
+    def of_batch(params: optax.Params, x: PyTree, number: int) -> tuple[Any, Any]:
         # A layer stores momentum * old + (1 - momentum) * new, so two calls reveal both unknowns.
-        def stored(old: float) -> list[jax.Array]:
-            start = with_statistics([jnp.full_like(leaves[i], old) for i in places])
-            after = jax.tree.leaves(forward(params, x, start, number))
-            return [widen(after[i]) for i in places]
+        # The third shows whether it does.
+        shares, high, middle = (
+            stored(params, x, number, dict.fromkeys(moving, old)) for old in (0, _LARGE, 1)
+        )
+        values, fits = {}, {}
+        for i, share in shares.items():
+            momentum = (high[i] - share) / _LARGE
+            values[i] = jnp.where(momentum == 1, leaves[i], share / (1 - momentum))
+            error = jnp.abs(middle[i] - share - momentum)
+            fits[i] = ~(error > _TOLERANCE * (1 + jnp.abs(share))).any()
+        return values, fits
 
-        shares = stored(0.0)
-        momenta = optax.tree.scale(1 / _LARGE, optax.tree.sub(stored(_LARGE), shares))
-        pairs = zip(places, shares, momenta, strict=True)
-        return [jnp.where(m == 1, leaves[i], share / (1 - m)) for i, share, m in pairs]
-
-    total, count = None, 0
-    for count, x in enumerate(inputs, 1):
-        own = of_batch(params, x, count)
-        total = own if total is None else optax.tree.add(total, own)
-    if total is None:
+    batches = iter(inputs)
+    first = list(itertools.islice(batches, 1))
+    if not first:
         raise ValueError("there are no batches to measure the statistics on")
-    return with_statistics(optax.tree.scale(1 / count, total))
+    # A frozen layer normalizes by its statistics, so the layers after it need the real ones.
+    moving = [i for i, flag in moves(params, first[0]).items() if flag]
+    total, fits = of_batch(params, first[0], 1)
+    if others := [names[i] for i, flag in fits.items() if not flag]:
+        raise ValueError(f"{others[0]} is no moving average of each batch's own statistic")
+    count = 1
+    for count, x in enumerate(batches, 2):
+        total = optax.tree.add(total, of_batch(params, x, count)[0])
+    return with_statistics({i: (x / count).astype(leaves[i].dtype) for i, x in total.items()})

@@ -13,7 +13,7 @@ import numpy as np
 from optim_jax._trees import widen
 from optim_jax.distributed.workers import gather
 from optim_jax.training.encoding import decode, encode
-from optim_jax.training.measures import Counts, Rows, SetMetric, Sums
+from optim_jax.training.measures import OWN_COUNT, Counts, Rows, SetMetric, Sums
 
 # Sums move to the host's float64 this often, long before float32 stops counting exactly.
 _BATCHES_ON_DEVICE = 1024
@@ -28,10 +28,14 @@ def shares(metrics: dict[str, Any]) -> dict[str, Any]:
         weight = jax.lax.broadcast_in_dim(weight, jnp.shape(value), tuple(range(weight.ndim)))
         return jnp.where(weight == 0, 0, widen(value) * weight)
 
+    def weight_of(name: str) -> jax.Array:
+        own = metrics.get(OWN_COUNT + name)
+        return examples if own is None else jnp.where(skipped, 0, own.table)
+
     parts = {
         name: jax.tree.map(lambda table: share(table, 1.0 - skipped), value)
         if isinstance(value, Counts | Sums)
-        else share(value, examples)
+        else share(value, weight_of(name))
         for name, value in metrics.items()
         if not isinstance(value, Rows)
     }
@@ -122,9 +126,11 @@ class Totals:
     def result(self) -> dict[str, Any]:
         """Numbers, and nested lists for arrays. Waits for the device."""
         self._drain()
-        counts = self._host["counts"]
-        examples = counts.get("examples") or np.nan
-        means = {name: np.divide(x, examples).tolist() for name, x in self._host["means"].items()}
+        counts = dict(self._host["counts"])
+        means = {}
+        for name, total in self._host["means"].items():
+            count = counts.pop(OWN_COUNT + name, counts.get("examples"))
+            means[name] = np.divide(total, count or np.nan).tolist()
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             for name, arguments in (self._sets | self._joined()).items():
                 if name in self._metrics:
@@ -166,7 +172,8 @@ class Totals:
     def _take_rows(self, name: str, rows: Rows, skipped: Any) -> None:
         rows, skipped = on_host((rows, skipped))
         counts = ((rows.weights != 0).T & np.logical_not(skipped)).T
-        values = rows.values | {"weights": rows.weights.astype(np.float64)}
+        weights = rows.values.get("weights", rows.weights)
+        values = rows.values | {"weights": weights.astype(np.float64)}
         self._metrics[name] = rows.metric
         self._rows[name].append({key: x[counts] for key, x in values.items()})
 

@@ -23,6 +23,39 @@ def test_a_position_sees_neither_later_tokens_nor_other_rows(small):
     assert_close(forward(params, TOKENS[1, :4]), forward(params, TOKENS)[1, :4], 1e-6)
 
 
+def test_no_token_sees_padding_on_either_side(small):
+    forward, params = small
+    mask = np.array([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [0] * 6])
+    ids = np.full((3, 6), -100)
+    ids[mask > 0] = np.tile(TOKENS[1, :4], 2)
+    places = np.maximum(mask.cumsum(1) - 1, 0)
+    logits = forward(params, {"input_ids": ids, "attention_mask": mask, "position_ids": places})
+    assert np.isfinite(logits).all()
+    assert_close(logits[mask > 0], np.tile(forward(params, TOKENS[1, :4]), (2, 1)), 1e-6)
+    with pytest.raises(TypeError, match="the inputs are input_ids, token_type_ids"):
+        forward(params, {"input_ids": ids, "token_type_ids": ids})
+    with pytest.raises(ValueError, match=r"attention_mask has shape \(3, 2\)"):
+        forward(params, {"tokens": ids, "attention_mask": mask[:, :2]})
+
+
+@pytest.mark.frameworks
+def test_padded_rows_get_the_logits_of_hugging_faces_gpt_2(small):
+    import torch
+    import transformers
+
+    from optim_jax import pytorch
+
+    config = transformers.GPT2Config(
+        vocab_size=11, n_positions=6, n_embd=8, n_layer=2, n_head=2, initializer_range=0.5
+    )
+    theirs = transformers.GPT2LMHeadModel(config).eval()
+    params = pytorch.from_torch(theirs, params=small[1], rename=GPT.FROM_GPT2).params
+    mask = np.array([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [1] * 6])
+    inputs = {"input_ids": TOKENS, "attention_mask": mask}
+    expected = theirs(**jax.tree.map(torch.tensor, inputs)).logits.detach().numpy()
+    assert_close(small[0](params, inputs)[mask > 0], expected[mask > 0], 1e-4)
+
+
 def test_mistakes_are_named_and_an_unknown_id_is_not_read_as_another(small):
     forward, params = small
     with pytest.raises(ValueError, match="1 to 6 tokens"):

@@ -39,13 +39,33 @@ class Whole(nnx.Module):
         (Masked, {"ids": 5, "mask": 0}, 0),
         (Masked, {"ids": 5}, 10),
         (Whole, {"x": 1, "y": 1}, 6),
-        (Whole, {"x": 1}, 3),
-        (Whole, {"x": 1, "scale": 1}, 6),
+        (Whole, {"x": (1, 1), "scale": 2}, 4),
         (Whole, (1, 1), 6),
     ],
 )
 def test_inputs_are_spread_only_where_the_model_asks_for_that(model, inputs, expected):
     assert as_function(model())[0]({}, inputs) == expected
+
+
+def test_a_model_is_called_once_and_its_error_is_its_own():
+    calls = []
+
+    class Failing(nnx.Module):
+        def __call__(self, x, mask=None):
+            calls.append(x)
+            raise ValueError("its own")
+
+    with pytest.raises(ValueError, match="its own"):
+        as_function(Failing())[0]({}, {"x": 1, "mask": 2})
+    assert calls == [1]
+
+
+def test_an_nnx_model_is_told_its_mode_whatever_its_default():
+    class Told(nnx.Module):
+        def __call__(self, x, train=False):
+            return train
+
+    assert as_function(Told())[0]({}, 0, training=True) is True
 
 
 def test_a_missing_input_is_named():
@@ -78,6 +98,47 @@ def test_a_linen_model_trains_on_dicts_and_predicts_all_rows_in_evaluation_mode(
     assert type(outputs) is np.ndarray
     assert_close(outputs, expected, 1e-5)
     assert run.history[0]["loss"] > 2 * np.mean((expected - X) ** 2 / 2)  # dropout was on
+
+
+class Untold(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = linen.BatchNorm(use_running_average=False, epsilon=0)(x)
+        return linen.Dropout(0.5)(x, False)
+
+
+class Misnamed(linen.Module):
+    @linen.compact
+    def __call__(self, x, learning=False):
+        return linen.Dropout(0.5)(x, deterministic=not learning)
+
+
+def test_a_linen_model_that_cannot_be_told_its_mode_is_never_in_the_wrong_one():
+    forward, params, statistics = as_function(Untold(), X)
+    assert_close(forward(params, X, model_state=statistics)[0], X)
+    assert (forward(params, X, model_state=statistics, training=True)[0] == 0).any()
+    with pytest.raises(TypeError, match="If learning sets the mode, name it train"):
+        as_function(Misnamed(), X)[0]({}, X, training=True)
+
+
+class Frozen(linen.Module):
+    @linen.compact
+    def __call__(self, x, train):
+        return linen.BatchNorm(not train)(linen.BatchNorm(True, epsilon=0)(x))
+
+
+def test_statistics_are_measured_behind_a_frozen_layer_and_refused_if_no_moving_average():
+    forward, params, old = as_function(Frozen(), X)
+    engine = oj.Engine(forward, oj.sgd(0.0), criterion=optax.l2_loss)
+    new = engine.batch_statistics(params, [(X, X)], model_state=old)["batch_stats"]
+    assert_close(new["BatchNorm_0"], {"mean": X.mean(0), "var": X.var(0)}, 1e-4)
+    assert_close(new["BatchNorm_1"], old["batch_stats"]["BatchNorm_1"])
+
+    def squaring(w, x, model_state):
+        return w, {"mean": model_state["mean"] ** 2 + x.mean()}
+
+    with pytest.raises(ValueError, match="mean is no moving average"):
+        oj.Engine(squaring, oj.sgd(0.0)).batch_statistics(0.0, [X], model_state={"mean": 0.0})
 
 
 def test_a_linen_model_needs_an_example_or_its_variables():

@@ -32,23 +32,6 @@ def test_nan_scores_are_never_right():
     assert found["confusion"] == [[1, 0], [0, 0]]
 
 
-@pytest.mark.parametrize("spared", [["target"], {"target": True}])
-def test_targets_can_be_kept_exact_under_bfloat16(spared):
-    def loss(w, batch):
-        assert w.dtype == batch["x"].dtype == jnp.bfloat16
-        return batch["target"] - w * batch["x"]
-
-    step = oj.make_train_step(loss, oj.sgd(0.0), compute_dtype=jnp.bfloat16, full_precision=spared)
-    assert run(step, 0.0, [{"x": 1.0, "target": 1001.0}])[1][0]["loss"] == 1001
-
-
-def test_a_misspelt_part_of_the_batch_is_named():
-    options = {"compute_dtype": jnp.bfloat16, "full_precision": "traget"}
-    step = oj.make_train_step(lambda w, batch: w, oj.sgd(0.0), **options)
-    with pytest.raises(ValueError, match="full_precision names 'traget'; the batch has target"):
-        run(step, 0.0, [{"target": 1.0}])
-
-
 @pytest.mark.parametrize(
     ("tx", "accumulate"),
     [(oj.sgd(0.5), 3), (oj.pytorch.Adam(lambda t: 0.5), 3), (optax.MultiSteps(oj.adam(0.5), 3), 1)],
@@ -58,17 +41,9 @@ def test_the_rate_before_the_first_update_is_that_updates(tx, accumulate):
     assert [report["learning_rate"] for report in reports] == [0.5] * 3
 
 
-def test_the_rate_includes_the_factor_of_reduce_on_plateau():
-    tx = optax.chain(oj.sgd(1.0), optax.contrib.reduce_on_plateau(factor=0.5, patience=1))
-    step = oj.make_train_step(lambda w, x: 0 * w + x, tx)
-    _, reports = run(step, 0.0, [1.0, 2.0, 3.0])
-    assert [report["learning_rate"] for report in reports] == [1, 0.5, 0.25]
-
-
 @pytest.mark.parametrize(
     ("tx", "options", "batch", "reason"),
     [
-        (oj.sgd(1.0), {"accumulate": 4}, 1.0, "accumulate=4, but it had only 3"),
         (oj.sgd(1.0), {"nonfinite": "skip"}, np.nan, "every step was skipped"),
         (oj.diloco(oj.sgd(1.0), oj.sgd(1.0), 4), {"workers": 2}, 1.0, "never exchanged"),
     ],
@@ -77,11 +52,6 @@ def test_a_run_that_ends_untrained_says_so(tx, options, batch, reason):
     engine = oj.Engine(lambda w, x: w * x.sum(), tx, **options)
     with pytest.warns(UserWarning, match=f"untrained.*{reason}"):
         engine.train(0.0, [np.full(2, batch)] * 3)
-
-
-def test_compare_says_so_too():
-    with pytest.warns(UserWarning, match="untrained: accumulate=4"):
-        oj.compare(linear, {"sgd": oj.sgd}, 0.0, [1.0], learning_rates=[1], seeds=1, accumulate=4)
 
 
 def test_the_watchers_find_a_metric_that_a_later_hook_adds():

@@ -86,6 +86,43 @@ def test_several_labels_for_each_example():
     check(cases, LOGITS, flags)
 
 
+def test_the_area_tells_apart_probabilities_that_round_to_one():
+    for scale in 1, 50:
+        logits = scale * np.array([[18, 0, 0], [19, 0, 0], [21, 0, 0], [22, 0, 0]], "f4")
+        measure = metrics.roc_auc(None)
+        values = measure(logits, np.array([1, 2, 0, 0])).values
+        assert measure.finish(**values, weights=np.ones(4))[0] == 1
+
+
+@pytest.mark.parametrize("way", ["ignore_index", pytest.param("weights", marks=pytest.mark.slow)])
+def test_flags_that_do_not_count(way):
+    rng = np.random.default_rng(1)
+    flags = rng.integers(2, size=LOGITS.shape)
+    weights = rng.choice([0, 1, 2.5 if way == "weights" else 1], LOGITS.shape).astype("f4")
+    weights[:, 4] = 0
+    columns = list(zip(flags.T, LOGITS.T, weights.T, strict=True))[:4]
+    areas = [sklearn.roc_auc_score(y, x, sample_weight=w) for y, x, w in columns]
+    scores = [sklearn.f1_score(y, x > 0, sample_weight=w) for y, x, w in columns]
+    micro = sklearn.roc_auc_score(flags.ravel(), LOGITS.ravel(), sample_weight=weights.ravel())
+    cases = [(metrics.roc_auc(), np.mean(areas)), (metrics.roc_auc("micro"), micro)]
+    cases.append((metrics.f1(), np.mean(scores)))
+    if way == "weights":
+        check(cases, LOGITS, flags, weights)
+    else:
+        check(cases, LOGITS, np.where(weights > 0, flags, -100), ignore_index=-100)
+
+
+@pytest.mark.parametrize("way", ["step", pytest.param("metric", marks=pytest.mark.slow)])
+def test_an_ignored_class_is_left_out_of_a_macro_average(way):
+    true, said = LABELS[LABELS > 0], LOGITS.argmax(-1)[LABELS > 0]
+    own, options = ({"ignore_index": 0} if way == x else {} for x in ("metric", "step"))
+    cases = [
+        (ours(**own), theirs(true, said, labels=[1, 2, 3], average="macro"))
+        for ours, theirs in SCORES.items()
+    ]
+    check(cases, LOGITS, LABELS, **options)
+
+
 @pytest.mark.parametrize(
     "way", ["metric", *(pytest.param(x, marks=pytest.mark.slow) for x in ("step", "mask"))]
 )

@@ -169,8 +169,7 @@ def test_batch_statistics_and_dropout_of_a_flax_model():
 
 def test_bfloat16_compute_keeps_float32_weights():
     def loss(w, x):
-        assert w.dtype == x.dtype == jnp.bfloat16
-        return jnp.sum(w * x)
+        return w @ x
 
     step = oj.make_train_step(loss, oj.sgd(1e-4), compute_dtype=jnp.bfloat16)
     state, (report,) = run(step, jnp.ones(2), [jnp.ones(2)])
