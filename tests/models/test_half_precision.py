@@ -75,12 +75,13 @@ def test_the_tables_of_our_models(make):
 def test_each_form_of_the_pooling(platform, words):
     features, kernel = jnp.ones((words, 1), jnp.bfloat16), jnp.ones((2, 1, 1), jnp.bfloat16)
 
-    def total(features, kernel):
-        return convolve_and_pool(features, kernel, pack([[3, 4]] * ROWS)).sum()
+    def total(features, kernel, packed):
+        return convolve_and_pool(features, kernel, packed).sum()
 
     def on_platform(*arguments, default, **forms):
         return forms.get(platform, default)(*arguments)
 
     with mock.patch("jax.lax.platform_dependent", on_platform):
-        for_features, for_kernel = jax.jit(jax.grad(total, (0, 1)))(features, kernel)
+        gradients = jax.jit(jax.grad(total, (0, 1)))
+        for_features, for_kernel = gradients(features, kernel, pack([[3, 4]] * ROWS))
     assert for_features.max() == for_kernel.max() == ROWS

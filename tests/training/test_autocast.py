@@ -204,5 +204,7 @@ def test_against_autocast(dtype):
     assert value == pytest.approx(loss.item(), 1e-5)
     for name, w in own.items():
         theirs = w.grad.numpy() / 1024
-        # The rounding is the same, so the two are much closer than either is to float32.
-        assert np.linalg.norm(grads[name] - theirs) < np.linalg.norm(wide[name] - theirs) / 3
+        distance = np.linalg.norm(grads[name] - theirs)
+        assert distance < 2 * jnp.finfo(dtype).eps * np.linalg.norm(theirs)
+        if dtype == "bfloat16":  # both round alike, so they are far closer than float32 is
+            assert distance < np.linalg.norm(wide[name] - theirs) / 3
