@@ -8,6 +8,7 @@ from optim_jax.pytorch.asgd import ASGD
 from optim_jax.pytorch.clipping import clip_grad_norm
 from optim_jax.pytorch.conversion.files import load
 from optim_jax.pytorch.groups import param_groups
+from optim_jax.pytorch.layout import after_flatten, before_unflatten, conv_transpose
 from optim_jax.pytorch.lbfgs import LBFGS
 from optim_jax.pytorch.muon import Muon
 from optim_jax.pytorch.nadam import NAdam

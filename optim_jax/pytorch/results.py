@@ -28,7 +28,7 @@ class Imported(WithAttributes, _Imported):
         opt_state: The state of ``tx``, or None without an optimizer.
         model_state: The running statistics and other buffers.
         step: The number of updates so far, or None if neither side knows it.
-        tx: The optimizer here, whether given or built.
+        tx: The optimizer here, whether given or built, with an ``init`` that gives ``opt_state``.
     """
 
     tx: Any = None

@@ -42,7 +42,8 @@ def from_torch(
     Parameters are matched by name. ``fc.weight`` is ``fc/kernel``, with its axes in Flax's order,
     or else ``fc/embedding`` or ``fc/scale``; ``running_mean`` and ``running_var`` are ``mean`` and
     ``var``. Attention and recurrent layers go into Flax's own. Whatever is missing, left over, of
-    another shape, set differently or not told is an error that names it.
+    another shape, set differently or not told is an error that names it. So is a
+    layer whose heads, epsilon, padding or activation are known to differ from PyTorch's.
 
     Args:
         model: A module, its ``state_dict``, or a path that :func:`load` reads. A Trainer's
@@ -64,15 +65,18 @@ def from_torch(
             several leaves, return a dict from their paths to their arrays.
         ignore: Patterns for names on either side that are not converted.
         step: The number of steps taken, for schedules. SGD, Muon and LBFGS do not record it.
-        may_differ: Settings, such as ``"lr"``, in which ``tx`` departs from PyTorch on purpose.
+        may_differ: Settings in which the optimizer or the model departs from PyTorch on purpose,
+            such as ``"lr"`` or ``"epsilon"``.
         scheduler: The scheduler, its ``state_dict`` or that one's path, or a list of several. It
             may also be a schedule, or a list of one for each group.
-        steps_per_epoch: The number of updates for each step of the scheduler.
+        steps_per_epoch: The number of updates for each step of the scheduler, or for each epoch
+            if the loop calls ``scheduler.step(epoch + i / n)``.
         max_norm: The bound that the loop gives ``clip_grad_norm_``, which no optimizer records.
 
     Returns:
         A named tuple of ``params``, ``opt_state``, ``model_state`` and ``step``, which also has
-        the attribute ``tx``.
+        the attribute ``tx``. ``Engine.train`` and ``TrainStep.init`` take it whole. The ``init``
+        of its ``tx`` gives ``opt_state``, so that any loop goes on with the run.
 
     >>> weights = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([3.0])}
     >>> params = {"fc": {"kernel": np.zeros((2, 1)), "bias": np.zeros(1)}}
@@ -87,7 +91,7 @@ def from_torch(
             "max_norm= is for a tx that is built here; chain clip_grad_norm into yours"
         )
     step = None if step is None else int(step)
-    matched = MatchedModel(model, params, model_state, rename, layouts, ignore)
+    matched = MatchedModel(model, params, model_state, rename, layouts, ignore, may_differ)
     leaves = import_weights(matched.weights, matched.links, matched.leaves)
     params, model_state = (
         jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], tree)
@@ -101,7 +105,7 @@ def from_torch(
 
     optimizers = MatchedOptimizers(matched, checkpoint, params, frozen, names)
     steps = None if steps_per_epoch is None else int(steps_per_epoch)
-    tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm, may_differ)
+    tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm)
     result = Imported(params, opt_state, model_state, step)
     result.tx = continued(tx, Start(opt_state, model_state, step))
     return result
@@ -121,6 +125,7 @@ def to_torch(
     layouts: Mapping[str, Layout] | None = None,
     ignore: Patterns = (),
     scheduler: Any = None,
+    may_differ: Patterns = (),
 ) -> Exported:
     """Continue a run in PyTorch: build the ``state_dict`` of its model, optimizer and scheduler.
 
@@ -144,6 +149,7 @@ def to_torch(
         layouts: As in :func:`from_torch`.
         ignore: As in :func:`from_torch`.
         scheduler: The scheduler that ``tx`` follows, its ``state_dict`` or a list of several.
+        may_differ: Settings of the layers, such as ``"epsilon"``, that differ on purpose.
 
     Returns:
         A named tuple of the ``model``'s and the ``optimizer``'s ``state_dict``, which also has
@@ -157,7 +163,7 @@ def to_torch(
     wants_state = any(x is not None for x in (optimizer, tx, opt_state, scheduler))
     if wants_state and (tx is None or opt_state is None):
         raise ValueError(needs)
-    matched = MatchedModel(model, params, model_state, rename, layouts, ignore)
+    matched = MatchedModel(model, params, model_state, rename, layouts, ignore, may_differ)
     weights = export_weights(matched.weights, matched.links, matched.leaves, addends_in(opt_state))
     if tx is None:
         return Exported(weights, None)

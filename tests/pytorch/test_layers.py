@@ -59,7 +59,7 @@ def check_move(build, apply, params, batches=SEQUENCES, model_state=None, clip=N
     expected = torch_losses(*there, batches, 15, 75, clip)
 
     step = oj.make_train_step(apply, run.tx, criterion=squared_error)
-    state = step.init(run.params, model_state=run.model_state)._replace(opt_state=run.opt_state)
+    state = step.init(run.params)
     losses = []
     for t in range(15, 65):
         state, metrics = step(state, tuple(batches[t % len(batches)]))
@@ -231,8 +231,7 @@ def test_an_lstm_goes_on_from_a_checkpoint_of_the_engine(tmp_path):
     for epochs in 1, 2:
         hooks = [oj.hooks.Checkpoint(tmp_path, resume=True)]
         engine = oj.Engine(apply, run.tx, criterion=squared_error, hooks=hooks)
-        start = engine.step.init(run.params)._replace(opt_state=run.opt_state)
-        history = engine.train(start, batches, epochs=epochs).history
+        history = engine.train(run, batches, epochs=epochs).history
     assert_close(history[-1]["loss"], np.mean(torch_losses(*there, SEQUENCES, 5, 15)[5:]), 1e-6)
 
 

@@ -262,7 +262,7 @@ def test_flax_models_give_pytorchs_outputs(torch, library):
             return nnx.merge(graph, params, stats)(x)
 
     stats = jax.tree.map(lambda s: np.zeros(s.shape), stats)
-    layouts = {"4.weight": lambda w: w.reshape(4, 3, 4, 4).transpose(2, 3, 1, 0).reshape(48, 4)}
+    layouts = {"4.weight": pytorch.after_flatten(3), "2": pytorch.conv_transpose(True)}
     here = pytorch.from_torch(model, params=params, model_state=stats, layouts=layouts)
     assert_close(apply(here.params, here.model_state), model.eval()(images).detach().numpy(), 1e-10)
 

@@ -4,9 +4,10 @@ import numpy as np
 import optax
 import pytest
 
+import optim_jax as oj
 from optim_jax import pytorch
 from tests.helpers import assert_close
-from tests.pytorch.problem import template, torch_model, torch_train, trainer
+from tests.pytorch.problem import loss, template, torch_model, torch_train, trainer
 from tests.pytorch.schedulers import COMBINED, SINGLE
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("x64")]
@@ -112,6 +113,10 @@ def test_a_saved_scheduler_gives_its_rates_or_asks_for_its_function(torch, name)
         with pytest.raises(ValueError, match="ass the live scheduler"):
             pytorch.from_torch(model.state_dict(), optimizer.state_dict(), **saved)
         return
+    if name in ("cyclic", "two cycles"):
+        with pytest.raises(ValueError, match="may_differ='scale_fn'"):
+            pytorch.from_torch(model.state_dict(), optimizer.state_dict(), **saved)
+        saved["may_differ"] = "scale_fn"
     run = pytorch.from_torch(model.state_dict(), optimizer.state_dict(), **saved)
     params, _ = trainer(run.tx, lambda w, t: w["kernel"].sum())(run.params, run.opt_state, 0, 30)
     steps(30)
@@ -187,12 +192,75 @@ def test_what_files_do_not_tell_is_asked_for_by_name(torch, tmp_path):
     assert_close(moved(paths, names=names), moved((model, optimizer, scheduler)))
 
 
-def test_sgd_counts_no_steps_so_its_schedulers_pace_is_not_taken_in_silence(torch):
-    there = fit(grouped(torch, "SGD", "step", momentum=0.9), 0, 3)
-    with pytest.warns(UserWarning, match="steps_per_epoch=") as heard:
-        assert moved(there).step == 3
-    assert heard[0].filename == __file__
-    assert moved(there, steps_per_epoch=4).step == 12
+@pytest.mark.parametrize(("name", "steps"), [("SGD", 3), ("SGD", 0), ("Adam", 0)])
+def test_a_schedulers_pace_is_asked_for_where_no_count_tells_it(torch, name, steps):
+    there = fit(grouped(torch, name, "step"), 0, steps)
+    with pytest.raises(ValueError, match="steps_per_epoch="):
+        moved(there)
+    assert moved(there, steps_per_epoch=1).step == steps
+    assert moved(there, steps_per_epoch=4).step == 4 * steps
+
+
+def test_a_saved_scale_fn_is_asked_for_though_the_first_cycle_hides_it(torch):
+    model, optimizer, scheduler = fit(grouped(torch, schedule="scaled cyclic"), 0, 2)
+    with pytest.raises(ValueError, match="scale_fn"):
+        moved((model, optimizer, scheduler.state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.parametrize(
+    ("name", "schedule", "ahead"),
+    [("SGD", "longer restarts", 0), ("Adam", "restarts", 1), ("Adam", "cosine", 0)],
+)
+def test_a_loop_that_gives_the_scheduler_fractions_of_an_epoch(torch, name, schedule, ahead):
+    def fit(run, start, stop):
+        for t in range(start, stop):
+            torch_train(*run[:2], t, t + 1)
+            run[2].step(t // 3 + (t % 3 + ahead) / 3)
+        return run
+
+    with pytest.raises(ValueError, match="steps_per_epoch="):
+        moved(fit(grouped(torch, name, schedule), 0, 2))
+    check_there_and_back(lambda: grouped(torch, name, schedule), fit, steps_per_epoch=3)
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.parametrize(
+    ("schedule", "epochs", "message"),
+    [
+        ("longer restarts", [2.0], "also gives it fractions"),
+        ("python lambda", [1.5], "cannot trace"),
+        ("step", [0, 1], "does not tell the next rate"),
+    ],
+)
+def test_an_epoch_that_does_not_tell_the_next_rates_is_refused(torch, schedule, epochs, message):
+    model, optimizer, scheduler = there = grouped(torch, "Adam", schedule)
+    torch_train(model, optimizer, 0, 4)
+    for epoch in epochs:
+        scheduler.step(epoch)
+    with pytest.raises(ValueError, match=message):
+        moved(there, steps_per_epoch=2)
+
+
+def test_every_way_into_the_engine_goes_on_with_the_run(torch, tmp_path):
+    there = fit(grouped(torch, schedule="one cycle"), 0, 5)
+    run = moved(there)
+    expected = weights(fit(there, 5, 11)[0])
+    batches = [np.array(t) for t in range(5, 11)]
+    engine = oj.Engine(loss, run.tx)
+    twice = [np.array([t, t]) for t in batches]
+    chained = oj.Engine(loss, optax.chain(optax.identity(), run.tx))
+    workers = oj.Engine(lambda w, t: loss(w, t[0]), run.tx, workers=2)
+    accumulating = oj.Engine(loss, run.tx, accumulate=2, hooks=[oj.hooks.Checkpoint(tmp_path)])
+    for result in (
+        engine.train(run.params, batches, steps=11),
+        engine.train(run, batches),
+        chained.train(run, batches),
+        workers.train(run.params, twice),
+        accumulating.train(run, list(np.repeat(batches, 2)), steps=11),
+    ):
+        assert_close(result.params, expected, 1e-10)
+        assert np.all(result.state.step == 11)
 
 
 def test_an_older_adamw_is_not_taken_for_adam_in_silence(torch):

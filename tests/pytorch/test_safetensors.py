@@ -63,10 +63,9 @@ def test_a_truncated_file_is_named(tmp_path, length):
         pytorch.load(path)
 
 
-def test_a_square_matrix_beside_ones_that_are_stored_as_kernels_is_flagged():
+def test_a_square_matrix_beside_ones_that_are_stored_as_kernels_is_refused():
     weights = {"up.weight": np.zeros((2, 4)), "mix.weight": np.arange(4.0).reshape(2, 2)}
     params = {name.split(".")[0]: {"kernel": x} for name, x in weights.items()}
-    with pytest.warns(UserWarning, match=r"square mix\.weight") as heard:
+    with pytest.raises(ValueError, match=r"square mix\.weight"):
         pytorch.from_torch(weights, params=params, layouts={"up.weight": np.asarray})
-    assert heard[0].filename == __file__
     assert_close(pytorch.from_torch(weights, params=params, layouts={"*": np.asarray})[0], params)

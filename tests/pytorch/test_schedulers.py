@@ -46,6 +46,19 @@ def test_rates_and_momenta_are_pytorchs(name, x64):
 
 
 @pytest.mark.torch
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_fractions_of_an_epoch_are_pytorchs(x64):
+    import torch
+
+    epochs = np.array([1.5, 7.25, 9.0, 30.75])
+    for name in SINGLE.keys() - {"listed lambda", "multiplicative", "constant for ever"}:
+        optimizer = torch.optim.SGD([torch.zeros(1)], 0.1, momentum=0.5)
+        scheduler = SINGLE[name](torch.optim.lr_scheduler, optimizer)
+        rates = [scheduler.step(x) or scheduler.get_last_lr()[0] for x in epochs.tolist()]
+        assert_close(SINGLE[name](lr_scheduler, 0.1)(epochs), np.array(rates), 1e-13)
+
+
+@pytest.mark.torch
 def test_all_but_the_plateau_are_there_with_pytorchs_arguments():
     import torch
 
@@ -80,6 +93,7 @@ def test_a_table_ends_in_nan_and_a_traced_function_has_no_end():
     tabled = jax.jit(lr_scheduler.LambdaLR(2.0, warm_up_and_cosine))
     assert_close([tabled(3), tabled(2**21 - 1)], [8 / 7, 0.2], 1e-6)
     assert jnp.isnan(tabled(2**21))
+    assert jnp.isnan(tabled(1.5))
     assert_close(jax.jit(lr_scheduler.LambdaLR(1.0, lambda t: 1e7 / (t + 1)))(10**7), 1.0, 1e-6)
 
 

@@ -176,12 +176,26 @@ def test_an_imported_state_drops_into_the_train_step():
     tx = AdamW(weight_decay=0.0)
     step = oj.make_train_step(lambda w, _: w["b"]["kernel"].sum(), tx, frozen=["a"])
     here = convert(saved((0, 50, 50)), tx, frozen=["a"])
-    state, _ = step(step.init(here.params)._replace(opt_state=here.opt_state), None)
+    state, _ = step(step.init(here), None)
     there = to_torch(
         WEIGHTS, saved(), params=state.params, tx=tx, opt_state=state.opt_state, frozen=["a"]
     )
     assert {key: entry["step"] for key, entry in there.optimizer["state"].items()} == {1: 51, 2: 51}
     assert_close(there.optimizer["state"][1]["exp_avg"], 0.9 * WEIGHTS["b.weight"] + 0.1, 1e-5)
+
+
+def test_the_tx_of_a_run_starts_from_its_state():
+    here = convert(saved(), optax.MultiSteps(Adam(), 1))
+    assert_close(jax.jit(here.tx.init)(here.params), here.opt_state)
+    assert not here.tx.has_updated(here.tx.inner.init(here.params))
+    here = convert(saved(), None)
+    state = optax.chain(optax.identity(), here.tx).init(here.params | {"a": {"kernel": None}})[1]
+    assert_close(state.mean, here.params | {"a": {"kernel": None}})
+    state.mean["b"]["kernel"].delete()  # as donation does
+    assert_close(here.tx.init(here.params).mean, here.params)
+    assert convert(saved((0, 0, 0)), here.tx).opt_state.history_steps == 0
+    with pytest.raises(ValueError, match=r"mean/a/kernel.*frozen="):
+        convert(saved((0, 50, 50)), None, frozen="a").tx.init(here.params)
 
 
 def broken(**entry):

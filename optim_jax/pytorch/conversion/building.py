@@ -1,15 +1,17 @@
 """Building the transformation that goes on as PyTorch's optimizers would."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optim_jax._patterns import listing
 from optim_jax._trees import PyTree, leaf_names, path_name
 from optim_jax.pytorch.clipping import clip_grad_norm
-from optim_jax.pytorch.conversion.links import Link
+from optim_jax.pytorch.conversion.links import Link, unchanged
 from optim_jax.pytorch.conversion.saved import Entry, is_ambiguous_adam, spec_of
 from optim_jax.pytorch.conversion.tensors import plain
 from optim_jax.pytorch.conversion.view import view_name, with_view
@@ -68,6 +70,34 @@ def build(
     tx = optax.partition(optimizers, label_tree) if more else tx
     tx = optax.chain(*stages, tx) if stages else tx
     return with_view(tx, list(seen.values())) if seen else tx
+
+
+def without_padding_rows(
+    tx: optax.GradientTransformation, modules: Mapping[str, Any], links: Mapping[str, Link]
+) -> optax.GradientTransformation:
+    """Give no gradient to the row ``padding_idx`` of an embedding, as Flax has no such argument.
+
+    A table that another module shares, such as a tied output layer, has one from there.
+    """
+    uses = Counter(path for link in links.values() for path in link.paths)
+    rows = {}
+    for name, link in links.items():
+        row = getattr(modules.get(name.rpartition(".")[0]), "padding_idx", None)
+        is_table = list(link.layouts.values()) == [unchanged] and len(link.shape) == 2
+        if row is not None and is_table and uses[link.paths[0]] == 1:
+            rows[link.paths[0], link.shape] = row
+    if not rows:
+        return tx
+
+    def leaf(path: jax.tree_util.KeyPath, grad: jax.Array) -> jax.Array:
+        row = rows.get((path_name(path), jnp.shape(grad)))
+        return grad if row is None else jnp.where(jnp.arange(len(grad))[:, None] == row, 0, grad)
+
+    def update(grads: optax.Updates, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        inner = optax.with_extra_args_support(tx)
+        return inner.update(jax.tree.map_with_path(leaf, grads), state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _trained(model: Any, entries: Sequence[Entry]) -> list[Entry]:

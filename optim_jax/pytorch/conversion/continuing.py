@@ -19,15 +19,11 @@ class Start(NamedTuple):
         opt_state: The optimizer's state.
         model_state: The running statistics and other buffers.
         step: The number of updates so far, if it is known.
-        epochs: The number of epochs that have ended, if the checkpoint tells it.
-        steps_in_epoch: The number of updates since the last of them.
     """
 
     opt_state: optax.OptState
     model_state: PyTree
     step: int | None
-    epochs: int | None = None
-    steps_in_epoch: int = 0
 
 
 class Continued(optax.GradientTransformationExtraArgs):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pickle
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import safetensors
 
 from optim_jax._files import local_path
 from optim_jax._patterns import listing
+from optim_jax.pytorch.conversion import lightning, stand_ins
 
 # In the order in which Hugging Face's own loader looks for them.
 _WEIGHTS = (
@@ -30,7 +30,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     A ``.safetensors`` file gives NumPy arrays, and needs no PyTorch. Any other file is read by
     ``torch.load`` with ``weights_only=True``, which needs the ``torch`` extra. It may hold only
-    tensors, numbers (NumPy's too), strings and containers of them.
+    tensors, numbers (NumPy's too), strings and containers of them. Only a Lightning checkpoint may
+    hold other objects, as among its hyperparameters, and those become inert stand-ins.
 
     Args:
         path: The file, the ``.index.json`` of a sharded one, or a model's folder.
@@ -39,7 +40,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         Whatever was saved. For a folder, that is the model's weights.
     """
     content, objects = read(local_path(path))
-    refuse_objects(local_path(path), objects)
+    if not lightning.is_checkpoint(content):
+        _refuse_objects(local_path(path), objects)
     return content
 
 
@@ -54,7 +56,7 @@ def read(path: Path) -> tuple[Any, list[str]]:
     return _pickled(path)
 
 
-def refuse_objects(path: Path, objects: list[str]) -> None:
+def _refuse_objects(path: Path, objects: list[str]) -> None:
     if objects:
         raise ValueError(
             f"{path} holds Python objects that only running its code could rebuild "
@@ -120,46 +122,19 @@ def _pickled(path: Path) -> tuple[Any, list[str]]:
     except ImportError as error:
         raise ImportError(f"reading {path} needs PyTorch: pip install '.[torch]'") from error
     with path.open("rb") as file:
-        names: list[str] = []
+        safe: dict[str, Any] = {}
         with contextlib.suppress(Exception):  # an old or damaged file, which torch.load will judge
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        objects = [name for name in names if name not in _NUMPY]
+            safe = stand_ins.for_classes(names, path)
+        objects = [name for name in safe if name not in stand_ins.NUMPY]
         try:
-            with torch.serialization.safe_globals([(_NUMPY.get(x, _Inert), x) for x in names]):
+            with torch.serialization.safe_globals([(x, name) for name, x in safe.items()]):
                 return torch.load(file, map_location="cpu", weights_only=True), objects
         except MemoryError:
             raise
         except Exception as error:  # damage surfaces as almost any type
-            refuse_objects(path, objects)
+            _refuse_objects(path, objects)
             cause = "was not written by torch.save"
             if isinstance(error, pickle.UnpicklingError):
                 cause = "holds Python objects that only running its code could rebuild"
             raise ValueError(f"{path} is damaged, or {cause}") from error
-
-
-class _Inert:
-    """Stands for any class. An enum's member becomes its text, and an object its attributes."""
-
-    def __new__(cls, *arguments: Any) -> Any:
-        return arguments[-1] if arguments and isinstance(arguments[-1], str) else OrderedDict()
-
-
-class _Dtype:
-    """Stands for NumPy's dtype, which would trust all that the file says of its fields."""
-
-    def __init__(self, code: str, *_: Any) -> None:
-        self.str = code
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.str = state[1] + self.str
-
-
-def _scalar(dtype: Any, data: bytes) -> Any:
-    return np.frombuffer(data, np.dtype(str(dtype.str))).item()  # which refuses Python objects
-
-
-_NUMPY: dict[str, Any] = {
-    "numpy.dtype": _Dtype,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy._core.multiarray.scalar": _scalar,
-}

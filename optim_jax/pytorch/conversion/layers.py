@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from optim_jax.pytorch.conversion.links import Rearrange, usual_layout
+from optim_jax.pytorch.conversion import ports
+from optim_jax.pytorch.conversion.links import usual_layout
 from optim_jax.pytorch.conversion.naming import RECURRENT, Parts, Paths, loosely, parts
+from optim_jax.pytorch.layout import Rearrange, is_kernel
 
 _ATTENTION = {
     ("in_proj_weight",): ("query/kernel", "key/kernel", "value/kernel"),
@@ -70,17 +72,44 @@ def twin(name: str) -> str:
     return re.sub(r"bias_([ih])h(?=\w*$)", lambda x: "bias_hh" if x[1] == "i" else "bias_ih", name)
 
 
-def stored_as_kernels(model: Any, weights: Mapping[str, Any]) -> set[str]:
+def stored_as_kernels(modules: Mapping[str, Any], weights: Mapping[str, Any]) -> set[str]:
     """The weights of Hugging Face's ``Conv1D``, a linear layer that is stored ``(in, out)``.
 
     A ``state_dict`` shows them by GPT-2's names, if attention's packed matrix is wide.
     """
-    modules = model.named_modules() if hasattr(model, "named_modules") else ()
-    found = {f"{name}.weight".lstrip(".") for name, x in modules if type(x).__name__ == "Conv1D"}
+    own = (name for name, module in modules.items() if type(module).__name__ == "Conv1D")
+    found = {f"{name}.weight".lstrip(".") for name in own}
     packs = (np.shape(x) for name, x in weights.items() if parts(name)[-2:] == ("c_attn", "weight"))
     if any(len(shape) == 2 and shape[1] == 3 * shape[0] for shape in packs):
         found |= set(filter(re.compile(r"(^|\.)([cq]_attn|c_proj|c_fc)\.weight$").search, weights))
     return found
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether a live module is a ``ConvTranspose1d``, ``2d`` or ``3d``."""
+    return getattr(module, "transposed", None) is True
+
+
+def is_transposed_weight(
+    name: str, shapes: Mapping[str, tuple[int, ...]], module: Any, path: str, leaf: Any
+) -> bool:
+    """Whether a tensor goes from a transposed convolution to a kernel, as far as anything tells."""
+    shape = shapes[name]
+    if len(shape) < 3 or not is_kernel(path) or parts(name)[-1] != "weight":
+        return False
+    if module is not None:
+        return is_transposed(module)
+    if settings := ports.settings_of(leaf):
+        return "transpose_kernel" in settings
+    has_its_bias = shapes.get(name.removesuffix("weight") + "bias") == shape[1:2] != shape[:1]
+    return has_its_bias or bool(re.search("conv_?transpose|deconv", f"{name} {path}".lower()))
+
+
+def transpose_kernel(shape: tuple[int, ...], leaf: Any) -> bool | None:
+    """That argument of the ``ConvTranspose`` that has ``leaf``, or None if nothing tells it."""
+    if (known := ports.settings_of(leaf).get("transpose_kernel")) is not None:
+        return known
+    return None if shape[0] == shape[1] else np.shape(leaf)[-2:] != shape[:2]
 
 
 def _in_attention(name: Parts, paths: Paths) -> list[str | None]:

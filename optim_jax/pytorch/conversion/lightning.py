@@ -16,6 +16,11 @@ def is_checkpoint(content: Any) -> bool:
     )
 
 
+def weights(content: Mapping[str, Any]) -> Any:
+    """Those that training goes on from. ``WeightAveraging`` puts its average in ``state_dict``."""
+    return content.get("current_model_state", content["state_dict"])
+
+
 def read(content: Mapping[str, Any]) -> Checkpoint:
     optimizers = content.get("optimizer_states", ())
     return Checkpoint(
@@ -35,7 +40,8 @@ def _steps_per_epoch(content: Mapping[str, Any]) -> int | None:
         total, current = steps["total"]["completed"], steps["current"]["completed"]
         if loop["epoch_loop.batch_progress"]["is_last_batch"]:
             return current or None
-        epochs = loop["epoch_progress"]["current"]["processed"]
-        if epochs and not (total - current) % epochs:
-            return (total - current) // epochs or None
+        # An epoch that max_steps cut short also counts as processed.
+        earlier = loop["epoch_progress"]["current"]["started"] - 1
+        if earlier > 0 and not (total - current) % earlier:
+            return (total - current) // earlier or None
     return None

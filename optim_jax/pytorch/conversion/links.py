@@ -1,23 +1,16 @@
 """Where a PyTorch tensor's elements lie among the leaves of a pytree."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optim_jax.pytorch.layout import is_kernel, torch_axes
-
-Rearrange: TypeAlias = Callable[[np.ndarray], np.ndarray]
+from optim_jax.pytorch.layout import Rearrange, is_kernel, to_kernel
 
 
 def unchanged(x: np.ndarray) -> np.ndarray:
     return x
-
-
-def to_kernel(x: np.ndarray) -> np.ndarray:
-    """From ``(out, in, *window)`` to ``(*window, in, out)``."""
-    return x.transpose(np.argsort(torch_axes("kernel", x.ndim))) if x.ndim else x
 
 
 def usual_layout(path: str) -> Rearrange:

@@ -1,7 +1,6 @@
 """Pairing the entries of a model's ``state_dict`` with the leaves of a pytree."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -10,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._patterns import Patterns, listing
-from optim_jax.pytorch.conversion import layers, naming, tensors
-from optim_jax.pytorch.conversion.links import Link, Rearrange, to_kernel, unchanged
+from optim_jax.pytorch.conversion import flattening, layers, naming, tensors
+from optim_jax.pytorch.conversion.links import Link, unchanged
 from optim_jax.pytorch.conversion.naming import Parts, Paths, parts
+from optim_jax.pytorch.layout import Rearrange, conv_transpose, to_kernel
 
 Layout: TypeAlias = Callable[[np.ndarray], Any]  # gives an array, or one for each of some paths
 _Layouts: TypeAlias = dict[str, dict[str, Rearrange]]  # by PyTorch's name, and then by path
@@ -32,11 +32,12 @@ def match(
     rename: Mapping[str, str],
     layouts: Mapping[str, Layout],
     ignore: Patterns,
-    as_kernels: Collection[str],
+    modules: Mapping[str, Any],
+    may_flatten: bool,
 ) -> Matching:
     """Link ``weights`` to ``leaves``, or raise one error that lists everything that is amiss.
 
-    The tensors ``as_kernels`` have Flax's order of axes already.
+    ``modules`` has those of a live model, by their names.
     """
     ignored = naming.select_names("ignore", ignore, [*weights, *leaves])
     custom = {
@@ -47,7 +48,12 @@ def match(
     shapes = {name: tuple(np.shape(value)) for name, value in weights.items()}
     wanted = naming.spellings(weights, rename)
     divided = _divided(custom, shapes, wanted, leaves)
+    as_kernels = layers.stored_as_kernels(modules, weights)
     whole = _whole(divided, custom, as_kernels, shapes, wanted, leaves)
+    transposed = _transposed(whole, shapes, modules, leaves)
+    flags = {name: flag for name, flag in transposed.items() if name not in custom}
+    for name, flag in flags.items():
+        whole[name] = dict.fromkeys(whole[name], conv_transpose(bool(flag)))
     packed = _packed(divided | whole, custom, shapes, wanted, leaves)
     found = divided | whole | packed
 
@@ -64,7 +70,10 @@ def match(
     }
     links |= _sums(links, packed)
     problems = [x for n in links if (x := _misfit(n, links[n], leaves, n in custom))]
-    doubt = _doubt_about_squares(links, leaves, custom)
+    doubts = _doubt_about_squares(links, leaves, custom, modules)
+    doubts += _doubt_about_windows([n for n, flag in flags.items() if flag is None and n in links])
+    if may_flatten and not problems:
+        doubts += flattening.doubts(links, transposed, custom)
     left_over = _tie(weights, links, ignored_names)
 
     taken = ignored_paths | {path for link in links.values() for path in link.paths}
@@ -81,10 +90,8 @@ def match(
         )
     elif missing or left_over:
         problems.append("pair names with rename=, or leave them out with ignore=")
-    if problems:
-        raise ValueError("\n  ".join(["the weights do not match:", *problems, *doubt]))
-    for message in doubt:
-        warnings.warn(message, stacklevel=4)
+    if problems or doubts:
+        raise ValueError("\n  ".join(["the weights do not match:", *problems, *doubts]))
     return Matching(links, ignored_names, ignored_paths)
 
 
@@ -135,6 +142,21 @@ def _whole(
         is_ready = name in as_kernels or parts(name)[-1] == "kernel"
         usual = unchanged if is_ready else layers.layout_of(path, shapes[name], leaves[path])
         result[name] = {path: custom.get(name, usual)}
+    return result
+
+
+def _transposed(
+    whole: _Layouts,
+    shapes: Mapping[str, tuple[int, ...]],
+    modules: Mapping[str, Any],
+    leaves: Mapping[str, Any],
+) -> dict[str, bool | None]:
+    """The weights of transposed convolutions, each with Flax's ``transpose_kernel`` if known."""
+    result = {}
+    for name, (path,) in whole.items():
+        module = modules.get(name.rpartition(".")[0])
+        if layers.is_transposed_weight(name, shapes, module, path, leaves[path]):
+            result[name] = layers.transpose_kernel(shapes[name], leaves[path])
     return result
 
 
@@ -198,8 +220,22 @@ def _misfit(name: str, link: Link, leaves: Mapping[str, Any], is_custom: bool) -
     return None
 
 
+def _doubt_about_windows(names: list[str]) -> list[str]:
+    if not names:
+        return []
+    layouts = ", ".join(f"{name!r}: pytorch.conv_transpose()" for name in names)
+    return [
+        f"the layout of the transposed convolution's {listing(names)} depends on transpose_kernel "
+        f"in Flax's layer, which no shape shows. For its default, pass layouts={{{layouts}}}, and "
+        "otherwise conv_transpose(transpose_kernel=True)"
+    ]
+
+
 def _doubt_about_squares(
-    links: Mapping[str, Link], leaves: Mapping[str, Any], custom: Collection[str]
+    links: Mapping[str, Link],
+    leaves: Mapping[str, Any],
+    custom: Collection[str],
+    modules: Mapping[str, Any],
 ) -> list[str]:
     """Where some matrices are stored as Flax's are, a square one may be too, and no shape tells."""
     squares, ready = [], []
@@ -208,7 +244,8 @@ def _doubt_about_squares(
         if others or len(link.shape) != 2 or parts(path)[-1] != "kernel":
             continue
         if link.shape[0] == link.shape[1]:
-            squares += [name] * (layout is to_kernel)
+            is_linear = type(modules.get(name.rpartition(".")[0])).__name__ == "Linear"
+            squares += [name] * (layout is to_kernel and not is_linear)
         elif jnp.shape(leaves[path]) == link.shape and (name in custom or layout is to_kernel):
             ready.append(name)
     if not squares or not ready:

@@ -14,6 +14,8 @@ RECURRENT = re.compile(r"(weight|bias)_([ih])h(?:_l(\d+)(_reverse)?)?")
 _WRAPPERS = ("_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _FLAX_NAMES = {
     "weight": ("kernel", "embedding", "scale"),
+    "gamma": ("scale", "weight"),  # the names in older files of Hugging Face
+    "beta": ("bias",),
     "running_mean": ("mean",),
     "running_var": ("var",),
 }

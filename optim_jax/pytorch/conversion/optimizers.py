@@ -16,14 +16,14 @@ from optim_jax.specs import OptimizerSpec, TorchState
 class Located(NamedTuple):
     """One optimizer as it stands before its next step.
 
-    Its ``params`` have holes for others'. ``epoch`` is the number of its scheduler's steps.
+    Its ``params`` have holes for others'. ``epoch`` is where its scheduler stands.
     """
 
     spec: OptimizerSpec
     torch: TorchState
     settings: dict[str, Any]
     scheduled: bool
-    epoch: int
+    epoch: float
     state: Any
     params: PyTree
 
@@ -58,6 +58,6 @@ def locate(
         now, lr = plain(settings_at(settings, own.count)), settings["lr"]
         if now.get("max_eval", 0) is None:  # PyTorch saves the value, not the default
             now["max_eval"] = now["max_iter"] * 5 // 4
-        epoch = int(lr.epoch(own.count) if isinstance(lr, Scheduler) else own.count)
+        epoch = (lr.epoch(own.count) if isinstance(lr, Scheduler) else own.count).item()
         found.append(Located(spec, spec.torch, now, is_scheduled(settings), epoch, own, own_params))
     return found

@@ -29,7 +29,7 @@ def parameter_names(
     if names := _of_live_objects(model, checkpoint.optimizers):
         return names
     if all("param_names" in group for group in groups):
-        return [name for group in groups for name in group["param_names"]]
+        return checkpoint.respelled([x for group in groups for x in group["param_names"]], shapes)
 
     wanted = [_shape(saved["state"].get(key, {})) for group in groups for key in group["params"]]
     counts = Counter(shapes.values())
@@ -49,7 +49,8 @@ def parameter_names(
 
     spelled = {bare(name): name for name in shapes}
     for order in checkpoint.orders(model) if len(groups) == 2 else ():
-        if found := fitting([spelled.get(bare(name), name) for name in order]):
+        names = checkpoint.respelled(order, shapes)
+        if found := fitting([spelled.get(bare(name), name) for name in names]):
             return found
     if checkpoint.keeps_order and len(groups) == 1 and (found := fitting(list(shapes))):
         alike = (name for name in found if counts[shapes[name]] > 1)

@@ -7,7 +7,16 @@ import optax
 
 from optim_jax._patterns import Patterns, as_tuple, listing, select, trainable
 from optim_jax._trees import PyTree, leaf_names
-from optim_jax.pytorch.conversion import building, layers, scheduling, sources, tensors, weights
+from optim_jax.pytorch.conversion import (
+    agreement,
+    building,
+    ports,
+    scheduling,
+    sources,
+    tensors,
+    trainer,
+    weights,
+)
 from optim_jax.pytorch.conversion.checkpoint import Checkpoint
 from optim_jax.pytorch.conversion.matching import Layout, match
 from optim_jax.pytorch.conversion.ordering import parameter_names
@@ -17,7 +26,11 @@ from optim_jax.pytorch.conversion.view import with_addends
 
 
 class MatchedModel:
-    """A model in any of its forms, with the link of each of its tensors."""
+    """A model in any of its forms, with the link of each of its tensors.
+
+    Attributes:
+        may_differ: The settings that the caller changes, less those of the layers.
+    """
 
     def __init__(
         self,
@@ -27,13 +40,32 @@ class MatchedModel:
         rename: Mapping[str, str] | None,
         layouts: Mapping[str, Layout] | None,
         ignore: Patterns,
+        may_differ: Patterns,
     ) -> None:
         self.source = sources.opened(model)
         self.weights = sources.weights_of(self.source)
         self.leaves = weights.leaves_of(params, model_state)
-        ready = layers.stored_as_kernels(self.source, self.weights)
-        self.matching = match(self.weights, self.leaves, rename or {}, layouts or {}, ignore, ready)
+        rename, config = rename or {}, sources.config_of(model)
+        self.modules = modules = sources.modules_of(self.source)
+        # The models of Transformers pool their images, or put the channels last themselves.
+        options = self.leaves, rename, layouts or {}, ignore, modules, not config
+        try:
+            self.matching = match(self.weights, *options)
+        except ValueError as error:
+            # params and rename may follow the names in a Trainer's files, or the live model's.
+            if not (renamed := trainer.as_in_module(self.source, self.weights)):
+                raise
+            try:
+                self.matching = match(renamed, *options)
+            except ValueError as second:
+                # The shorter list of faults is for the names that the caller had in mind.
+                raise min(error, second, key=lambda x: len(str(x))) from None
+            self.weights = renamed
         self.links = self.matching.links
+        changed = as_tuple("may_differ", may_differ)
+        agreement.check(modules, config, self.links, self.leaves, rename, changed)
+        own = [*agreement.SETTINGS, *(rename.config if isinstance(rename, ports.Renaming) else ())]
+        self.may_differ = [name for name in changed if name not in own]
 
     def parameter_shapes(self, params: optax.Params) -> dict[str, tuple[int, ...]]:
         """The tensors that may be parameters, with only the first name of a tied one."""
@@ -71,6 +103,8 @@ class MatchedOptimizers:
             idle = {name for name, link in model.links.items() if still.issuperset(link.paths)}
             shapes = model.parameter_shapes(params)
             names = parameter_names(model.source, checkpoint, self._whole, shapes, idle)
+        elif not isinstance(names, str | set | frozenset):
+            names = checkpoint.respelled(list(names), model.weights)
         self._entries = read_entries(self._whole, names, model.matching)
 
     def to_jax(
@@ -80,36 +114,47 @@ class MatchedOptimizers:
         step: int | None,
         steps_per_epoch: int | None,
         max_norm: float | None,
-        may_differ: Patterns,
     ) -> tuple[optax.GradientTransformation, optax.OptState, int | None]:
         """``tx`` or else the one that PyTorch's run describes, its state, and the step."""
         model, checkpoint = self._model, self._checkpoint
+        counts = (int(entry.state["step"]) for entry in self._entries if "step" in entry.state)
+        counted = max(counts, default=None)
+        paused = 0  # the skipped updates in which the scheduler stood still too
         if step is None:
-            counts = (int(entry.state["step"]) for entry in self._entries if "step" in entry.state)
-            step = max(counts, default=checkpoint.step)
-        keeps_rate = "lr" in as_tuple("may_differ", may_differ)
+            step = max((x for x in (counted, checkpoint.step) if x is not None), default=None)
+            if step is not None and checkpoint.scheduler_step is not None:
+                paused = max(step - checkpoint.scheduler_step, 0)
+        count = None if step is None else step - paused
+        if checkpoint.scheduler_step is not None:
+            steps_per_epoch = steps_per_epoch or 1
+        may_differ = model.may_differ
+        keeps_rate = "lr" in may_differ
         given = [] if scheduler is None else sources.as_list(scheduler)
         if scheduler is None and tx is None and not keeps_rate:
             given = list(checkpoint.schedulers())
         schedules: dict[int, optax.Schedule] = {}
-        if tx is None or step is None:
-            has_history = bool(self._whole["state"])
-            known = step, steps_per_epoch, checkpoint.steps_per_epoch, model.batches(), has_history
-            schedules, step = scheduling.import_schedules(
-                given, checkpoint.optimizers, self._saved, scheduling.Progress(*known)
+        if tx is None or count is None:
+            progress = scheduling.Progress(
+                count, counted, steps_per_epoch, checkpoint.steps_per_epoch, model.batches()
+            )
+            schedules, count = scheduling.import_schedules(
+                given, checkpoint.optimizers, self._saved, progress, "scale_fn" in may_differ
             )
         advice = "build tx with PyTorch's settings, or name those that you change in may_differ="
         if tx is None:
             advice = "name those that may be left behind in may_differ="
-            if schedules:  # a saved CyclicLR does not even show that it had a scale_fn
+            if schedules:  # a saved scheduler does not show that it was of a class of one's own
                 advice += ". If the rate differs, pass the live scheduler, or the schedule itself"
             self._require_whole_run(schedules, keeps_rate)
             bound = checkpoint.max_norm if max_norm is None else max_norm
             links = model.links.values()
             tx = building.build(model.source, self._entries, links, self._params, schedules, bound)
         ignored = model.matching.ignored_paths
-        state = import_state(self._entries, ignored, tx, self._params, step, may_differ, advice)
-        return tx, with_addends(state, weights.addends_of(model.weights, model.links)), step
+        changed = [name for name in may_differ if name != "scale_fn"]
+        state = import_state(self._entries, ignored, tx, self._params, count, changed, advice)
+        state = with_addends(state, weights.addends_of(model.weights, model.links))
+        tx = building.without_padding_rows(tx, model.modules, model.links)
+        return tx, state, None if count is None else count + paused
 
     def to_torch(
         self, tx: optax.GradientTransformation, state: optax.OptState, scheduler: Any

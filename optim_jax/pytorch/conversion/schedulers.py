@@ -67,6 +67,28 @@ def epoch_of(state: Mapping[str, Any]) -> int:
     return epochs.pop()
 
 
+def fractional_epoch(state: Mapping[str, Any]) -> float | None:
+    """The epoch of a scheduler that the loop moves as in ``step(epoch + i / n)``, or else None."""
+    if isinstance(epoch := plain(state.get("last_epoch")), float):
+        return epoch
+    if not isinstance(since := plain(state.get("T_cur")), float):
+        return None
+    if not since % 1 and state["T_mult"] > 1 and epoch >= state["T_0"]:  # it divides there
+        raise UnreadableScheduler(
+            f"the scheduler was given the epoch {epoch}, which does not tell whether the loop also "
+            f"gives it fractions; {_ADVICE}, as in lr_scheduler.per_epoch(schedule, n), or for "
+            "step(epoch + i / n), lambda step: schedule(jnp.maximum(step - 1, 0) / n)"
+        )
+    return epoch + since % 1
+
+
+def without_scale_fn(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A saved state, with the knowledge that no ``CyclicLR`` in it had a ``scale_fn``."""
+    if "_schedulers" in state:
+        return {**state, "_schedulers": list(map(without_scale_fn, state["_schedulers"]))}
+    return {**state, "class": "CyclicLR"} if "step_ratio" in state else state
+
+
 def schedules(state: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> list[Scheduler]:
     """The schedule of each group, over the scheduler's own steps."""
     _kind(state)
@@ -85,16 +107,16 @@ def schedules(state: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> 
     return [_schedule(state, plain(group), index, once) for index, group in enumerate(groups)]
 
 
-def moved(state: Mapping[str, Any], epoch: int, rates: Sequence[float]) -> dict[str, Any]:
+def moved(state: Mapping[str, Any], epoch: float, rates: Sequence[float]) -> dict[str, Any]:
     """A copy of a ``state_dict`` after ``epoch`` steps, or at -1 before its turn has come."""
     kind, result = _kind(state), copy.deepcopy(dict(state))
     result.pop("class", None)
-    place = {"last_epoch": epoch, "_step_count": max(epoch, 0) + 1, "_last_lr": list(rates)}
+    place = {"last_epoch": epoch, "_step_count": int(max(epoch, 0)) + 1, "_last_lr": list(rates)}
     result |= {key: value for key, value in place.items() if key in state}
     if kind == "CosineAnnealingWarmRestarts":
         restarts = lr_scheduler.CosineAnnealingWarmRestarts(1.0, state["T_0"], state["T_mult"])
-        since, length = restarts.period(jnp.asarray(max(epoch, 0)))
-        result |= {"T_cur": int(since), "T_i": int(length)}
+        since, length = restarts.period(jnp.asarray(int(max(epoch, 0))))
+        result |= {"T_cur": int(since) + epoch % 1, "T_i": int(length), "last_epoch": int(epoch)}
     elif "_schedulers" in state:
         members = state["_schedulers"]
         starts = [0, *state["_milestones"]] if kind == "SequentialLR" else [0] * len(members)
@@ -166,6 +188,12 @@ def _cyclic(state: Mapping[str, Any], index: int) -> dict[str, Any]:
     if not callable(function) and (function is not None or state["scale_mode"] != usual_mode):
         raise UnreadableScheduler(
             f"a saved CyclicLR lacks its scale_fn. Pass the live scheduler, or {_ADVICE}"
+        )
+    # A plain function leaves no trace in the saved state, except that no mode was chosen.
+    if "class" not in state and state["mode"] == "triangular":
+        raise UnreadableScheduler(
+            "a saved CyclicLR does not tell whether it had a scale_fn. If it had none, say so "
+            f"with may_differ='scale_fn'. Otherwise pass the live scheduler, or {_ADVICE}"
         )
     up = state["step_ratio"] * state["total_size"]
     lists = ["base_lr", "max_lr"] + ["base_momentum", "max_momentum"] * state["cycle_momentum"]

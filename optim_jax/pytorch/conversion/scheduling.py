@@ -1,34 +1,41 @@
 """Which scheduler serves which of the optimizers' groups, and how its steps relate to theirs."""
 
 import contextlib
-import warnings
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import optax
 
 from optim_jax.pytorch.conversion import schedulers, sources
 from optim_jax.pytorch.conversion.saved import same_rate
 from optim_jax.pytorch.conversion.tensors import plain
-from optim_jax.pytorch.lr_scheduler.base import Stretched
+from optim_jax.pytorch.lr_scheduler.base import Gliding, Stretched
+
+_ASK = (
+    "Pass steps_per_epoch= with the number of updates between two steps of the scheduler (1 if it "
+    "steps with every update)"
+)
+_SKIPPED = "If a GradScaler skipped updates, pass step= with a count that includes them"
 
 
 class Progress(NamedTuple):
     """What is known of how far a run is.
 
     Attributes:
-        step: The number of updates.
-        steps_per_epoch: The updates for each step of the scheduler, as the caller gives them.
+        step: The number of updates, with any that a loss scaler skipped if those are known.
+        counted: The number that the optimizer has counted, which leaves those out.
+        steps_per_epoch: The updates for each step of the scheduler, if they are known.
         epoch_length: The updates in an epoch, as a checkpoint gives them.
         batches: The number of batches that a batch normalization has counted.
-        has_history: Whether the optimizer has any state.
     """
 
     step: int | None
+    counted: int | None
     steps_per_epoch: int | None
     epoch_length: int | None
     batches: int | None
-    has_history: bool
 
 
 def import_schedules(
@@ -36,6 +43,7 @@ def import_schedules(
     optimizers: Sequence[Any],
     saved: Sequence[Mapping[str, Any]],
     progress: Progress,
+    has_no_scale_fn: bool,
 ) -> tuple[dict[int, optax.Schedule], int | None]:
     """The schedule over updates of each group that has one, and the step if it is known."""
     indices, result = sources.group_indices(saved), {}
@@ -46,11 +54,16 @@ def import_schedules(
         return {index: own[index % len(own)] for index in range(count)}, progress.step
     for owner, members in _by_optimizer(given, optimizers).items():
         state = _as_one([schedulers.describe(member) for member in members.values()])
+        state = schedulers.without_scale_fn(state) if has_no_scale_fn else state
         found = schedulers.schedules(state, saved[owner]["param_groups"])
-        step, steps, lead = _pace(schedulers.epoch_of(state), progress)
+        if (epoch := schedulers.fractional_epoch(state)) is None:
+            step, steps, lead = _pace(state, progress)
+            own = [_stretched(schedule, steps, lead) for schedule in found]
+        else:
+            step, steps, lead = _fractional_pace(epoch, progress)
+            own = [_gliding(schedule, steps, lead) for schedule in found]
         progress = progress._replace(step=step)
-        for index, schedule in zip(indices[owner], found, strict=True):
-            result[index] = _stretched(schedule, steps, lead)
+        result |= dict(zip(indices[owner], own, strict=True))
     return result, progress.step
 
 
@@ -58,7 +71,7 @@ def export_schedulers(
     given: Sequence[Any],
     optimizers: Sequence[Any],
     exported: Sequence[Mapping[str, Any]],
-    epochs: Mapping[int, int],
+    epochs: Mapping[int, float],
 ) -> list[dict[str, Any] | None]:
     """Each scheduler's ``state_dict`` at the epoch that ``epochs`` gives for its groups.
 
@@ -116,26 +129,48 @@ def _stretched(schedule: optax.Schedule, steps: int, lead: int) -> optax.Schedul
     return schedule if (steps, lead) == (1, 0) else Stretched(schedule, steps, lead)
 
 
-def _pace(epoch: int, progress: Progress) -> tuple[int, int, int]:
-    """The step, the updates for each of the scheduler's steps, and by how many it is ahead."""
-    step = _step_without_count(epoch, progress) if progress.step is None else progress.step
-
-    def fits(steps: int | None) -> bool:
-        """A run may be saved before or after ``scheduler.step()``."""
-        return steps is not None and epoch in (step // steps, (step - 1) // steps)
-
-    if (steps := progress.steps_per_epoch) is None:
-        per_update = epoch == step or (fits(1) and epoch > 0 and not fits(progress.epoch_length))
-        steps = 1 if per_update else progress.epoch_length
-    elif steps == 1 and not fits(1):
-        return step, 1, epoch - step
-    if steps is None or not fits(steps):
+def _gliding(schedule: optax.Schedule, steps: int, lead: int) -> optax.Schedule:
+    if math.isnan(jax.jit(schedule)(1.5)):
         raise ValueError(
-            f"the scheduler has stepped {epoch} times and the optimizer {step} times. Pass "
-            "steps_per_epoch= with the number of updates between two steps of the scheduler"
-            + (f", which {steps} is not" if progress.steps_per_epoch else "")
+            "the loop gives the scheduler fractions of an epoch, and JAX cannot trace its "
+            "function. Pass scheduler= with a schedule over updates, as in "
+            f"lr_scheduler.LambdaLR(lr, lambda step: lr_lambda(max(step{lead:+}, 0) / {steps}))"
+        )
+    return Gliding(schedule, steps, lead)
+
+
+def _pace(state: Mapping[str, Any], progress: Progress) -> tuple[int, int, int]:
+    """The step, the updates for each of the scheduler's steps, and by how many it is ahead."""
+    epoch = schedulers.epoch_of(state)
+    step = _step_without_count(epoch, progress) if progress.step is None else progress.step
+    steps = progress.steps_per_epoch or _evident_pace(epoch, step, progress)
+    # A run may be saved before or after scheduler.step().
+    fits = steps is not None and epoch in (step // steps, (step - 1) // steps)
+    if steps == 1:
+        return step, 1, 0 if fits else epoch - step
+    if steps is None or not fits:
+        raise ValueError(
+            f"the scheduler has stepped {epoch} times and the optimizer {step} times. {_ASK}"
+            + (f", which {steps} is not" if steps else "")
+            + f". {_SKIPPED}"
+        )
+    if epoch < step // steps and state.get("_step_count", 0) > epoch + 1:
+        raise ValueError(
+            f"the loop has called scheduler.step({epoch}) after {step // steps} epochs, which "
+            "does not tell the next rate. Pass scheduler= with the schedule itself"
         )
     return step, steps, 0
+
+
+def _evident_pace(epoch: int, step: int, progress: Progress) -> int | None:
+    """The updates for each step of the scheduler, if the counts leave only one answer."""
+    if not epoch:
+        return None
+    if epoch == step:
+        return 1
+    if progress.epoch_length and epoch == step // progress.epoch_length:
+        return progress.epoch_length
+    return 1 if epoch > 1 and epoch in (step - 1, progress.counted) else None
 
 
 def _step_without_count(epoch: int, progress: Progress) -> int:
@@ -144,15 +179,23 @@ def _step_without_count(epoch: int, progress: Progress) -> int:
     if steps is not None:
         fits = steps > 1 and batches and epoch in (batches // steps, (batches - 1) // steps)
         return batches if fits and batches else epoch * steps
-    advice = "Pass steps_per_epoch= with the number of updates between two of its steps, or 1"
-    if not epoch and not progress.has_history:
-        return 0
-    if batches is None:
-        warnings.warn(
-            "the optimizer counts no steps, so the scheduler is taken to step with every update. "
-            + advice,
-            stacklevel=6,
+    if batches is None or not epoch <= batches <= 1.5 * epoch:
+        raise ValueError(
+            f"the scheduler has stepped {epoch} times, and the optimizer has no count of its own "
+            f"steps. {_ASK}, and in the middle of an epoch also step= with the updates so far"
         )
-    elif batches > max(epoch + 1, 1.5 * epoch):
-        raise ValueError(f"the scheduler has stepped {epoch} times in {batches} batches. {advice}")
     return epoch
+
+
+def _fractional_pace(epoch: float, progress: Progress) -> tuple[int, int, int]:
+    """As :func:`_pace`, for ``scheduler.step(epoch + i / n)``. The lead is in updates."""
+    steps = progress.steps_per_epoch or progress.epoch_length
+    if steps:
+        done = round(epoch * steps)
+        step = done + 1 if progress.step is None else progress.step  # i starts at 0
+        if math.isclose(epoch * steps, done, rel_tol=1e-6) and done in (step, step - 1):
+            return step, steps, done - step
+    raise ValueError(
+        f"the loop has called scheduler.step({epoch:g}). Pass steps_per_epoch= with the number of "
+        "updates in an epoch" + (f", which {steps} is not. {_SKIPPED}" if steps else "")
+    )

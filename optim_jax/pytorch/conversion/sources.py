@@ -17,17 +17,16 @@ def opened(source: Any) -> Any:
         return source
     if (path := local_path(source)).is_dir():
         return path
-    content, objects = files.read(path)
-    if not lightning.is_checkpoint(content):  # whose hyperparameters and callbacks we do not need
-        files.refuse_objects(path, objects)
-    return content
+    return files.load(path)
 
 
 def weights_of(model: Any) -> Mapping[str, Any]:
     """The ``state_dict`` of a model that is :func:`opened`."""
     if isinstance(model, os.PathLike):
         model = files.load(model)
-    weights = _state_dict("model", model["state_dict"] if lightning.is_checkpoint(model) else model)
+    if lightning.is_checkpoint(model):
+        model = lightning.weights(model)
+    weights = _state_dict("model", model)
     for name, value in weights.items():
         extra = isinstance(name, str) and name.endswith("_extra_state")
         if not extra and not (isinstance(name, str) and hasattr(value, "shape")):
@@ -36,6 +35,26 @@ def weights_of(model: Any) -> Mapping[str, Any]:
                 "this is a whole checkpoint, pass the model's entry, as in load(path)['model']"
             )
     return weights
+
+
+def modules_of(model: Any) -> dict[str, Any]:
+    """The modules of a live model by their names. Any other has none."""
+    return dict(model.named_modules(remove_duplicate=False)) if hasattr(model, "modules") else {}
+
+
+def config_of(model: Any) -> Mapping[str, Any]:
+    """Hugging Face's configuration of a live model, or that beside the file of its weights."""
+    if isinstance(model, str | os.PathLike):
+        path = local_path(model)
+        if not path.is_dir() and not path.name.startswith(("model.", "pytorch_model.")):
+            return {}
+        file = (path if path.is_dir() else path.parent) / "config.json"
+        config = files.read_json(file) if file.is_file() else {}
+    else:
+        configs = (getattr(module, "config", None) for module in modules_of(model).values())
+        config = next((vars(x) for x in configs if hasattr(x, "model_type")), {})
+        return {key: getattr(x, "__dict__", x) for key, x in config.items()}
+    return config if "model_type" in config else {}
 
 
 def checkpoint_of(model: Any, optimizer: Any) -> Checkpoint:

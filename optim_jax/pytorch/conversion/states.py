@@ -89,7 +89,7 @@ def export_state(
     state: optax.OptState,
     params: optax.Params,
     example: Any,
-) -> tuple[dict[str, Any], dict[int, int]]:
+) -> tuple[dict[str, Any], dict[int, float]]:
     """A ``state_dict`` with the groups of ``saved``, and our settings and history.
 
     The second result has the scheduler's epoch for the index of each group that ``tx`` trains.

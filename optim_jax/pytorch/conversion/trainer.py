@@ -1,9 +1,10 @@
 """The checkpoint folder of Hugging Face's Trainer."""
 
+import importlib.util
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,22 +51,63 @@ def read(folder: Path) -> Checkpoint:
     for group in optimizer.get("param_groups", ()) if kind.startswith("adamw") else ():
         if "amsgrad" in group:
             group.setdefault("decoupled_weight_decay", True)  # older versions do not save it
+    scheduler = files.read(folder / "scheduler.pt")[0]
+    follows_metric = "patience" in scheduler
     return Checkpoint(
         [optimizer],
-        partial(_schedulers, folder, arguments, state.get("max_steps", 0)),
+        partial(_schedulers, scheduler, arguments, state.get("max_steps", 0)),
         step=state.get("global_step"),
+        scheduler_step=None if follows_metric else scheduler.get("last_epoch"),
         max_norm=norm if (norm := arguments["max_grad_norm"]) and norm > 0 else None,
         orders=partial(_orders, folder),
+        respelled=partial(_respelled, folder),
     )
+
+
+def as_in_module(source: Any, weights: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The weights of a Trainer's folder under the names of the live model, if those differ."""
+    if not (isinstance(source, Path) and is_checkpoint(source)):
+        return None
+    names = _module_names(_skeleton_if_installed(source), weights)
+    renamed = {names[name]: tensor for name, tensor in weights.items()}
+    return None if list(renamed) == list(weights) else renamed
+
+
+def _respelled(folder: Path, names: list[str], saved: Collection[str]) -> list[str]:
+    """The names under which the live model's parameters ``names`` are among ``saved``."""
+    if set(names) <= set(saved) or (model := _skeleton_if_installed(folder)) is None:
+        return names
+    # Of the names of a tied weight, a file has only one.
+    tensors = {name: id(x) for name, x in model.named_parameters(remove_duplicate=False)}
+    spelled = {tensors.get(own, own): name for name, own in _module_names(model, saved).items()}
+    return [name if name in saved else spelled.get(tensors.get(name, name), name) for name in names]
+
+
+def _module_names(model: Any, saved: Collection[str]) -> dict[str, str]:
+    """The model's name for each saved one. Transformers 5 saves a weight as it was loaded."""
+    if model is None or not importlib.util.find_spec("transformers.conversion_mapping"):
+        return {name: name for name in saved}
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
+    own = model.state_dict()
+    prefix = model.base_model_prefix
+    return {x: x if x in own else rename_source_key(x, rules, [], prefix, own)[0] for x in saved}
+
+
+def _skeleton_if_installed(folder: Path) -> Any:
+    return _skeleton(folder) if importlib.util.find_spec("transformers") else None
 
 
 def _text(choice: Any) -> str:
     return str(getattr(choice, "value", choice)).lower()
 
 
-def _schedulers(folder: Path, arguments: Mapping[str, Any], steps: int) -> list[dict[str, Any]]:
+def _schedulers(
+    state: dict[str, Any], arguments: Mapping[str, Any], steps: int
+) -> list[dict[str, Any]]:
     """The saved ``LambdaLR``, with the function that the Trainer's arguments describe."""
-    state = files.load(folder / "scheduler.pt")
     if "lr_lambdas" not in state:
         return [state]
     warmup = arguments.get("warmup_steps") or arguments.get("warmup_ratio") or 0

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from optim_jax._trees import PyTree, path_name
-from optim_jax.pytorch.conversion import tensors
+from optim_jax.pytorch.conversion import ports, tensors
 from optim_jax.pytorch.conversion.links import Link
 
 
@@ -47,6 +47,7 @@ def import_weights(
             if (first := sources.setdefault(path, name)) == name:
                 value = piece + addends[path] if path in link.sums else piece
                 result[path] = tensors.to_jax(value, leaves[path], name)
+                ports.note(result[path], ports.settings_of(leaves[path]))  # for the way back
             elif not _equal(weights[first], weights[name]):
                 raise ValueError(f"{first} and {name} are both {path}, but their values differ")
     return result

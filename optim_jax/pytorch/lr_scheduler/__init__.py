@@ -1,7 +1,8 @@
 """``torch.optim.lr_scheduler`` as Optax schedules.
 
 Each takes PyTorch's arguments, with the base rate ``lr`` in place of the optimizer. Called with a
-number of steps, it gives the rate that PyTorch's has after as many calls of ``step()``.
+number of steps, it gives the rate that PyTorch's has after as many calls of ``step()``, and
+called with a fraction, the rate after ``step(fraction)``.
 """
 
 from optim_jax.pytorch.lr_scheduler.base import per_epoch

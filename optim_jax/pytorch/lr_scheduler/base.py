@@ -39,8 +39,10 @@ class Scheduler(abc.ABC):
         return jnp.asarray(self.rate(self.epoch(count)), float)
 
     def epoch(self, count: Any) -> jax.Array:
-        """The epoch after ``count`` updates."""
-        return jnp.asarray(count).astype(int) + (self.last_epoch + 1)
+        """The epoch after ``count`` steps. A fraction stays one, as in ``scheduler.step(1.5)``."""
+        count = jnp.asarray(count)
+        dtype = float if jnp.issubdtype(count.dtype, jnp.floating) else int
+        return count.astype(dtype) + (self.last_epoch + 1)
 
     @property
     def momentum(self) -> optax.Schedule | None:
@@ -115,7 +117,7 @@ class Stretched(Scheduler):
         _checks.counting(steps_per_epoch=self.steps)
 
     def epoch(self, count: Any) -> jax.Array:
-        epoch = jnp.maximum(super().epoch(count) // int(self.steps) + self.lead, 0)
+        epoch = jnp.maximum(jnp.asarray(count).astype(int) // int(self.steps) + self.lead, 0)
         return self.schedule.epoch(epoch) if isinstance(self.schedule, Scheduler) else epoch
 
     def rate(self, epoch: jax.Array) -> Scalar:
@@ -128,6 +130,15 @@ class Stretched(Scheduler):
 
     def momentum_at(self, epoch: jax.Array) -> Scalar:
         return self.schedule.momentum_at(epoch)
+
+
+class Gliding(Stretched):
+    """A schedule that each update moves by ``1 / steps``, and that is ``lead`` updates ahead."""
+
+    def epoch(self, count: Any) -> jax.Array:
+        # One division could round the start of an epoch down, and so miss a restart.
+        whole, rest = jnp.divmod(jnp.maximum(jnp.asarray(count) + self.lead, 0), self.steps)
+        return whole + share(rest, self.steps)
 
 
 def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> optax.Schedule:

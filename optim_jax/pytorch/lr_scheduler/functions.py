@@ -17,7 +17,7 @@ class LambdaLR(Scheduler):
     """Give the base rate times ``lr_lambda(epoch)``.
 
     The function may be plain Python, with ``if`` and ``math``. One that JAX cannot trace is called
-    beforehand for the first 2,097,152 epochs, after which the rate is NaN.
+    beforehand for the first 2,097,152 whole epochs, and under ``jit`` the rate of any other is NaN.
 
     >>> warm_up = LambdaLR(0.5, lambda epoch: min(1, epoch / 4))
     >>> float(jax.jit(warm_up)(2))

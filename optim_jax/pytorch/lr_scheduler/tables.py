@@ -27,7 +27,7 @@ class Table:
         self._values = values[: changes[-1] + 2 if len(changes) else 1].copy()
 
     def __call__(self, epoch: jax.Array) -> jax.Array:
-        index = jnp.clip(epoch, 0, len(self._values) - 1)
+        index = jnp.clip(epoch, 0, len(self._values) - 1).astype(int)
         if (known := _checks.known(index)) is None:
             value = jnp.asarray(self._values, float)[index]
         else:
@@ -46,7 +46,19 @@ def recurrence(first: float, a: Any, b: Any) -> Table:
 def traceable(name: str, function: Callable[[Any], Any], start: int = 0) -> Callable[..., Any]:
     """Make a user's function of the epoch, from ``start`` on, work under ``jit``."""
     _check(name, function, start)
-    return _traced(function) or Table(values(name, function, start))
+    if traced := _traced(function):
+        return traced
+    table = Table(values(name, function, start))
+
+    def looked_up(epoch: jax.Array) -> jax.Array:
+        """The table has no fractions of an epoch, but outside ``jit`` the function has."""
+        if not jnp.issubdtype(epoch.dtype, jnp.floating):
+            return table(epoch)
+        if (known := _checks.known(epoch)) is not None and np.any(known % 1):
+            return jnp.asarray(np.vectorize(function, otypes=[float])(known), float)
+        return jnp.where(epoch % 1 == 0, table(epoch), jnp.nan)
+
+    return looked_up
 
 
 def values(name: str, function: Callable[[Any], Any], start: int = 0) -> np.ndarray:
