@@ -57,7 +57,7 @@ def describe(params: PyTree, modules: Mapping[str, Any]) -> None:
         heads = (getattr(x, name, None) for x in owners for name in ("num_heads", "heads"))
         settings["heads"] = next((x for x in heads if isinstance(x, int)), None)
         settings["activation"] = activations.get(id(layer))
-        ports.note(leaf, settings)
+        ports.note(leaf, {name: x for name, x in settings.items() if x is not None})
 
 
 def _activations(modules: Mapping[str, Any]) -> dict[int, str]:

@@ -21,11 +21,6 @@ from tests.pytorch import problem
 pytestmark = pytest.mark.frameworks
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 TINY_GPT2 = {"vocab_size": 20, "n_positions": 8, "n_embd": 8, "n_layer": 2, "n_head": 2}
-TEXT = (
-    "The river rose for three days, and on the fourth the ferry stopped. Those who had to cross "
-    "walked upstream to the old bridge, which took until noon. The miller lent them his cart, the "
-    "baker sent bread, and by evening everyone had a story about the year when the water came. "
-)
 
 
 def arguments(folder, **changes):
@@ -66,19 +61,18 @@ def fine_tune(model, rows, folder, **changes):
     return batches[3:], losses[3:]
 
 
-def test_distilgpt2_goes_on_in_our_gpt_as_the_manual_shows(tmp_path, monkeypatch):
+def test_gpt2_goes_on_in_our_gpt_as_the_manual_shows(tmp_path, monkeypatch):
     import transformers
 
-    name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, **NO_DROPOUT)
-    rows = np.reshape(
-        transformers.AutoTokenizer.from_pretrained(name)(TEXT)["input_ids"][:48], (4, 12)
-    )
-    batches, expected = fine_tune(model, rows, tmp_path / "out")
-    del model
+    config = transformers.GPT2Config(**TINY_GPT2, **NO_DROPOUT, initializer_range=0.5)
+    rows = np.random.default_rng(0).integers(20, size=(4, 8))
+    model = transformers.GPT2LMHeadModel(config)
+    batches, expected = fine_tune(model, rows, tmp_path / "out", learning_rate=0.01)
 
     page = (Path(__file__).parents[2] / "docs/checkpoints-from-pytorch.md").read_text("utf-8")
     example = re.search(r"```py\n(.*?)```", page, re.S)[1]
+    sizes = "20, context=8, layers=2, heads=2, width=8"
+    example = example.replace("50257, context=1024, layers=6, heads=12, width=768", sizes)
     monkeypatch.chdir(tmp_path)
     losses = []
     exec(example, {"batches": batches, "print": losses.append})
@@ -168,6 +162,8 @@ def test_a_gpt2_with_other_settings_is_refused(tmp_path, theirs, message):
             pytorch.from_torch(source, params=params, rename=oj.models.GPT.FROM_GPT2)
         with pytest.raises(ValueError, match=message):
             pytorch.to_torch(source, params=trained, rename=gpt.FROM_GPT2)
+    with pytest.raises(ValueError, match=r"rename=gpt\.FROM_GPT2"):
+        pytorch.from_torch(model, params=trained, rename=oj.models.GPT.FROM_GPT2)
     pytorch.from_torch(model, params=params, rename=gpt.FROM_GPT2, may_differ=message.split()[0])
 
 

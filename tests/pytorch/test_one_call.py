@@ -1,5 +1,6 @@
 """``from_torch`` builds the optimizer, with its groups and its schedule, from what it is given."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -259,7 +260,11 @@ def test_every_way_into_the_engine_goes_on_with_the_run(torch, tmp_path):
         workers.train(run.params, twice),
         accumulating.train(run, list(np.repeat(batches, 2)), steps=11),
     ):
-        assert_close(result.params, expected, 1e-10)
+        assert_close(
+            jax.tree.map(lambda x, w: x.reshape(-1, *w.shape)[0], result.state.params, expected),
+            expected,
+            1e-10,
+        )
         assert np.all(result.state.step == 11)
 
 

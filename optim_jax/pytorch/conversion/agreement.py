@@ -18,6 +18,7 @@ _IN_CONFIG = {
     "heads": re.compile(r"(^|_)(n|num|attention|value|kv)_heads?$"),
     "epsilon": re.compile(r"norm_eps(ilon)?$"),
 }
+_NAMED = {"n_head": "heads", "layer_norm_epsilon": "epsilon", "activation_function": "activation"}
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _ACTIVATIONS = {
     "ReLU": "relu",
@@ -56,10 +57,15 @@ def check(
         for difference in _differences(owner, modules, stated, ours):
             places[difference][owner or name] = None
     if isinstance(rename, ports.Renaming):
+        knows_heads = "n_head" in rename.config or any(map(ports.settings_of, leaves.values()))
+        if stated["heads"] and not knows_heads and "heads" not in may_differ:
+            raise ValueError(
+                "params do not show the number of heads, and nor does the rename of a class. Pass "
+                "that of the model itself, as in rename=gpt.FROM_GPT2"
+            )
         for key, allowed in rename.config.items():
             if key in config and config[key] not in allowed:
-                setting = next((x for x, keys in _IN_CONFIG.items() if keys.search(key)), key)
-                setting = "activation" if key == "activation_function" else setting
+                setting = _NAMED.get(key, key)
                 places[_Difference(setting, repr(config[key]), repr(allowed[0]))][key] = None
     problems = [
         f"{setting} is {theirs} in PyTorch and {ours} here, for {listing(owners)}"
@@ -82,7 +88,7 @@ def _values(config: Mapping[str, Any], keys: re.Pattern[str]) -> Iterator[float]
 
 
 def _ours(path: str, leaf: Any) -> dict[str, Any]:
-    settings = {name: x for name, x in ports.settings_of(leaf).items() if x is not None}
+    settings = dict(ports.settings_of(leaf))
     if parts(path)[-2:] == ("query", "kernel") and np.ndim(leaf) == 3:
         settings["heads"] = np.shape(leaf)[1]
     return settings

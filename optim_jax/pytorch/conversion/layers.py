@@ -99,7 +99,7 @@ def is_transposed_weight(
         return False
     if module is not None:
         return is_transposed(module)
-    if settings := ports.settings_of(leaf):
+    if "padding" in (settings := ports.settings_of(leaf)):
         return "transpose_kernel" in settings
     has_its_bias = shapes.get(name.removesuffix("weight") + "bias") == shape[1:2] != shape[:1]
     return has_its_bias or bool(re.search("conv_?transpose|deconv", f"{name} {path}".lower()))

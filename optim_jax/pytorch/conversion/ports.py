@@ -13,6 +13,8 @@ _settings: dict[int, Mapping[str, Any]] = {}
 
 def note(leaf: Any, settings: Mapping[str, Any]) -> None:
     """Remember the settings of an array's layer. They must not refer to the array."""
+    if not settings:
+        return
     if id(leaf) not in _settings:
         weakref.finalize(leaf, _settings.pop, id(leaf))
     _settings[id(leaf)] = settings

@@ -131,8 +131,9 @@ def moved(state: Mapping[str, Any], epoch: float, rates: Sequence[float]) -> dic
 def _kind(state: Mapping[str, Any]) -> str:
     if "patience" in state:
         raise UnreadableScheduler(
-            "ReduceLROnPlateau follows a metric, and so is no schedule. Leave out scheduler=, "
-            "and give the engine the hook optim_jax.hooks.ReduceLROnPlateau.from_torch(scheduler)"
+            "ReduceLROnPlateau follows a metric, and so is no schedule. Leave out scheduler=, or "
+            "for a framework's checkpoint pass may_differ='lr', and give the engine the hook "
+            "optim_jax.hooks.ReduceLROnPlateau.from_torch(scheduler)"
         )
     if (kind := state.get("class")) in (*_SAVED, "MultiplicativeLR"):
         return kind

@@ -52,7 +52,7 @@ def traceable(name: str, function: Callable[[Any], Any], start: int = 0) -> Call
 
     def looked_up(epoch: jax.Array) -> jax.Array:
         """The table has no fractions of an epoch, but outside ``jit`` the function has."""
-        if not jnp.issubdtype(epoch.dtype, jnp.floating):
+        if not jnp.issubdtype(jnp.result_type(epoch), jnp.floating):
             return table(epoch)
         if (known := _checks.known(epoch)) is not None and np.any(known % 1):
             return jnp.asarray(np.vectorize(function, otypes=[float])(known), float)

@@ -1,0 +1,10 @@
+import pytest
+
+from optim_jax.pytorch.lr_scheduler import tables
+
+
+@pytest.fixture(autouse=True)
+def short_tables(request, monkeypatch):
+    """The comparisons with PyTorch take few steps, and a whole table takes seconds to fill."""
+    if request.node.get_closest_marker("torch"):
+        monkeypatch.setattr(tables, "EPOCHS", 256)
