@@ -13,17 +13,20 @@ from tests.parameter_server import local_ray
 
 # Most of the tests' time is compilation. This skips LLVM's optimizer, and keeps all of XLA's own.
 # A GPU gives the same bits twice only with the last flag.
-FLAGS = (
+FLAGS = [
     "backend_optimization_level=0",
     "cpu_parallel_codegen_split_count=1",
     "gpu_deterministic_ops",
-)
+]
+if jax.__version_info__ < (0, 11):  # the older emitters, which later versions lack, halve the time
+    FLAGS.append("cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in FLAGS))
 # The tests run on the device that JAX finds. Several processes share it, and the tolerances are
 # those of float32, not of TF32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 jax.config.update("jax_default_matmul_precision", os.environ["JAX_DEFAULT_MATMUL_PRECISION"])
+jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks slow the lowering
 jax.config.update("jax_num_cpu_devices", 4)  # for meshes, which the tests lay over CPUs
 
 tune_for_cpu()  # Python would otherwise search all that JAX has cached for garbage, again and again
@@ -48,7 +51,7 @@ def compile_once(tmp_path_factory):
     folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or tmp_path_factory.mktemp("compiled")
     options = {
         "jax_compilation_cache_dir": str(folder),
-        "jax_persistent_cache_min_compile_time_secs": 0.0,
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
     }
     for name, value in options.items():
         os.environ[name.upper()] = str(value)

@@ -91,7 +91,7 @@ def test_against_swa_utils_with_batch_normalization(kind, use_buffers, x64):
 
 def half_precision(**options):
     def loss(w, x):
-        return (w * x).astype(jnp.float32).sum() * 1e-8
+        return jnp.vdot(w, x) * 1e-8
 
     return oj.make_train_step(loss, oj.sgd(1e8), compute_dtype=jnp.float16, **options)
 
@@ -121,7 +121,7 @@ def test_against_grad_scaler(accumulate):
 
     inputs = 2.0 ** np.random.default_rng(0).integers(-3, 4, size=(60, 1)).astype("f4")
     step = oj.make_train_step(
-        lambda w, x: (w * x).astype(jnp.float32).sum() / accumulate,
+        lambda w, x: (w @ x) / accumulate,
         pytorch.SGD(0.01 * accumulate, 0.5),
         compute_dtype=jnp.float16,
         loss_scale=oj.LossScale(growth_interval=2),
