@@ -81,12 +81,16 @@ class Computation:
         if joint and name in _ARITHMETIC:
             self.operations[f"{name} of {' and '.join(sorted(joint))}"] += 1
             self._note_layer(equation)
+        results = [joint] * len(equation.outvars)
+        # Calls, scans and branches hand their operands on in order; a branch keeps its index.
+        operands = arguments[1:] if name == "cond" else arguments
+        followed = []
         for inner in _programs(equation):
             count = len(getattr(inner, "jaxpr", inner).invars)
-            if name == "jit":
-                return self._walk(inner, arguments)
-            self._walk(inner, [joint] * count)
-        return [joint] * len(equation.outvars)
+            is_in_order = count == len(operands) and name != "while"
+            found = self._walk(inner, operands if is_in_order else [joint] * count)
+            followed.append(found if is_in_order and len(found) == len(results) else results)
+        return [frozenset().union(*each) for each in zip(*followed, strict=True)] or results
 
     def _note_layer(self, equation: core.JaxprEqn) -> None:
         name = equation.primitive.name

@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from textwrap import shorten
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -33,6 +34,7 @@ Settings: TypeAlias = dict[str, Any]
 _OPTIONS = ("l1", "l2", "noise", "clip_norm", "accumulate", "average", "loss_scale")
 _LIBRARIES = ("jax", "flax", "optax", "optim-jax")
 _MOST_SHOWN = 4
+_LONGEST_SHOWN = 120
 
 
 class Change(NamedTuple):
@@ -160,7 +162,8 @@ def _model(
 def _changes(old: Settings, new: Settings) -> Iterator[Change]:
     for name, value in new["told"].items():
         if old["told"].get(name, value) != value:
-            yield Change(f"{name} was {old['told'][name]} and is {value}")
+            before, now = (shorten(x, _LONGEST_SHOWN) for x in (old["told"][name], value))
+            yield Change(f"{name} was {before} and is {now}")
     is_comparable = old["told"]["frozen"] == new["told"]["frozen"]
     traced: list[Change] = []
     if old["optimizer"] and new["optimizer"]:

@@ -1,5 +1,6 @@
 """A resumed run is the saved one, or says how it differs, or is refused."""
 
+import re
 import shutil
 
 import jax
@@ -62,8 +63,7 @@ def test_another_rule_is_refused(old, new):
     ],
 )
 def test_another_number_in_a_rule_is_named(build, old, new, said):
-    found = changes(described(build(old)), described(build(new)))
-    assert pytest.RaisesExc(ValueError, match=said).matches(ValueError(found)), found
+    assert re.search(said, changes(described(build(old)), described(build(new))))
 
 
 @pytest.mark.slow
@@ -75,6 +75,14 @@ def test_every_optimizer_is_known_and_another_rate_is_never_another_rule():
         assert old["optimizer"], name
         assert old == same
         assert "0.25" in changes(old, new), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [oj.on_server, lambda tx: optax.apply_if_finite(tx, 3)])
+def test_another_schedule_inside_a_wrapper_is_no_other_rule(wrap):
+    schedules = optax.cosine_decay_schedule(0.1, 9), optax.linear_schedule(0.1, 0, 9)
+    old, new = (described(wrap(oj.adam(x)), workers=2) for x in schedules)
+    assert "schedule" in changes(old, new)
 
 
 def gpt(heads=2, dropout=0.1, **options):
