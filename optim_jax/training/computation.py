@@ -82,14 +82,16 @@ class Computation:
             self.operations[f"{name} of {' and '.join(sorted(joint))}"] += 1
             self._note_layer(equation)
         results = [joint] * len(equation.outvars)
-        # Calls, scans and branches hand their operands on in order; a branch keeps its index.
-        operands = arguments[1:] if name == "cond" else arguments
+        # Calls, loops and branches hand on their operands in order, but for those of the condition.
+        operands = arguments[1 if name == "cond" else equation.params.get("cond_nconsts", 0) :]
         followed = []
         for inner in _programs(equation):
             count = len(getattr(inner, "jaxpr", inner).invars)
-            is_in_order = count == len(operands) and name != "while"
+            is_condition = inner is equation.params.get("cond_jaxpr")
+            is_in_order = count == len(operands) and not is_condition
             found = self._walk(inner, operands if is_in_order else [joint] * count)
-            followed.append(found if is_in_order and len(found) == len(results) else results)
+            if is_in_order and len(found) == len(results):
+                followed.append(found)
         return [frozenset().union(*each) for each in zip(*followed, strict=True)] or results
 
     def _note_layer(self, equation: core.JaxprEqn) -> None:
