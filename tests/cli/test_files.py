@@ -4,13 +4,20 @@ import csv
 import gzip
 import io
 import json
+from unittest import mock
 
 import jax
 import numpy as np
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from optim_jax.data.options import Labelling
+from optim_jax.runs.fit import read_task
+from optim_jax.runs.settings import Settings
 from optim_jax.text import Classifier
+from tests.commands import TOPICS
 from tests.data.files import folder, parquet, workbook
 
 
@@ -20,9 +27,7 @@ def rows(data):
         return list(csv.reader(file))[1:]
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
-def test_each_kind_of_file_trains_the_model_of_the_clean_one(cli, tiny, data, rows, tmp_path):
+def test_each_kind_of_file_gives_a_run_the_examples_of_the_clean_one(data, rows, tmp_path):
     texts, labels = zip(*rows, strict=True)
     halves = [(*text.split(" ", 1), label) for text, label in rows]
     written = {
@@ -30,25 +35,74 @@ def test_each_kind_of_file_trains_the_model_of_the_clean_one(cli, tiny, data, ro
         "rows.json": json.dumps([{"text": x, "label": y} for x, y in rows], indent=2),
         "rows.txt": "".join(f"{label} {text}\n" for text, label in rows),
     }
+    sheet = workbook(tmp_path / "rows.xlsx", data=[("a", "b", "label"), *halves])
     sources = [
-        [data],
-        *([folder(tmp_path, written) / name] for name in written),
-        [folder(tmp_path / "all", {f"{y}/{i}.txt": x for i, (x, y) in enumerate(rows)})],
-        [parquet(tmp_path / "rows.parquet", text=texts, label=labels)],
-        [
-            workbook(tmp_path / "rows.xlsx", data=[("a", "b", "label"), *halves]),
-            "--text-column=a,b",
-        ],
+        *({"train": folder(tmp_path, written) / name} for name in written),
+        {"train": folder(tmp_path / "all", {f"{y}/{i}.txt": x for i, (x, y) in enumerate(rows)})},
+        {"train": parquet(tmp_path / "rows.parquet", text=texts, label=labels)},
+        {"train": sheet, "text_column": "a,b"},
     ]
-    models = []
-    for i, source in enumerate(sources):
-        out = tmp_path / f"run{i}"
-        assert cli(*tiny, "--epochs", 2, "--out", out, "--train", *source).status == 0
-        models.append(Classifier.load(out))
-    for model in models[1:]:
-        assert model.describe() == models[0].describe()
-        jax.tree.map(np.testing.assert_array_equal, model.params, models[0].params)
-    assert cli("train", "--out", out, "--resume", "--epochs", 3).status == 0
+    clean = read_task(Settings().changed(train=data))
+    for source in sources:
+        task = read_task(Settings().changed(**source))
+        assert task.fingerprint == clean.fingerprint
+        assert task.classifier.describe() == clean.classifier.describe()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compilation_cache")
+def test_a_sheet_trains_the_model_of_the_clean_file(cli, trained, tiny, rows, tmp_path):
+    halves = [(*text.split(" ", 1), label) for text, label in rows]
+    sheet = workbook(tmp_path / "rows.xlsx", data=[("a", "b", "label"), *halves])
+    options = "--epochs 8 --learning-rate 0.03 --width 5 --text-column a,b".split()
+    out = tmp_path / "run"
+    assert cli(*tiny, *options, "--train", sheet, "--out", out).status == 0
+    ours, clean = Classifier.load(out), Classifier.load(trained[0])
+    jax.tree.map(np.testing.assert_array_equal, ours.params, clean.params)
+    assert cli("train", "--out", out, "--resume").status == 0
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compilation_cache")
+def test_a_run_of_format_4_goes_on_with_the_rows_that_it_read(cli, tiny, rows, tmp_path):
+    numbers = {label: f"{i}.0" for i, label in enumerate(TOPICS)}
+    content = "text,label\n" + "".join(f"{text},{numbers[label]}\n" for text, label in rows)
+    files = {
+        "train.csv": content + "the salt,#N/A\nTotal,121\n",
+        "valid.csv": content + "Total,120",
+    }
+    folder(tmp_path, files | {"test.csv": content.replace(".0", "")})
+    out = tmp_path / "run"
+    sources = "--train", tmp_path / "train.csv", "--valid", tmp_path / "valid.csv"
+
+    def as_then(*arguments, **named):
+        return Labelling(*arguments, **named)._replace(legacy=True)
+
+    with mock.patch("optim_jax.runs.fit.Labelling", as_then):
+        assert cli(*tiny, *sources, "--epochs", 1, "--out", out).status == 0
+    manifest = json.loads((out / "run.json").read_text())
+    del manifest["legacy_reading"]
+    (out / "run.json").write_text(json.dumps(manifest | {"format": 4}))
+
+    for _ in range(2):  # the first resume writes run.json anew
+        assert cli("train", "--out", out, "--resume", "--epochs", 2).status == 0
+    assert Classifier.load(out).labels == ["#N/A", "0.0", "1.0", "121", "2.0"]
+    report = json.loads(cli("evaluate", out, "--test", tmp_path / "test.csv", "--json").out)
+    assert [report["labels"][label]["support"] for label in numbers.values()] == [40, 40, 40]
+
+
+def test_predict_leaves_lines_whole_and_parquets_columns_untouched(cli, trained, tmp_path):
+    path = folder(tmp_path, {"new.txt": "007 salt\nNA spy\n"}) / "new.txt"
+    written = csv.reader(io.StringIO(cli("predict", trained[0], "--input", path).out))
+    assert [row[:-2] for row in written] == [["text"], ["007 salt"], ["NA spy"]]
+
+    ids = pa.array([b"\xff", b"ok"])
+    path = parquet(tmp_path / "new.parquet", id=ids, text=["the spy", "the salt"])
+    output = tmp_path / "answers.parquet"
+    assert cli("predict", trained[0], "--input", path, "--output", output).status == 0
+    answers = pq.read_table(output)
+    assert answers.select(["id", "text"]).equals(pq.read_table(path))
+    assert answers["prediction"].to_pylist() == ["007", "NA"]
 
 
 def test_predict_writes_the_rows_back_with_the_answers(cli, trained, tmp_path):
