@@ -107,7 +107,7 @@ def label_ids(
     if unknown:
         count = np.array([not row for row in rows])[kind_of].sum()
         effect = f"Its {count} row(s) with no other count as wrong"
-        effect = "The scores leave them out" if multi_label else effect
+        effect = "The scores count them as missed" if multi_label else effect
         log.warning("%s has labels that training did not: %s. %s", source, some([*unknown]), effect)
     ids = np.full((len(rows), max([1, *map(len, rows)])), -1, np.int32)
     for out, row in zip(ids, rows, strict=True):

@@ -50,7 +50,6 @@ def test_each_kind_of_file_gives_a_run_the_examples_of_the_clean_one(data, rows,
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
 def test_a_sheet_trains_the_model_of_the_clean_file(cli, trained, tiny, rows, tmp_path):
     halves = [(*text.split(" ", 1), label) for text, label in rows]
     sheet = workbook(tmp_path / "rows.xlsx", data=[("a", "b", "label"), *halves])
@@ -63,7 +62,6 @@ def test_a_sheet_trains_the_model_of_the_clean_file(cli, trained, tiny, rows, tm
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
 def test_a_run_of_format_4_goes_on_with_the_rows_that_it_read(cli, tiny, rows, tmp_path):
     numbers = {label: f"{i}.0" for i, label in enumerate(TOPICS)}
     content = "text,label\n" + "".join(f"{text},{numbers[label]}\n" for text, label in rows)
