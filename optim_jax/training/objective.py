@@ -152,7 +152,7 @@ class Objective:
         """The loss, the metrics and, if the user's function counts, whether it has counted none."""
         if self.criterion is None:
             losses = trace.output
-            targets = None
+            targets = self.form.named_targets(trace.batch)
             weights = None
         else:
             _, targets, weights = self.form.parts(trace.batch)

@@ -1,6 +1,6 @@
 """What the compilers make of the step: no copy of the state, little scratch memory, few waits."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,14 @@ NO_WAIT = {"conds": 0, "loops": 0}
 RNG = np.random.default_rng(0)
 
 
+@cache
 def cnn():
     forward, params, _ = as_function(TextCNN(2000, 77, rngs=nnx.Rngs(0)))
     rows = 3 + RNG.zipf(1.3, (64, 14)) % 1997
     return forward, params, (pack(rows), RNG.integers(77, size=64))
 
 
+@cache
 def gpt():
     forward, params, _ = as_function(GPT(1000, context=96, layers=2, width=512, rngs=nnx.Rngs(0)))
     return forward, params, tuple(RNG.integers(1000, size=(2, 4, 96)))
@@ -65,15 +67,19 @@ def test_the_measures_see_what_a_cond_costs():
     assert program.copies_of(w)
 
 
+@pytest.fixture(scope="module")
+def plain_cnn():
+    decayed = optax.chain(optax.add_decayed_weights(1e-4), clipped(optax.adam(1e-3)))
+    return compile_for_h100(*plain_optax(cnn(), decayed))
+
+
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("tx", [oj.adam(), oj.msgd(0.1, 0.9), oj.adadelta()])
-def test_the_cnn_on_a_gpu(tx):
+def test_the_cnn_on_a_gpu(tx, plain_cnn):
     problem = cnn()
     program = compile_for_h100(*ours(problem, tx, l2=1e-4, noise=0.01, clip_norm=1.0))
-    decayed = optax.chain(optax.add_decayed_weights(1e-4), clipped(optax.adam(1e-3)))
-    plain = compile_for_h100(*plain_optax(problem, decayed))
     assert (program.copies_of(problem[1]), program.branches) == ([], NO_WAIT)
-    assert program.scratch <= 1.1 * plain.scratch
+    assert program.scratch <= 1.1 * plain_cnn.scratch
 
 
 @pytest.mark.gpu_compiler

@@ -1,5 +1,6 @@
 """The forms that an accelerator gets, run here: they must give what a CPU's give."""
 
+import itertools
 from unittest import mock
 
 import jax
@@ -30,26 +31,28 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("nonfinite", ["skip", "raise"])
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.slow
-def test_good_tiny_huge_and_nan_steps_end_alike(case, nonfinite):
+def states_of(case, nonfinite):
     tx, options = CASES[case]
+    step = oj.make_train_step(loss, tx, nonfinite=nonfinite, donate=False, **options)
+    states = [step.init({"f": 1.0, "v": jnp.zeros(3), "w": 0.0}, model_state=0)]
+    for slope in (1, 1e-30, 1, 3e38, np.nan, 1, 1):
+        batch = np.full((6, 1) if "workers" in options else 1, slope)
+        states.append(step.jitted(states[-1], batch)[0])
+    return states
 
-    def states():
-        step = oj.make_train_step(loss, tx, nonfinite=nonfinite, donate=False, **options)
-        state = step.init({"f": 1.0, "v": jnp.zeros(3), "w": 0.0}, model_state=0)
-        for slope in (1, 1e-30, 1, 3e38, np.nan, 1, 1):
-            state, _ = step.jitted(state, np.full((6, 1) if "workers" in options else 1, slope))
-            yield state
 
-    usual = list(states())
+@pytest.mark.slow
+def test_good_tiny_huge_and_nan_steps_end_alike():
+    """One test for all cases, since JAX must forget what it has traced between the two forms."""
+    cases = list(itertools.product(CASES, ["skip", "raise"]))
+    usual = {case: states_of(*case) for case in cases}
     with as_on_an_accelerator():
         jax.clear_caches()
-        other = list(states())
+        other = {case: states_of(*case) for case in cases}
     jax.clear_caches()
-    assert np.all(usual[-1].skipped > 0)
-    assert_close(other, usual, 1e-6, 1e-5)
+    for case in cases:
+        assert np.all(usual[case][-1].skipped > 0), case
+        assert_close(other[case], usual[case], 1e-6, 1e-5)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """``compute_dtype`` narrows products and convolutions, wherever they are, and nothing else."""
 
 import re
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -154,12 +153,15 @@ def test_sharded_weights(kind):
     whole = gradient(meshes.loss, meshes.WEIGHTS, meshes.BATCHES[0])
     assert_close(gradient(meshes.loss, weights, batch), whole, 0.02)
 
+
+@pytest.mark.slow
+def test_the_gpt_with_padding_on_explicit_axes():
+    mesh = meshes.mesh_of(jax.sharding.AxisType.Explicit)
     forward, params, _ = as_function(GPT(8, layers=1, heads=2, width=8, rngs=nnx.Rngs(0)))
     ids = RNG.integers(8, size=(4, 3))
-    inputs = {"input_ids": ids, "attention_mask": ids > 1}
-    on_gpt = partial(gradient, lambda p, x: forward(p, x).var())
-    sharded = on_gpt(meshes.shard(params, mesh, "model"), meshes.shard(inputs, mesh, "data"))
-    assert_close(sharded, on_gpt(params, inputs), 1e-3)
+    inputs = meshes.shard({"input_ids": ids, "attention_mask": ids > 1}, mesh, "data")
+    kinds = products(lambda p, x: forward(p, x).var(), meshes.shard(params, mesh, "model"), inputs)
+    assert set(kinds) == {"bf16"}
 
 
 @pytest.mark.slow

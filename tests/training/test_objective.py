@@ -121,6 +121,7 @@ def test_arrays_without_rows_are_not_counted():
     table, rows = np.ones(3), np.ones(5)
     assert step.evaluate(0.0, {"classes": table, "u": rows, "v": rows})["examples"] == 5
     assert step.evaluate(0.0, ({"edges": table, "nodes": np.ones(9)}, rows))["examples"] == 5
+    assert step.evaluate(0.0, {"edges": table, "nodes": table, "y": rows})["examples"] == 5
     step.evaluate(0.0, {"classes": table, "x": rows})
     with pytest.raises(ValueError, match=r"\[3, 5\] and another of \[3, 2\].*'examples'"):
         step.evaluate(0.0, {"classes": table, "x": rows[:2]})
