@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from optim_jax._trees import PyTree
-from optim_jax.models import linen_bridge
+from optim_jax.models import describing, linen_bridge
 from optim_jax.models.calling import call, modes
 
 
@@ -42,9 +42,12 @@ def as_function(
     (['bias', 'kernel'], (5, 2))
     """
     if isinstance(model, linen.Module):
-        stateful, params, model_state = linen_bridge.split(model, example, seed)
+        with describing.linen_modules() as modules:
+            stateful, params, model_state = linen_bridge.split(model, example, seed)
     else:
         stateful, params, model_state = _split(model)
+        modules = describing.nnx_modules(model)
+    describing.describe(params, modules)
 
     def stateless(
         params: PyTree, inputs: Any, *, key: jax.Array | None = None, training: bool = False

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._trees import widen
+from optim_jax.models.gpt2_names import FromGPT2
 from optim_jax.models.layers import rows_of
 from optim_jax.models.sharding import on_any_axes
 
@@ -23,8 +23,8 @@ class GPT(nnx.Module):
     learned, and its output layer is its token embedding. It computes in its weights' dtype, except
     that normalization and softmax have at least float32.
 
-    ``GPT.FROM_GPT2`` is the ``rename`` with which ``optim_jax.pytorch`` converts the weights of
-    Hugging Face's ``GPT2LMHeadModel``.
+    A model's ``FROM_GPT2`` is the ``rename`` with which ``optim_jax.pytorch`` converts the weights
+    of Hugging Face's ``GPT2LMHeadModel``, and checks its heads and other settings.
 
     Args:
         vocabulary: The number of token ids.
@@ -40,17 +40,7 @@ class GPT(nnx.Module):
     (1, 3, 256)
     """
 
-    FROM_GPT2: ClassVar[Mapping[str, str]] = {
-        "transformer.wte": "tokens",
-        "transformer.wpe": "positions",
-        "transformer.h.*.ln_1": "blocks/*/attention_norm",
-        "transformer.h.*.attn.c_attn": "blocks/*/query_key_value",
-        "transformer.h.*.attn.c_proj": "blocks/*/attention_output",
-        "transformer.h.*.ln_2": "blocks/*/mlp_norm",
-        "transformer.h.*.mlp.c_fc": "blocks/*/mlp_hidden",
-        "transformer.h.*.mlp.c_proj": "blocks/*/mlp_output",
-        "transformer.ln_f": "norm",
-    }
+    FROM_GPT2 = FromGPT2()
 
     def __init__(
         self,

@@ -48,6 +48,7 @@ def test_members_draw_their_own_dropout(kind):
     table = np.tile(params["embed"]["embedding"][:, :4], 2)
     twins = {name: {0: x[0], 1: x[0]} for name, x in params.items() if name != "embed"}
     twins["embed"] = {"embedding": table}
+    forward = jax.jit(forward, static_argnames="training")
     resting, training = (forward(twins, BATCH, key=jax.random.key(1), training=x) for x in (0, 1))
     assert_close(resting[:, 0], resting[:, 1])
     assert not np.allclose(training[:, 0], training[:, 1])

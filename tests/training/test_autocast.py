@@ -104,9 +104,13 @@ def in_every_form(w, x):
     return sum(jnp.sin(form(x, w[name])).sum() for name, form in FORMS.items())
 
 
-def test_every_product_is_narrowed_in_both_passes_and_rules_are_kept():
+def test_every_product_is_narrowed_in_both_passes():
+    assert set(products(in_every_form, dict.fromkeys(FORMS, W), X)) == {"bf16"}
+
+
+@pytest.mark.slow
+def test_each_form_keeps_its_gradient_and_its_rule():
     weights = dict.fromkeys(FORMS, W)
-    assert set(products(in_every_form, weights, X)) == {"bf16"}
     _, grads = gradient(in_every_form, weights, X)
     exact = jax.jit(jax.grad(in_every_form))(weights, X)
     assert_close(grads, exact, 0.03)
@@ -156,7 +160,7 @@ def test_sharded_weights(kind):
 
 @pytest.mark.slow
 def test_the_gpt_with_padding_on_explicit_axes():
-    mesh = meshes.mesh_of(jax.sharding.AxisType.Explicit)
+    mesh = meshes.mesh_of("Explicit")
     forward, params, _ = as_function(GPT(8, layers=1, heads=2, width=8, rngs=nnx.Rngs(0)))
     ids = RNG.integers(8, size=(4, 3))
     inputs = meshes.shard({"input_ids": ids, "attention_mask": ids > 1}, mesh, "data")
