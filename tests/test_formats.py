@@ -1,9 +1,11 @@
 """What earlier releases stored still opens, whole. Never regenerate a fixture: add the next."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -28,13 +30,14 @@ def assert_predicts_as(original, folder, tolerance):
     np.testing.assert_allclose(probabilities, recorded["probabilities"], atol=tolerance)
 
 
-# format-2/workers was saved under a name with [brackets], in the middle of an accumulation, and
-# with the server's defaults of that release.
-RUNS = ["format-1/run", "format-2/ensemble", "format-2/workers", "format-3/run", "format-4/run"]
-RUNS += ["format-4/encoder"]  # fine-tuned, with several labels
+# format-4/encoder is fine-tuned, with several labels.
+RUNS = ["format-1/run", "format-2/ensemble", "format-4/encoder"]
+# These were saved in the middle of an accumulation, with updates that straddled the epochs.
+# format-2/workers had a name with [brackets], and the server's defaults of that release.
+STRADDLING = ["format-2/workers", "format-3/run", "format-4/run"]
 
 
-@pytest.mark.parametrize("name", [*RUNS, "format-2/ray"])
+@pytest.mark.parametrize("name", [*RUNS, *STRADDLING, "format-2/ray"])
 def test_a_stored_model_predicts_as_it_did(name):
     assert_predicts_as(FIXTURES / name, FIXTURES / name, 1e-5)
 
@@ -58,7 +61,26 @@ def test_a_stored_run_resumes_in_mid_epoch_to_the_same_end(name, tmp_path):
     assert_predicts_as(FIXTURES / name, folder, 1e-4)
     ours, theirs = (Store(run / "checkpoints").load().arrays for run in (folder, FIXTURES / name))
     assert_close(ours, theirs, 1e-4)
-    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 4
+    assert len(records(folder)) == 4
+
+
+def records(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STRADDLING)
+def test_a_run_whose_updates_straddled_epochs_goes_on_with_every_batch(name, tmp_path, capsys):
+    """It stood at the first of epoch 3's three batches, and takes two to an update."""
+    folder = resume(FIXTURES / name, tmp_path, "--from-checkpoint", "1")
+    assert "step 7 is step 3 now" in capsys.readouterr().err
+    ours, theirs = records(folder), records(FIXTURES / name)
+    assert [(x["step"], x["examples"]) for x in ours] == [(1, 12), (3, 12), (5, 12), (7, 12)]
+    assert [x["loss"] for x in ours[:2]] == [x["loss"] for x in theirs[:2]]
+    # Only the last batch of that epoch follows an update, whose schedule is two steps longer now.
+    for figure in ("loss", "grad_norm"):
+        assert ours[2][figure] == pytest.approx(theirs[2][figure], abs=2e-3)
+    assert Classifier.load(folder).labels == expected(FIXTURES / name)["labels"]
 
 
 @pytest.mark.ray
@@ -98,3 +120,24 @@ def test_an_engines_checkpoint_with_every_option_resumes_to_the_same_end(tmp_pat
     assert_close(resumed.state, unbroken.state, 1e-6)
     assert_close(*([[x["f1"], x["auc"]] for x in run.history] for run in (resumed, unbroken)), 1e-6)
     assert resumed.history[-1]["learning_rate"] == pytest.approx(0.05)
+
+
+def train_accumulating(folder, stop_at=None):
+    """What wrote the fixtures named accumulating, with ``stop_at=9``: two batches wait there."""
+
+    def loss(w, x, key):
+        return (w * jax.random.uniform(key) - x) ** 2
+
+    hooks = [oj.hooks.Checkpoint(folder, resume=True)]
+    engine = oj.Engine(loss, oj.adam(0.1), accumulate=3, noise=0.1, hooks=hooks)
+    count = itertools.count(1)
+    engine.on("sample", lambda run: next(count) == stop_at and run.stop())
+    return engine.train(0.0, list(np.arange(6, dtype="f4")), epochs=3)
+
+
+@pytest.mark.parametrize("format", [4])
+def test_a_checkpoint_from_mid_accumulation_resumes_to_the_same_end(format, tmp_path):
+    stored = shutil.copytree(FIXTURES / f"format-{format}/accumulating", tmp_path / "old")
+    resumed, unbroken = train_accumulating(stored), train_accumulating(tmp_path / "new")
+    assert_close(resumed.state, unbroken.state, 1e-6)
+    assert [x["step"] for x in resumed.history] == [2, 4, 6]
