@@ -9,16 +9,16 @@ import socket
 from typing import NamedTuple
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from optim_jax.cli import main
 from optim_jax.text.batches import Batcher
 
 TOPICS = {"007": "spy agent secret", "NA": "sodium salt metal", "[red]fruit": "apple pear plum"}
 FILLERS = ["the", "a", "of", "is", "my", "new"]
+# The options of the run `trained`. A test that repeats them finds its programs compiled.
+AS_TRAINED = "--epochs 8 --learning-rate 0.03 --width 5".split()
 
 
 class Result(NamedTuple):
@@ -78,23 +78,6 @@ def at_batch(number, action):
         yield
 
 
-@pytest.fixture
-def compilation_cache(tmp_path_factory):
-    """For tests that run the same command many times."""
-    options = {
-        "jax_enable_compilation_cache": True,
-        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
-        "jax_persistent_cache_min_compile_time_secs": 0.05,
-    }
-    usual = {name: jax.config.values[name] for name in options}
-    for values in (options, usual):
-        for name, value in values.items():
-            jax.config.update(name, value)
-        reset_cache()
-        if values is options:
-            yield
-
-
 @pytest.fixture(scope="session")
 def cli():
     return run_command
@@ -140,5 +123,4 @@ def tiny(data):
 @pytest.fixture(scope="session")
 def trained(tiny, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run"
-    options = "--epochs 8 --learning-rate 0.03 --width 5".split()
-    return folder, run_command(*tiny, *options, "--test", data, "--out", folder)
+    return folder, run_command(*tiny, *AS_TRAINED, "--test", data, "--out", folder)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from optim_jax import tune_for_cpu
-from tests.commands import cli, compilation_cache, data, refused, tiny, trained  # noqa: F401
+from tests.commands import cli, data, refused, tiny, trained  # noqa: F401
 from tests.encoders import bert  # noqa: F401
 from tests.parameter_server import local_ray
 

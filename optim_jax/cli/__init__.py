@@ -66,7 +66,7 @@ def _run(command: str, arguments: list[str], launched: float | None) -> int:
 
     try:
         with warnings.catch_warnings(), raising_interrupted():
-            warnings.showwarning = lambda text, *_, **__: log.warning("%s", cache.mended(str(text)))
+            warnings.showwarning = lambda text, *_, **__: log.warning("%s", text)
             module = importlib.import_module(f"optim_jax.cli.{command}")
             options = module.read_options(arguments)  # help and refusals come before JAX loads
             cache.cache_compilations()

@@ -34,13 +34,10 @@ def exit_on_signals() -> None:
 
 
 def handle_unraisable(failure: Any) -> None:
-    """A ``sys.unraisablehook`` that repeats a swallowed Ctrl-C, and hides Orbax's late writes.
-
-    After a failed save, Orbax's other writes report to a closed loop, each with a traceback.
-    """
+    """A ``sys.unraisablehook`` that repeats a Ctrl-C that was swallowed."""
     if isinstance(failure.exc_value, KeyboardInterrupt):
         threading.Timer(0.01, _thread.interrupt_main).start()
-    elif str(failure.exc_value) != "Event loop is closed":
+    else:
         sys.__unraisablehook__(failure)
 
 

@@ -96,7 +96,8 @@ class Memory(NamedTuple):
         learnt = [*new, *_without(self.train, [*train, *valid])]
         held = [*valid, *_without(self.valid, valid)]
         unseen = list(compress(held, ~self._replace(seen=seen).has_seen(held)))
-        return Memory(labels, seen, *(_sample(x, hashes(x)) for x in (learnt, unseen)), [])
+        samples = [_sample(rows, hashes(rows)) for rows in (learnt, unseen)]
+        return Memory(labels, seen, samples[0], samples[1], [])
 
     def as_data(self) -> dict[str, Any]:
         """The memory as JSON data."""

@@ -1,5 +1,6 @@
 """The training, validation and test examples of a run."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -115,8 +116,10 @@ def read_splits(
         rows, used = read_labelled(train, options, set(earlier.labels), labelling, earlier.files)
     else:
         rows, used = demo.standard_library(), options
-    if earlier.labels:
+    if earlier.files is not None:
         rows = respelled(rows, earlier.labels)
+        unset = (x for x in ("separator", "quote", "sheet") if getattr(used, x) is None)
+        used = dataclasses.replace(used, **{x: getattr(earlier.files, x) for x in unset})
     memory = earlier.recall(rows)
     labels = all_labels(source, rows, labelling, memory)
     splits = divide(source, rows, labels, 0 if valid else fraction, seed, multi_label, memory)
@@ -161,7 +164,8 @@ def divide(
         old, old_held = earlier.rehearsal(rows, multi_label)
     if old:
         log.info("%s earlier rows are trained on too, so that no label is lost", f"{len(old):,}")
-    kept, held = rows, []
+    kept = rows
+    held: list[Example] = []
     if fraction:
         unseen = ~earlier.has_seen(rows) if earlier.labels else np.ones(len(rows), bool)
         if (unseen.all() and not old) or _cover([*compress(rows, unseen), *old_held], rows + old):

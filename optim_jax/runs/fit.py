@@ -93,7 +93,8 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     cluster = joined(settings.ray.ray_address) if settings.on_ray else contextlib.nullcontext()
     with cluster, folders.claim(manifest) as folder:
         if is_first():
-            trained_rows.write(folder, task.fingerprint, task.splits.memory(), task.splits.earlier)
+            memory = trained_rows.memory_after(task.splits, settings)
+            trained_rows.write(folder, task.fingerprint, memory, task.splits.earlier)
             if task.classifier.encoder is not None:
                 saves.save_encoder(folder, task.classifier.encoder)
         highest(0)  # the other processes wait until the folder is ready

@@ -67,7 +67,7 @@ class Task:
             kept = "the earlier model's" if set(classifier.thresholds) != {0.5} else "0.5"
             log.warning("without validation rows, every label's threshold is %s", kept)
             return classifier, {}
-        return with_thresholds(classifier, self.valid_batches)
+        return with_thresholds(classifier, self.valid_batches, self.valid.examples)
 
     def _batcher(
         self,

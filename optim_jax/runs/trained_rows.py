@@ -11,7 +11,7 @@ from optim_jax._files import replace_text
 from optim_jax.data.examples import Example
 from optim_jax.data.memory import BLANK, Memory
 from optim_jax.data.options import Labelling
-from optim_jax.data.splits import read_splits
+from optim_jax.data.splits import Splits, read_splits
 from optim_jax.errors import InputError, log
 from optim_jax.runs.origin import Origin
 from optim_jax.runs.saves import TRAINED_ROWS, folder_in_use
@@ -36,6 +36,13 @@ def read(folder: Path, fingerprint: str | None, part: str = "memory") -> Memory 
         if data["data"] == fingerprint:
             return Memory.from_data(data[part])
     return None
+
+
+def memory_after(splits: Splits, settings: Settings) -> Memory:
+    """The memory of a run's model. Before format 5, a run kept none of the model it began with."""
+    if settings.training.init_from and splits.earlier is BLANK:
+        splits = splits._replace(earlier=BLANK._replace(seen=None))
+    return splits.memory()
 
 
 def recalled(
@@ -71,8 +78,4 @@ def _read_again(origin: Origin) -> Memory | None:
         splits = read_splits(data.train, data.valid, None, settings.files, labelling, *split)
     except (InputError, OSError):
         return None
-    if splits.fingerprint() != origin.fingerprint:
-        return None
-    if settings.training.init_from:  # what that model had seen is not known
-        splits = splits._replace(earlier=BLANK._replace(seen=None))
-    return splits.memory()
+    return memory_after(splits, settings) if splits.fingerprint() == origin.fingerprint else None

@@ -89,6 +89,8 @@ class EngineTrainer:
 class _RunCheckpoint(hooks.Checkpoint):
     """Saves only weights that still predict, and then withdraws the summary of older ones."""
 
+    compares_settings = False  # the run's manifest has
+
     def __init__(
         self, folder: Path, output: Output, metadata: dict[str, Any], engine: Engine, sample: Any
     ) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optim_jax.data.examples import Example
+from optim_jax.data.labels import resolve, respelled
 from optim_jax.text import thresholds
 from optim_jax.text.classifier import Classifier
 from optim_jax.training.metrics import f1
@@ -19,16 +20,18 @@ def score(classifier: Classifier, examples: Sequence[Example], ids: np.ndarray) 
 
 
 def with_thresholds(
-    classifier: Classifier, batches: Iterable[Any]
+    classifier: Classifier, batches: Iterable[Any], examples: list[Example]
 ) -> tuple[Classifier, dict[str, float]]:
-    """Choose the thresholds on validation ``batches``. Also returns the F1 that they give there."""
+    """Choose the thresholds on ``batches`` of validation ``examples``, and give the F1 there."""
     pairs = (
         (classifier.batch_probabilities(inputs)[mask > 0], ids[mask > 0])
         for inputs, ids, mask in batches
     )
     counts = thresholds.histogram(pairs, len(classifier.labels))
     chosen = thresholds.choose(counts)
-    outcomes = (x[np.arange(len(chosen)), chosen] for x in thresholds.outcomes(counts))
+    hits, said, true = (x[np.arange(len(chosen)), chosen] for x in thresholds.outcomes(counts))
+    missed = Counter(label for own in _unknown(classifier, examples) for label in own)
+    outcomes = _with_missed(hits, said, true, missed)
     values = thresholds.CANDIDATES[chosen].tolist()
     return dataclasses.replace(classifier, thresholds=values), mean_f1(*outcomes)
 
@@ -44,11 +47,16 @@ def _score_sets(
 ) -> dict[str, Any]:
     labels, index = classifier.labels, {label: i for i, label in enumerate(classifier.labels)}
     (hits, said, true), exact = np.zeros((3, len(labels)), int), 0
-    for row, guesses in zip(ids, classifier.predict(e.text for e in examples), strict=True):
+    unknown = _unknown(classifier, list(examples))
+    predicted = classifier.predict(e.text for e in examples)
+    for row, guesses, others in zip(ids, predicted, unknown, strict=True):
         right, given = set(row[row >= 0].tolist()), {index[label] for label in guesses}
         for counts, own in (hits, right & given), (said, given), (true, right):
             counts[list(own)] += 1
-        exact += right == given
+        exact += right == given and not others
+    missed = Counter(label for own in unknown for label in own)
+    hits, said, true = _with_missed(hits, said, true, missed)
+    limits = dict(zip(labels, classifier.thresholds, strict=True))
     each = f1(None).finish(hits, said, true)
     return {
         "examples": len(examples),
@@ -56,10 +64,25 @@ def _score_sets(
         "exact_match": exact / len(examples),
         "labels": {
             label: _of_label(int(hits[i]), int(said[i]), int(true[i]))
-            | {"f1": float(each[i]), "threshold": classifier.thresholds[i]}
-            for i, label in enumerate(labels)
+            | {"f1": float(each[i]), "threshold": limits.get(label)}
+            for i, label in enumerate([*labels, *missed])
         },
     }
+
+
+def _unknown(classifier: Classifier, examples: list[Example]) -> list[list[str]]:
+    """Each example's labels that the classifier does not have."""
+    known = set(classifier.labels)
+    rows = respelled(examples, known)
+    return [[label for label in row.labels if not resolve(label, known)] for row in rows]
+
+
+def _with_missed(
+    hits: np.ndarray, said: np.ndarray, true: np.ndarray, missed: Counter[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Add the counts of the labels that are never given, because the classifier lacks them."""
+    counts = np.fromiter(missed.values(), int)
+    return np.append(hits, 0 * counts), np.append(said, 0 * counts), np.append(true, counts)
 
 
 def _of_label(hits: int, said: int, true: int) -> dict[str, Any]:

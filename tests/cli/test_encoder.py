@@ -79,18 +79,18 @@ def test_neither_pytorch_nor_transformers_is_loaded(tiny, bert, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("compilation_cache")
 @pytest.mark.parametrize("more", ["", "--fine-tune --multi-label --class-weight balanced"])
-def test_a_stopped_run_goes_on_without_the_encoders_source(cli, tiny, tmp_path, more):
+def test_a_stopped_run_goes_on_without_the_encoders_source(cli, tiny, run, tmp_path, more):
     options = [*tiny, *QUICK, *more.split(), "--encoder", tiny_bert(tmp_path / "bert"), "--out"]
-    assert cli(*options, tmp_path / "whole").status == 0
+    unbroken = tmp_path / "whole" if more else run[0]
+    assert not more or cli(*options, unbroken).status == 0
     with at_batch(20, lambda _: signal.raise_signal(signal.SIGTERM)):
         assert cli(*options, tmp_path / "cut").status == 143
     shutil.rmtree(tmp_path / "bert")
     status, _, err = cli("predict", tmp_path / "cut", stdin=b"a spy\n")
     assert (status, "is unfinished" in err, "threshold is 0.5" in err) == (0, True, bool(more))
     assert cli("train", "--out", tmp_path / "cut", "--resume").status == 0
-    whole, resumed = (Classifier.load(tmp_path / name) for name in ("whole", "cut"))
+    whole, resumed = map(Classifier.load, (unbroken, tmp_path / "cut"))
     assert_close(resumed.params, whole.params, 0)
     assert resumed.thresholds == whole.thresholds
 
@@ -120,6 +120,7 @@ def test_fine_tuning_moves_the_encoder_and_a_later_run_starts_from_that(cli, tin
 
     # Frozen and at rate 0, the next run computes what the fine-tuned one does, in another way.
     options = ["--init-from", tmp_path, "--learning-rate", 0, "--epochs", 1, "--overwrite"]
+    options.append("--no-fine-tune")
     assert cli(*tiny, *options, "--out", tmp_path).status == 0
     frozen = Classifier.load(tmp_path)
     assert "changes" not in frozen.params

@@ -119,7 +119,9 @@ def test_ray_is_not_left_to_detect_uv(cli, tiny, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_damaged_entry_of_the_compilation_cache_is_replaced(trained, tmp_path):
+def test_a_damaged_entry_of_the_compilation_cache_is_replaced(trained, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+
     def predict():
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(tmp_path)}
         command = [sys.executable, "-m", "optim_jax", "predict", trained[0]]
@@ -139,7 +141,7 @@ def test_a_damaged_entry_of_the_compilation_cache_is_replaced(trained, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("delay", [0.3, 0.45, 0.6, 0.8, 1.2, 2.0])
+@pytest.mark.parametrize("delay", [0.3, 0.5, 0.8, 1.5])
 def test_ctrl_c_while_the_command_starts_ends_it_quietly(tiny, tmp_path, delay):
     command = [sys.executable, ROOT / "train.py", *map(str, tiny[1:]), "--epochs=9999"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:

@@ -6,13 +6,13 @@ import signal
 
 import pytest
 
+from optim_jax.runs.manifest import read_manifest
 from optim_jax.text import Classifier
 from optim_jax.training.store import Store
-from tests.commands import at_batch, contents
+from tests.commands import AS_TRAINED, at_batch, contents
 from tests.helpers import assert_close
 
 DIVERGES = "--optimizer sgd --schedule constant --learning-rate 1e30".split()
-pytestmark = pytest.mark.usefixtures("compilation_cache")
 
 
 @pytest.fixture
@@ -25,21 +25,15 @@ def summary(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Project [2026]/br[1]", "back\\slash"])
-def test_a_run_under_any_name_loads(cli, tiny, tmp_path, name):
-    assert cli(*tiny, "--epochs", 1, "--out", tmp_path / name).status == 0
-    assert cli("predict", tmp_path / name, stdin=b"a spy").status == 0
-
-
-@pytest.mark.slow
-def test_paths_may_start_with_a_tilde(cli, tiny, data, tmp_path, monkeypatch):
+def test_paths_may_start_with_a_tilde_and_have_any_name(cli, tiny, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     shutil.copytree(data.parent, tmp_path / "home")
-    assert cli(*tiny, "--epochs=1", "--train=~/train.csv", "--out=~/run").status == 0
-    assert cli("evaluate", "~/run", "--test=~/train.csv").status == 0
+    name = "Project [2026]/back\\slash/br[1]"
+    assert cli(*tiny, *AS_TRAINED, "--train=~/train.csv", f"--out=~/{name}").status == 0
+    assert cli("evaluate", f"~/{name}", "--test=~/train.csv").status == 0
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
-    assert (tmp_path / "home/run/summary.json").exists()
+    assert (tmp_path / "home" / name / "summary.json").exists()
 
 
 @pytest.mark.parametrize("command", ["train", "compare"])
@@ -71,21 +65,22 @@ def test_a_run_that_diverges_under_skip_fails_and_leaves_no_model(cli, tiny, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["--keep-best", "--no-keep-best"])
-@pytest.mark.parametrize("then", ["--keep-best", "--no-keep-best"])
-def test_the_reported_accuracy_is_the_saved_models(cli, tiny, data, tmp_path, first, then):
+def test_the_reported_accuracy_is_the_saved_models(cli, tiny, data, tmp_path, first):
     """The validation rows have their labels swapped, so the first epochs score best."""
     swapped = tmp_path / "valid.csv"
     swapped.write_text(data.read_text().replace(",NA", ",007"))
-    options = "--learning-rate", 0.01, "--valid", swapped, "--out", tmp_path / "run"
-    assert cli(*tiny, *options, "--epochs", 1, first).status == 0
-    status, out, _ = cli(*tiny, *options, "--epochs", 6, then, "--resume")
-    scored = json.loads(cli("evaluate", tmp_path / "run", "--test", swapped, "--json").out)
-    assert summary(tmp_path / "run")["valid_accuracy"] == pytest.approx(scored["accuracy"])
-    assert f"Validation accuracy: {scored['accuracy']:.2%}" in out
-    history = Store(tmp_path / "run/checkpoints").load().data["history"]
-    accuracies = [record["valid_accuracy"] for record in history]
-    expected = max(accuracies) if then == "--keep-best" else accuracies[-1]
-    assert (status, scored["accuracy"]) == (0, pytest.approx(expected))
+    options = *tiny, "--learning-rate", 0.01, "--valid", swapped, "--out"
+    assert cli(*options, tmp_path / "begun", "--epochs", 1, first).status == 0
+    for then in ("--keep-best", "--no-keep-best"):
+        run = shutil.copytree(tmp_path / "begun", tmp_path / then)
+        status, out, _ = cli(*options, run, "--epochs", 6, then, "--resume")
+        scored = json.loads(cli("evaluate", run, "--test", swapped, "--json").out)
+        assert summary(run)["valid_accuracy"] == pytest.approx(scored["accuracy"])
+        assert f"Validation accuracy: {scored['accuracy']:.2%}" in out
+        history = Store(run / "checkpoints").load().data["history"]
+        accuracies = [record["valid_accuracy"] for record in history]
+        expected = max(accuracies) if then == "--keep-best" else accuracies[-1]
+        assert (status, scored["accuracy"]) == (0, pytest.approx(expected))
 
 
 @pytest.mark.slow
@@ -107,16 +102,19 @@ def test_sizes_that_another_model_sets_are_refused_or_else_recorded(cli, data, f
         assert f"--filters is {size}, but the model in" in cli(*arguments, "--filters", size).err
     assert "--filters is 64, but" in cli("compare", *arguments[1:], "--filters", 64).err
     assert not (tmp_path / "new").exists()
-    assert cli(*arguments, "--hidden", 16, "--epochs", 1).status == 0
+    assert cli(*arguments, "--hidden", 16).status == 0
     assert json.loads((tmp_path / "new/run.json").read_text())["settings"]["filters"] == 16
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kept", [0, 5, 100])
 @pytest.mark.parametrize("option", ["--overwrite", "--resume"])
-def test_a_truncated_record_is_no_dead_end(cli, tiny, folder, kept, option):
-    (folder / "run.json").write_bytes((folder / "run.json").read_bytes()[:kept])
-    status, _, err = cli(*tiny, "--epochs", 8, "--out", folder, option)
+def test_a_truncated_record_is_no_dead_end(cli, tiny, folder, option):
+    whole, record = read_manifest(folder), (folder / "run.json").read_bytes()
+    for kept in (0, 5, 100):
+        (folder / "run.json").write_bytes(record[:kept])
+        with pytest.warns(UserWarning, match="the last checkpoint has a copy"):
+            assert read_manifest(folder) == whole
+    status, _, err = cli(*tiny, *AS_TRAINED, "--out", folder, option)
     assert status == 0, err
     assert json.loads((folder / "run.json").read_text())["settings"]["epochs"] == 8
 

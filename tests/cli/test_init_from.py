@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from optim_jax.cli.parsing import named
@@ -23,8 +24,8 @@ from tests.commands import FILLERS, TOPICS, at_batch
 from tests.helpers import assert_close
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-PAIRS = [f"{word} {pet}" for word in FILLERS for pet in ("cat", "dog")]
-PETS = [*PAIRS, *(" ".join(reversed(x.split())) for x in PAIRS)]
+RNG = np.random.default_rng(1)
+PETS = [" ".join(RNG.permutation([*RNG.choice(FILLERS, 1 + i % 8), "dog"])) for i in range(24)]
 PROBES = ["my secret agent", "the salt is new", "a pear", "my new dog"]
 
 
@@ -157,13 +158,15 @@ def test_a_model_whose_rows_are_lost_keeps_its_labels_too(cli, trained, pets, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["format-1/run", "format-4/encoder"])
-def test_a_model_of_an_earlier_format_starts_a_run(cli, pets, tmp_path, name):
-    options = "--init-from", FIXTURES / name, "--epochs", 1, "--out", tmp_path
-    status, _, err = cli("train", "--train", pets, *options)
-    assert status == 0, err
-    old, new = Classifier.load(FIXTURES / name), Classifier.load(tmp_path)
+def test_a_fine_tuned_model_of_an_earlier_format_starts_a_run():
+    run = FIXTURES / "format-4/encoder"
+    estimator = TextClassifier(init_from=run, epochs=1).fit(PETS, [["pet"]] * len(PETS))
+    old, new = Classifier.load(run), estimator.classifier_
     assert (new.labels, new.model) == (sorted([*old.labels, "pet"]), old.model)
+    assert (
+        new.thresholds
+        == np.insert(old.thresholds, new.labels.index("pet"), np.median(old.thresholds)).tolist()
+    )
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from sklearn.metrics import f1_score
+from sklearn.metrics import accuracy_score, f1_score
 
 from optim_jax.text import Classifier
 from tests.commands import TOPICS, several_topics
@@ -53,6 +53,20 @@ def test_every_reported_f1_is_scikit_learns_for_the_saved_model(cli, run):
     each = [report["labels"][label]["f1"] for label in LABELS]
     assert each == pytest.approx(f1_score(true, said, average=None))
     assert "Macro F1" in cli("evaluate", folder, "--test", folder.parent / "held.csv").out
+
+
+def test_a_label_that_training_lacked_counts_as_missed(cli, run, tmp_path):
+    folder, _, texts, labels = run
+    labels = [[*own, "new"] if i % 2 else own for i, own in enumerate(labels)]
+    path = listed(tmp_path / "test.csv", texts, labels)
+    report = json.loads(cli("evaluate", folder, "--test", path, "--json").out)
+    guesses = Classifier.load(folder).predict(texts)
+    true, said = (
+        [[x in own for x in [*LABELS, "new"]] for own in rows] for rows in (labels, guesses)
+    )
+    for mean in ("micro", "macro"):
+        assert report[f"{mean}_f1"] == pytest.approx(f1_score(true, said, average=mean))
+    assert report["exact_match"] == pytest.approx(accuracy_score(true, said))
 
 
 def test_predict_gives_all_of_a_texts_labels_or_none(cli, run):

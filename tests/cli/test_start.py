@@ -3,31 +3,29 @@
 import subprocess
 import sys
 
-import pytest
-
 from optim_jax.registry import SPECS
 from optim_jax.runs.names import rules
 
 
-@pytest.mark.parametrize(
-    ("arguments", "answer"),
-    [
-        *((f"{name} --help", "usage") for name in ("train", "evaluate", "predict", "compare")),
-        ("train --epochs 0", "epochs must be"),
-        ("train --optimizer adan", "'adan' is unknown"),
-    ],
-)
-def test_help_and_refusals_need_no_jax(arguments, answer):
+def test_help_and_refusals_need_no_jax():
     code = """
-import atexit, sys
-atexit.register(lambda: print("JAX:", "jax" in sys.modules))
+import contextlib, sys
 from optim_jax.cli import main
-main()
+for arguments in sys.argv[1:]:
+    sys.argv[1:] = arguments.split()
+    with contextlib.suppress(SystemExit):
+        main()
+    print("JAX:", "jax" in sys.modules, flush=True)
 """
-    command = [sys.executable, "-c", code, *arguments.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert answer in done.stdout + done.stderr
-    assert done.stdout.endswith("JAX: False\n")
+    answers = {f"{name} --help": "usage" for name in ("train", "evaluate", "predict", "compare")}
+    answers["train --epochs 0"] = "epochs must be"
+    answers["train --optimizer adan"] = "'adan' is unknown"
+    command = [sys.executable, "-c", code, *answers]
+    *outputs, _ = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).split(
+        "JAX: False\n"
+    )
+    for answer, output in zip(answers.values(), outputs, strict=True):
+        assert answer in output
 
 
 def test_the_names_that_are_read_from_the_source_are_the_registrys():

@@ -12,6 +12,7 @@ from optim_jax.data.writing import write_rows, written_header
 from optim_jax.runs.fit import read_task
 from optim_jax.runs.settings import Settings
 from optim_jax.text import Classifier
+from tests.commands import AS_TRAINED
 
 
 def test_predict_gives_a_line_for_every_line(cli, trained):
@@ -136,14 +137,15 @@ def test_only_earlier_answers_are_replaced_unasked(cli, trained, tmp_path, suffi
     assert written_header(output)[2:] == ["prediction (3)", "probability"]
 
 
+@pytest.mark.slow
 def test_later_files_are_read_as_the_training_file_was(cli, tiny, data, tmp_path):
     """The columns with the usual names are decoys, and the others were named by number."""
     rows = [line.split(",") for line in data.read_text().splitlines()[1:]]
     lines = [f"{y};{x};the new;NA\n" for x, y in rows]
     (path := tmp_path / "a.csv").write_text("".join(["Thème;Body;text;label\n", *lines]), "cp1252")
     reading = "--text-column 2 --label-column 1 --encoding cp1252".split()
-    run, options = tmp_path / "run", "--epochs 8 --learning-rate 0.03 --width 5".split()
-    assert cli(*tiny, *options, *reading, "--train", path, "--out", run).status == 0
+    run = tmp_path / "run"
+    assert cli(*tiny, *AS_TRAINED, *reading, "--train", path, "--out", run).status == 0
     (run / "run.json").unlink()  # the model itself knows
 
     lines = [f"the new,NA,{x},{y}\n" for x, y in rows]

@@ -6,39 +6,60 @@ import subprocess
 
 import pytest
 
+from optim_jax.cli.train import read_options
 from optim_jax.runs.optimizer import RULES
 from optim_jax.runs.presets import preset, with_defaults
-from optim_jax.text import Classifier
+from optim_jax.text import Classifier, TextClassifier
 from optim_jax.training.store import Store
 from tests.cli.test_kills import launch, wait_until
-from tests.commands import require_loopback_host
+from tests.commands import TOPICS, require_loopback_host
 from tests.helpers import assert_close
 
 ADAPTIVE = ["rmsprop", "adam", "adamax", "adagrad", "adadelta"]
+OPTIONS = "--epochs 12 --dropout 0 --word-dropout 0 --embedding-scale 1 --optimizer".split()
 CASES = [
     *(f"{name} --workers 3 --period 2" for name in [*ADAPTIVE, "downpour", "eamsgd", "diloco"]),
     *(f"{name}single --workers 3" for name in ADAPTIVE),
-    "sgd --workers 6 --accumulate 2",
     "adam --workers 6 --period 2 --mode local --synchronous",
     "downpour",
-    "lbfgs",
     *(name for name in RULES if name.startswith("pytorch.")),
     "optim.sgd --bfloat16",
-    "diloco --workers 2 --period 2 --members 2 --subwords 50",
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_every_optimizer_trains(cli, tiny, tmp_path, case):
-    options = "--epochs 12 --dropout 0 --word-dropout 0 --embedding-scale 1 --optimizer"
-    status, _, err = cli(*tiny, *options.split(), *case.split(), "--out", tmp_path)
+def test_every_optimizer_trains(tiny, case):
+    """Without a folder, and on texts of one length, only one program has to be compiled."""
+    options = read_options([*map(str, tiny[3:]), *OPTIONS, *case.split()])
+    settings = {name: options.settings.flat()[name] for name in options.given}
+    rows = [(f"the {word}", label) for label, words in TOPICS.items() for word in words.split()]
+    first, *_, last = TextClassifier(**settings).fit(*zip(*rows * 12, strict=True)).history_
+    assert last["loss"] < first["loss"]
+    assert last["examples"] == 108
+    assert (last.get("bytes_exchanged", 0) > 0) == ("--workers" in case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "steps"),
+    [
+        ("sgd --workers 6 --accumulate 2", 2),
+        ("lbfgs", 14),
+        ("diloco --workers 2 --period 2 --members 2 --subwords 50", 7),
+    ],
+)
+def test_the_summary_counts_updates_and_traffic(cli, tiny, tmp_path, case, steps):
+    status, _, err = cli(*tiny, *OPTIONS, *case.split(), "--out", tmp_path)
     assert status == 0, err
     first, *_, last = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert last["loss"] < first["loss"]
     assert last["examples"] == 108
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["bytes_exchanged"] > 0) == ("--workers" in case)
+    assert summary["steps"] == 12 * steps
+    if "--accumulate" in case:  # the schedule has come to its end, and no sooner
+        assert 0 < last["learning_rate"] < first["learning_rate"] / 10
 
 
 def test_options_of_another_method_are_refused_and_an_unstable_rate_is_flagged(cli, tiny, tmp_path):

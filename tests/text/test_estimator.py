@@ -1,6 +1,7 @@
 """``TextClassifier``, alone and inside scikit-learn."""
 
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer, MultiLabelBinarizer
 from optim_jax.errors import InputError
 from optim_jax.text import Classifier, TextClassifier
 from optim_jax.text.targets import targets_of
-from tests.commands import several_topics
+from tests.commands import at_batch, several_topics
 from tests.helpers import assert_close
 
 SMALL = {"embedding": 8, "projection": 8, "filters": 16, "hidden": 16, "batch_size": 8}
@@ -79,16 +80,28 @@ def test_it_works_in_cross_validation_a_pipeline_and_a_grid_search():
     assert cross_val_score(TextClassifier(**QUICK), TEXTS, LABELS, cv=2).min() > 0.9
     pipeline = make_pipeline(FunctionTransformer(np.char.upper), TextClassifier(**QUICK))
     grid = {"textclassifier__learning_rate": np.array([0, 0.03])}
-    search = GridSearchCV(pipeline, grid, cv=2, scoring="neg_log_loss", error_score="raise")
+    halves = [np.array_split(np.arange(len(TEXTS)), 2)]
+    options = {"scoring": "neg_log_loss", "error_score": "raise", "refit": False}
+    search = GridSearchCV(pipeline, grid, cv=halves, **options)
     assert search.fit(list(TEXTS), LABELS).best_params_ == {"textclassifier__learning_rate": 0.03}
 
 
 @pytest.mark.slow
-def test_it_trains_the_model_that_the_command_does(cli, tiny, data, tmp_path):
-    assert cli(*tiny, "--epochs", 2, "--valid-fraction", 0, "--out", tmp_path).status == 0
+def test_it_trains_the_model_that_the_command_does(trained, data):
     texts, labels = zip(*(x.split(",") for x in data.read_text().splitlines()[1:]), strict=True)
-    ours = TextClassifier(**SMALL, epochs=2).fit(texts, labels)
-    assert_close(ours.classifier_.params, Classifier.load(tmp_path).params, 0)
+    ours = TextClassifier(**SMALL, epochs=8, learning_rate=0.03, width=5, valid_fraction=0.1)
+    assert_close(ours.fit(texts, labels).classifier_.params, Classifier.load(trained[0]).params, 0)
+
+
+@pytest.mark.slow
+def test_an_interrupted_fit_raises_and_leaves_no_model():
+    estimator = TextClassifier(**QUICK)
+    with (
+        at_batch(5, lambda _: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        estimator.fit(TEXTS, LABELS)
+    assert not hasattr(estimator, "classifier_")
 
 
 @pytest.mark.slow

@@ -38,14 +38,14 @@ def test_spelling_keeps_the_words_and_stays_inside_the_table(texts, max_tokens):
     assert spelled.spellings.max() < len(VOCABULARY) + len(PIECES)
 
 
-def write(path, topics, filler, glue):
+def write(path, topics, filler, glue, rows=40):
     rng = np.random.default_rng(0)
-    rows = [
+    lines = [
         f"{label}\t{glue.join(rng.permutation([*rng.choice(filler, 3), rng.choice(words)]))}\n"
         for label, words in topics.items()
-        for _ in range(40)
+        for _ in range(rows)
     ]
-    path.write_text("".join(["label\ttext\n", *rows]), "utf-8")
+    path.write_text("".join(["label\ttext\n", *lines]), "utf-8")
     return path
 
 
@@ -53,31 +53,20 @@ ENGLISH = {"in": ["deposit", "deposits", "depositing"], "out": ["withdraw", "wit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("topics", "filler", "glue", "unseen"),
-    [
-        (ENGLISH, ["my", "the", "a", "new"], " ", ["my deposited", "a withdrawl"]),
-        (
-            {"in": ["存款", "入账"], "out": ["取款", "提现"]},
-            ["我", "想要", "今天"],
-            "",
-            ["存款吗", "请提现"],
-        ),
-        (
-            {"in": ["ฝากเงิน"], "out": ["ถอนเงิน"]},
-            ["ฉัน", "อยาก", "วันนี้"],
-            "",
-            ["ขอฝากเงิน", "ขอถอนเงิน"],
-        ),
-    ],
-    ids=["misspelt", "Chinese", "Thai"],
-)
-def test_the_best_preset_learns_a_small_set_untuned(cli, tmp_path, topics, filler, glue, unseen):
-    path = write(tmp_path / "train.tsv", topics, filler, glue)
+def test_the_best_preset_learns_a_small_set_untuned(cli, tmp_path):
+    """The unseen texts are misspelt English, Chinese and Thai, each for both labels."""
+    languages = [
+        (ENGLISH, ["my", "the", "a", "new"], " "),
+        ({"in": ["存款", "入账"], "out": ["取款", "提现"]}, ["我", "想要", "今天"], ""),
+        ({"in": ["ฝากเงิน"], "out": ["ถอนเงิน"]}, ["ฉัน", "อยาก", "วันนี้"], ""),
+    ]
+    unseen = ["my deposited", "a withdrawl", "存款吗", "请提现", "ขอฝากเงิน", "ขอถอนเงิน"]
+    path = tmp_path / "train.tsv"
+    path.write_bytes(b"".join([write(path, *x, rows=20).read_bytes() for x in languages]))
     status, _, err = cli("train", "--preset", "best", "--train", path, "--out", tmp_path)
     assert status == 0, err
     classifier = Classifier.load(tmp_path)
-    assert classifier.probabilities(unseen).diagonal().min() > 0.7
+    assert classifier.probabilities(unseen)[range(6), [0, 1] * 3].min() > 0.7
     among_others = classifier.probabilities(["", "x" * 5000, *unseen])[2:]
     assert_close(among_others, classifier.probabilities(unseen), 1e-5)
 
