@@ -1,7 +1,6 @@
 """The forms that a batch can have, and its way from a loader to the device."""
 
 import warnings
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ _TARGETS = ("labels", "label", "targets", "target", "y")
 _MANY_SHAPES = 8
 MANY_SHAPES_WARNING = f"the batches have had {_MANY_SHAPES} shapes"
 _NUMPY = (np.ndarray, np.generic)
-_SAMPLE = 4096  # elements of each array that a checksum covers
 
 
 class Parts(NamedTuple):
@@ -162,20 +160,3 @@ def sender(device: Any) -> Callable[[PyTree], PyTree]:
             return jax.tree.map(leaf, batch)
 
     return send
-
-
-def checksum(batch: PyTree) -> int:
-    """A number that tells this batch from another, from a sample of each of its arrays."""
-    total = 0
-    for x in jax.tree.leaves(batch):
-        if isinstance(x, jax.Array):
-            x = (jax.random.key_data(x) if _is_key(x) else x).addressable_data(0)
-        if isinstance(x, np.ndarray | np.generic | jax.Array | int | float | str):
-            array = np.asarray(x)
-            if array.dtype != object:
-                total = zlib.crc32(array.flat[:: array.size // _SAMPLE + 1].tobytes(), total)
-    return total
-
-
-def _is_key(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
 import jax
@@ -23,6 +24,10 @@ def encode(value: Any) -> Any:
         return {"tuple": list(map(encode, value))}
     if isinstance(value, Mapping):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    if isinstance(value, set):
+        return {"set": list(map(encode, value))}
+    if isinstance(value, PurePath):
+        return {"path": str(value)}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if is_tensor(value):
@@ -30,8 +35,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, np.ndarray | jax.Array) and _holds_numbers(array := np.asarray(value)):
         return {"array": [str(array.dtype), list(array.shape), encode(array.tobytes())]}
     raise TypeError(
-        f"a checkpoint cannot hold a {type(value).__name__}, but only numbers, text, arrays, and "
-        "lists, tuples and dicts of those"
+        f"a checkpoint cannot hold a {type(value).__name__}, but only numbers, text, paths, "
+        "arrays, and lists, tuples, sets and dicts of those"
     )
 
 
@@ -52,7 +57,7 @@ def decode(data: Any) -> Any:
     if kind == "array":
         dtype, shape, raw = content
         return np.frombuffer(raw, jnp.dtype(dtype)).reshape(shape).copy()
-    return tuple(content) if kind == "tuple" else dict(content)
+    return {"tuple": tuple, "dict": dict, "set": set, "path": Path}[kind](content)
 
 
 def _holds_numbers(array: np.ndarray) -> bool:

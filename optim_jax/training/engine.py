@@ -1,6 +1,7 @@
 """The engine that trains, evaluates and predicts, with torchnet's hooks."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -201,18 +202,20 @@ class Engine:
         run = self._new_run(start, model_state, seed, epochs or 0, steps or 0)
         run.valid_every, previous, self._previous = valid_every, self._previous, None
         if isinstance(start, TrainState) and previous and previous.step is start.step:
-            batches = previous.hand_over(run, batches, is_endless=batches_per_epoch is not None)
+            previous.hand_over(run, batches, is_endless=batches_per_epoch is not None)
         with run.cleanup:
             self._handlers.fire("start", run)
             lookahead = (steps_per_call or 1) * self.step.accumulate
             delivery = self._delivery(run.state.params, prefetch, lookahead)
             consumed = common(run.state.run_batches()) if run.restored else 0
-            feed = Feed(batches, batches_per_epoch, consumed, run.data_position(), delivery)
+            rest = None if previous is None else previous.rest
+            feed = Feed(batches, batches_per_epoch, consumed, run.data_position(), delivery, rest)
             validate = None if valid is None else partial(self._validate, run, valid, prefetch)
             plan = Plan(validate, log_every, steps_per_call)
             with self._reading(run, feed):
                 Loop(run, feed, plan, self._handlers, lambda: (self.step, self._small)).train()
-            self._previous = Handover.of(run, batches)
+                rest = feed.rest(run.batches)
+            self._previous = Handover(run.state.step, run.hook_state, run.data_position, rest)
             self.step.check(run.state)
             warn_if_untrained(None if run.stopped else self.step.why_untrained(run.state))
             self._handlers.fire("end", run)
@@ -329,7 +332,10 @@ class Engine:
 
     def _validate(self, run: Run, valid: Iterable[PyTree], prefetch: int | None) -> dict[str, Any]:
         options = {} if prefetch is None else {"prefetch": prefetch}  # a subclass may lack it
-        return self.evaluate(run.state, valid, **options)
+        assert self._feed is not None
+        is_extra = run.valid_every and run.step % run.valid_every  # a longer run would not have it
+        with self._feed.aside() if is_extra else contextlib.nullcontext():
+            return self.evaluate(run.state, valid, **options)
 
     def _step_for(self, model: Callable[..., Any]) -> TrainStep:
         if self._predictor[0] is not model:
@@ -356,7 +362,7 @@ class Engine:
         finally:
             self._feed = outer
             with contextlib.closing(feed):
-                run.data_position = feed.position(run.batches).copy
+                run.data_position = partial(copy.copy, feed.position(run.batches))
 
     def _sampled(
         self, run: Run, params: PyTree, batches: Iterable[PyTree], prefetch: int | None
@@ -364,6 +370,8 @@ class Engine:
         """The batches of an evaluation, as its ``sample`` hooks leave them."""
         if self._feed is not None:
             run.cleanup.enter_context(self._feed.paused())
+        if self._previous is not None:
+            self._previous = self._previous.after_reading(batches)
         feed = Feed(batches, None, 0, None, self._delivery(params, prefetch, None))
         source, run.total_batches = run.cleanup.enter_context(contextlib.closing(feed)).whole()
 

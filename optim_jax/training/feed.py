@@ -2,27 +2,31 @@
 
 import contextlib
 import itertools
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree
-from optim_jax.training.batches import checksum, is_foreign, on_host
+from optim_jax.errors import log
+from optim_jax.training.batches import is_foreign, on_host
+from optim_jax.training.fingerprints import fingerprint
+from optim_jax.training.passes import Batches as Batches
+from optim_jax.training.passes import Loaded, Marked, Pass, Source
+from optim_jax.training.positions import Mark, Position, Start, unpacked
 from optim_jax.training.prefetch import Prefetcher
-from optim_jax.training.readers import (
-    Position,
-    Reader,
+from optim_jax.training.randomness import (
+    Randomness,
     borrowed_randomness,
-    reader_of,
-    set_random_state,
-    warn_of_order,
+    randomness_of,
+    set_randomness,
 )
+from optim_jax.training.seeking import check_next, seek
 
-Batches: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
-_Marked: TypeAlias = Iterator[tuple[PyTree, Position]]
 ONE_PASS = " (an iterator or generator is used up after one pass: pass a list)"
 _LOADER_DEPTH = 2
+_UNSAVED = "the run's position in its batches was not saved"
 
 
 class Delivery(NamedTuple):
@@ -39,12 +43,33 @@ class Delivery(NamedTuple):
     lookahead: int = 1
 
 
+class Rest(NamedTuple):
+    """How a run has left its source, so that the next can go on with that very object.
+
+    Attributes:
+        owner: Gives the source, or the object whose method it is, while that exists.
+        place: Where it stands.
+        loaded: As in ``Source``.
+        unfinished: The pass that it is in, if that is still open.
+        unused: The batches that were drawn from that, but not trained on.
+    """
+
+    owner: Callable[[], Any]
+    place: Any
+    loaded: Loaded | None
+    unfinished: Pass | None
+    unused: list[Marked]
+
+    def is_of(self, batches: Batches) -> bool:
+        return self.owner() is _owner_of(batches)
+
+
 class Feed:
     """``Engine.train`` documents the sources.
 
-    ``consumed`` is how many batches an endless source had given when the run was saved, and
-    ``saved`` is what :meth:`position` gave then. ``is_fixed`` says whether the latest epoch's
-    batches are a collection, and not made as the run goes.
+    ``saved`` is what :meth:`position` gave when the run was saved. Without it, an endless source
+    had given ``consumed`` batches. ``is_fixed`` says whether the latest epoch's batches are a
+    collection, and not made as the run goes.
     """
 
     def __init__(
@@ -54,153 +79,286 @@ class Feed:
         consumed: int,
         saved: dict[str, Any] | None = None,
         delivery: Delivery = Delivery(),  # noqa: B008
+        rest: Rest | None = None,
     ) -> None:
         _checks.counting(batches_per_epoch=_checks.optional(per_epoch))
         if not isinstance(source, Iterable) and not callable(source):
             raise TypeError(f"batches must be an iterable or a function of the epoch: {source!r}")
-        self._source, self._per_epoch, self._delivery = source, per_epoch, delivery
-        self.is_fixed = isinstance(source, Sized)
-        self._reader = reader_of(source) if isinstance(source, Iterable) else None
-        self._saved = None if saved is None else Position(*saved["at"])
-        # The number of passes, and the checksums with which the first and the latest began.
-        self._passes: tuple[int, Any, Any] = (0, None, None) if saved is None else saved["passes"]
-        self._marks = deque([self._saved or Position()], maxlen=delivery.lookahead + 2)
-        self._start: Position | None = self._saved
+        self._source = Source(source, per_epoch)
+        self._per_epoch = None if self._source.is_function else per_epoch
+        self._delivery = delivery
+        self._consumed = consumed
+        self.is_fixed = False
+        self._rest = rest if rest is not None and rest.is_of(source) else None
+        self._source.loaded = None if self._rest is None else self._rest.loaded
+        # Until the source has been brought to the saved position, that is where the run stands.
+        self._has_arrived = False
+        self._saved = saved
+        self._pass: Pass | None = None
+        self._unused: deque[Marked] = deque()
+        self._marks: deque[Mark | None] = deque([None], maxlen=delivery.lookahead + 2)
+        self._latest: Marked | None = None
         self._taken = 0
-        self._list: Sequence[PyTree] = ()
-        self._ahead: Prefetcher[Any] | None = None
-        self._open = contextlib.ExitStack()
-        self._endless: Generator[tuple[PyTree, Position], None, None] | None = None
-        if per_epoch is not None and self._reader is not None:
-            self._endless = self._repeated(self._reader, consumed)
+        self._listed: int | None = None  # an epoch's length, if it is read straight from a list
+        self._before: Callable[[], Position] | None = None
+        self._is_in_epoch = False
+        self._ahead: Prefetcher[Marked] | None = None
 
     def epoch(self, epoch: int, start: int) -> tuple[Iterable[PyTree], int | None]:
         """The batches of ``epoch`` from number ``start`` on, and its total if that is known."""
-        total, self._taken, self._list = self._per_epoch, start, ()
-        if self._endless is not None and total is not None:
-            return self._delivered(itertools.islice(self._endless, max(total - start, 0))), total
-        saved, self._saved = self._saved, None
-        self._start = saved or self._between()
-        reader = self._reader = self._reader_for(epoch, None if start else saved)
-        self.is_fixed, length = isinstance(reader.source, Sized), reader.length()
-        if length is not None:
-            total = length if total is None else min(total, length)
-        at = saved if saved and saved.drawn == start > 0 else Position(start)
-        if isinstance(reader.source, Sequence) and not reader.is_loader and total is not None:
-            return self._indexed(reader.source, at, total), total
-        self._marks.append(at)
-        marked = self._open.enter_context(contextlib.closing(reader.read(at)))
-        watched = self._watched(marked, is_resumed=saved is not None and not start)
-        # A loader gets to see its end, where it may draw random numbers or stop its workers.
-        limit = None if total is None or (reader.is_loader and total == length) else total - start
-        return self._delivered(itertools.islice(watched, limit and max(limit, 0))), total
+        self._taken = start
+        self._is_in_epoch = True
+        position = None if self._has_arrived else self._saved_position(epoch, start)
+        reader = self._source.reader
+        if position is not None and reader is not None and (start or self._per_epoch):
+            # The way there may be long, and the run may need no more batches.
+            reader.set_randomness(position.now)
+            length = reader.length()
+            self.is_fixed = length is not None
+            return self._after_arrival(position, epoch), self._per_epoch or length
+        if position is not None:
+            self._arrive(position, epoch)
+        self._has_arrived = True
+        if not start:
+            self._begin(epoch, randomness_of(self._source.parts))
+        assert self._pass is not None
+        self.is_fixed = self._pass.start.length is not None
+        return self._batches(epoch), self._per_epoch or self._pass.total
 
     def whole(self) -> tuple[Iterable[PyTree], int | None]:
         """One pass over an iterable, and its length if that is known."""
-        if self._reader is None:
-            raise TypeError(f"batches must be an iterable, got {self._source!r}")
-        marked = self._open.enter_context(contextlib.closing(self._reader.read(Position())))
-        return self._delivered(marked), self._reader.length()
+        if self._source.is_function:
+            raise TypeError(f"batches must be an iterable, got {self._source.batches!r}")
+        self._pass = self._source.begin(Start())
+        self._pass.is_marked = False
+        return self._batches(1), self._pass.total
 
     def end_epoch(self) -> None:
         """Stop reading the epoch's batches."""
-        self._open.close()
-        self._start = self._ahead = None
+        if self._ahead is not None:
+            self._ahead.close()
+        if self._pass is not None and self._per_epoch is None:
+            self._pass.close()
+        self._ahead = self._before = self._latest = None
+        self._is_in_epoch = False
 
     def close(self) -> None:
         """Stop reading altogether."""
-        self.end_epoch()
-        if self._endless is not None:
-            self._endless.close()
+        if self._ahead is not None:
+            self._ahead.close()
+        if self._pass is not None and not self._pass.reader.can_wait:
+            self._pass.close()
 
-    def position(self, batches: int) -> dict[str, Any]:
+    def position(self, batches: int) -> dict[str, Any] | None:
         """Where to go on after this many of the epoch's batches, or with 0 between epochs."""
-        if self._saved is not None:  # nothing has been read since
-            at = self._saved
-        elif self._endless is None and not batches:
-            at = self._start or self._between()
-        elif self._list:
-            at = Position(batches, _first_of(self._list))
-        else:
-            at = self._marks[-1 - (self._taken - batches if self._start is not None else 0)]
-        return {"at": tuple(at), "passes": self._passes}
+        return self._position(batches).packed() if self._has_arrived else self._saved
+
+    def rest(self, batches: int) -> Rest | None:
+        """How the source is left after this many of the epoch's batches."""
+        if not self._has_arrived:
+            return self._rest
+        current = self._pass
+        owner = _owner_of(self._source.batches)
+        if current is None or (self._listed is not None and not self._source.is_function):
+            return None
+        position = self._position(batches)
+        unused = self._untrained(batches)
+        place = _place(position)
+        if position.has_ended and self._before is not None:  # the next pass has been begun
+            place = None
+        elif not position.has_ended:
+            can_wait = current.reader.can_wait and not current.has_state
+            if can_wait and unused is not None and self._listed is None:
+                return Rest(lambda: owner, place, self._source.loaded, current, unused)
+            place = None
+        try:
+            return Rest(weakref.ref(owner), place, self._source.loaded, None, [])
+        except TypeError:
+            return None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Let other loaders be read in mid-pass, with no effect on this one's random numbers."""
+        """Let other sources be read in mid-pass, with no effect on this one's random numbers."""
         if self._ahead is not None:
             self._ahead.wait()
-        is_in_pass = self._endless is not None or self._start is not None
-        draws = is_in_pass and self._reader is not None and self._reader.is_loader
-        with borrowed_randomness() if draws else contextlib.nullcontext():
+        is_in_pass = self._is_in_epoch or self._per_epoch is not None
+        with self.aside() if is_in_pass else contextlib.nullcontext():
             yield
 
-    def _between(self) -> Position:
-        return Position() if self._reader is None else self._reader.between(self._marks[-1])
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """Do something that another launch might not, with no effect on the random numbers."""
+        return borrowed_randomness(self._source.parts)
 
-    def _reader_for(self, epoch: int, saved: Position | None) -> Reader:
-        if not isinstance(self._source, Iterable):
-            set_random_state(saved and saved.random)
-            return reader_of(self._source(epoch))
-        assert self._reader is not None
-        if saved is not None:
-            self._reader.go_on(saved)
-        return self._reader
+    def _saved_position(self, epoch: int, start: int) -> Position | None:
+        """The position to go to, unless the source is to be read from its beginning."""
+        is_endless = self._per_epoch is not None
+        position = unpacked(self._saved, is_endless)
+        mark = position and position.mark
+        if position is not None and mark and not mark.start.epoch:  # format 4 did not save it
+            own = epoch if start else epoch - 1
+            position = position._replace(mark=mark._replace(start=mark.start._replace(epoch=own)))
+        if is_endless:
+            return position or (_counted(epoch, self._consumed) if self._consumed else None)
+        if position is not None and (0 if position.has_ended else mark and mark.drawn) == start:
+            return position
+        return _counted(epoch, start) if start else None
 
-    def _indexed(self, batches: Sequence[PyTree], at: Position, total: int) -> Iterable[PyTree]:
-        self._list = batches
-        if at.first is not None:
-            warn_of_order(_first_of(batches) not in (at.first, None))
-        items: Iterator[PyTree] = map(batches.__getitem__, range(at.drawn, total))
-        if self._delivery.prefetch:
-            return self._delivered((batch, at) for batch in items)
-        return _converted(items)
+    def _after_arrival(self, position: Position, epoch: int) -> Iterator[PyTree]:
+        def batches() -> Iterator[Iterable[PyTree]]:
+            present = randomness_of(self._source.parts)  # hooks may have drawn meanwhile
+            now = {path: present.get(path, state) for path, state in position.now.items()}
+            self._arrive(position._replace(now=now), epoch)
+            self._has_arrived = True
+            if not self._taken:
+                self._begin(epoch, position.now)
+            yield self._batches(epoch)
 
-    def _watched(self, marked: _Marked, is_resumed: bool) -> _Marked:
-        """Note how each pass begins, which shows whether a resumed source has lost its order."""
-        for batch, at in marked:
-            if at.drawn == 1:
-                count, opening, latest = self._passes
-                if is_resumed and count and isinstance(self._source, Iterable) and self._reader:
-                    varies = opening != latest if count > 1 else None
-                    warn_of_order(self._reader.may_lose_order(varies, at.first == opening))
-                self._passes = count + 1, opening if count else at.first, at.first
-            yield batch, at
+        return itertools.chain.from_iterable(batches())
 
-    def _repeated(
-        self, reader: Reader, consumed: int
-    ) -> Generator[tuple[PyTree, Position], None, None]:
-        at, self._saved = self._saved or Position(), None
-        if at.state is None:  # replay all passes, each of which may change the source
-            at = Position(first=self._passes[1])
+    def _arrive(self, position: Position, epoch: int) -> None:
+        """Bring the source to ``position``."""
+        source, rest, mark = self._source, self._rest, position.mark
+        self._rest = None
+        self._marks.append(mark)
+        if mark is None:
+            pass
+        elif rest is not None and rest.place == _place(position):
+            self._pass = rest.unfinished
+            self._unused.extend(rest.unused)
+            source.reader = source.reader or (self._pass and self._pass.reader)
+        elif position.doubt == _UNSAVED:
+            self._skip(mark.drawn, epoch)
         else:
-            consumed = 0
-        while True:
-            is_empty = not at.drawn
-            with contextlib.closing(reader.read(at)) as marked:
-                for item in self._watched(marked, is_resumed=False):
-                    is_empty, consumed = False, consumed - 1
-                    if consumed < 0:
-                        yield item
-            if is_empty:
-                raise ValueError("the batches ran out: with batches_per_epoch they must not end")
-            at = Position()
+            self._pass = seek(source, position)
+            if position.ahead and not self._pass.reader.is_list:
+                ahead = itertools.islice(self._drawn(epoch), position.ahead)
+                self._unused.extend([(on_host(batch), at) for batch, at in ahead])
+                check_next(self._pass, position, [batch for batch, _ in self._unused])
+        if source.reader is None:
+            set_randomness(source.parts, position.now)
+        else:
+            source.reader.set_randomness(position.now)
 
-    def _delivered(self, marked: _Marked) -> Iterator[PyTree]:
+    def _skip(self, count: int, epoch: int) -> None:
+        """Go to a position of which only the number of batches is known."""
+        self._pass = self._source.begin(Start(epoch=epoch))
+        if not self._pass.reader.is_indexed:
+            log.warning("%s, so %d are discarded, and their order is not checked", _UNSAVED, count)
+        if self._per_epoch is None:
+            self._pass.reach(count, ())
+            self._marks.append(Mark(self._pass.start, count, self._pass.checks))
+        else:
+            self._marks.extend(mark for _, mark in itertools.islice(self._drawn(epoch), count))
+
+    def _begin(self, epoch: int, now: Randomness) -> None:
+        """Note where the run stands before the epoch, and begin a pass if that needs one."""
+        has_ended = self._per_epoch is None
+        previous, listed, mark = self._pass, self._listed, self._marks[-1]
+        if previous is not None and listed is not None and self._source.is_function:
+            mark = previous.mark_in_list(listed)  # now, so that the list can be let go
+            listed = None
+        if previous is None or listed is None:
+            self._before = Position(mark, has_ended, 0, now)._replace
+        else:
+            self._before = _in_list(previous, listed, now)
+        if previous is not None and not has_ended:
+            return
+        if previous is not None:
+            start = previous.following(epoch)
+        elif mark is not None:
+            start = mark.start.following(epoch, mark.drawn, mark.checks)
+        else:
+            start = Start(epoch=epoch)
+        previous = self._pass = self._listed = None
+        self._pass = self._source.begin(start, now)
+
+    def _drawn(self, epoch: int) -> Iterator[Marked]:
+        """The rest of the pass, and of an endless source all later ones too."""
+        while True:
+            assert self._pass is not None
+            for item in self._pass:  # noqa: UP028  # to yield from it would close it with this
+                yield item
+            if self._per_epoch is None:
+                return
+            if not self._pass.made:
+                raise ValueError("the batches ran out: with batches_per_epoch they must not end")
+            self._pass.close()
+            self._pass = self._source.begin(self._pass.following(epoch))
+
+    def _batches(self, epoch: int) -> Iterator[PyTree]:
+        current = self._pass
+        assert current is not None
+        reader = current.reader
         depth, send, _ = self._delivery
         if depth is None:
-            depth = _LOADER_DEPTH if self._reader is not None and self._reader.is_loader else 0
-        self._start = self._start or Position()
+            depth = _LOADER_DEPTH if reader.is_loader else 0
+        if reader.is_list and not depth and self._per_epoch is None:
+            self._listed = self._taken if current.has_ended else current.total
+            numbers = range(self._taken, self._listed or 0)
+            return _converted(map(reader.source.__getitem__, numbers))
+        unused = (self._unused.popleft() for _ in range(len(self._unused)))
+        marked: Iterator[Marked] = itertools.chain(unused, self._drawn(epoch))
+        if self._per_epoch is not None:
+            marked = itertools.islice(marked, max(self._per_epoch - self._taken, 0))
         if depth:
-            keep = (lambda x: x) if self._reader and self._reader.is_loader else on_host
-            self._ahead = Prefetcher(((send(keep(batch)), at) for batch, at in marked), depth)
-            marked = self._open.enter_context(contextlib.closing(self._ahead))
+            keep = (lambda x: x) if reader.is_loader else on_host
+            marked = self._ahead = Prefetcher(((send(keep(x)), at) for x, at in marked), depth)
         return map(self._take, marked)
 
-    def _take(self, item: tuple[PyTree, Position]) -> PyTree:
+    def _take(self, item: Marked) -> PyTree:
+        self._latest = item
         self._marks.append(item[1])
         self._taken += 1
         return item[0]
+
+    def _position(self, batches: int) -> Position:
+        if not batches and self._before is not None:
+            return self._before()
+        waiting = self._waiting()
+        now = randomness_of(self._source.parts)
+        has_ended = not batches and self._per_epoch is None
+        if self._listed is not None:
+            assert self._pass is not None
+            return Position(self._pass.mark_in_list(batches or self._listed), has_ended, 0, now)
+        if not batches:
+            return Position(self._marks[-1], has_ended, 0, now)
+        untrained = self._taken - batches
+        saw_end = self._per_epoch is None and self._pass is not None and self._pass.saw_end
+        ahead = untrained + len(waiting or ()) + saw_end
+        following = fingerprint(self._latest[0]) if untrained == 1 and self._latest else None
+        return Position(self._marks[-1 - untrained], False, ahead, now, following)
+
+    def _waiting(self) -> list[Marked] | None:
+        """The batches that are drawn but not yet taken, or None if drawing has failed."""
+        ready = [] if self._ahead is None else self._ahead.ready()
+        return None if ready is None else [*ready, *self._unused]
+
+    def _untrained(self, batches: int) -> list[Marked] | None:
+        """The batches that are drawn but not trained on, if all are at hand."""
+        waiting = self._waiting()
+        untrained = self._taken - batches if self._is_in_epoch else 0
+        if waiting is None or untrained > 1:
+            return None
+        return [self._latest, *waiting] if untrained and self._latest else waiting
+
+
+def _counted(epoch: int, batches: int) -> Position:
+    return Position(Mark(Start(epoch=epoch), batches, ()), False, 0, {}, doubt=_UNSAVED)
+
+
+def _in_list(finished: Pass, length: int, now: Randomness) -> Callable[[], Position]:
+    return lambda: Position(finished.mark_in_list(length), True, 0, now)
+
+
+def _place(position: Position) -> Any:
+    mark = position.mark
+    if mark is None:
+        return ()
+    return mark.start.number, mark.drawn, position.has_ended, [x.fingerprint for x in mark.checks]
+
+
+def _owner_of(batches: Batches) -> Any:
+    return getattr(batches, "__self__", batches)
 
 
 def _converted(batches: Iterator[PyTree]) -> Iterator[PyTree]:
@@ -208,8 +366,3 @@ def _converted(batches: Iterator[PyTree]) -> Iterator[PyTree]:
         converts = is_foreign(first)
         yield on_host(first) if converts else first
         yield from map(on_host, batches) if converts else batches
-
-
-def _first_of(batches: Sequence[PyTree]) -> int | None:
-    """Another kind of sequence might have to make that batch again."""
-    return checksum(on_host(batches[0])) if isinstance(batches, list | tuple) else None

@@ -31,6 +31,13 @@ class Prefetcher(Iterator[T]):
         """Let the thread get as far ahead as it may. It then rests until an item is taken."""
         wait(self._pending)
 
+    def ready(self) -> list[T] | None:
+        """The items that wait, once the thread rests, or None if an error is among them."""
+        self.wait()
+        if any(future.exception() is not None for future in self._pending):
+            return None
+        return [item for item in map(Future.result, self._pending) if item is not _END]
+
     def close(self) -> None:
         """Draw no more. This waits for an item that is being drawn."""
         self._thread.shutdown(cancel_futures=True)

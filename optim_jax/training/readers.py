@@ -1,214 +1,198 @@
-"""One pass over a source of batches, from any position, for each kind of source."""
+"""What differs between the kinds of iterable: their length, their state and their workers."""
 
 import contextlib
 import copy
-import itertools
-import random
 import sys
-import warnings
-from collections.abc import Generator, Iterable, Iterator, Sized
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from optim_jax._trees import PyTree
-from optim_jax.training.batches import checksum, is_foreign, on_host
+from optim_jax.training.batches import on_host
+from optim_jax.training.fingerprints import fingerprint
+from optim_jax.training.randomness import (
+    Randomness,
+    borrowed_randomness,
+    parts_of,
+    randomness_of,
+    set_randomness,
+)
+
+# The order that these packages' samplers give follows from their generators and their epoch.
+_KNOWN_SAMPLERS = ("torch", "torchdata", "accelerate")
+_READINGS = 8  # of one row, to see whether a dataset is random
 
 
-class Position(NamedTuple):
-    """A place in a pass over a source.
-
-    Attributes:
-        drawn: The number of batches that the pass has given. It is 0 between passes.
-        first: The checksum of its first batch.
-        random: The state of the global random generators, if the source draws from them.
-        state: What the source needs to get there.
-    """
-
-    drawn: int = 0
-    first: int | None = None
-    random: Any = None
-    state: Any = None
-
-
-def reader_of(source: Iterable[PyTree]) -> "Reader":
-    """The reader that suits ``source``."""
-    if hasattr(source, "state_dict") and hasattr(source, "load_state_dict"):
-        return StatefulReader(source)
-    is_torch = isinstance(source, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ()))
-    return DataLoaderReader(source) if is_torch else Reader(source)
+def reader_of(source: Iterable[PyTree], makers: dict[str, Any]) -> "Reader":
+    """The reader that suits ``source``. ``makers`` are the parts of a function that gave it."""
+    return (DataLoaderReader if _is_torch(source, "DataLoader") else Reader)(source, makers)
 
 
 class Reader:
-    """Reads any iterable. If its iterator cannot save its position as Grain's do, it is replayed.
+    """Reads any iterable.
 
     Attributes:
-        is_loader: Whether the source is made to be read ahead of the step, in another thread.
+        parts: The source and what is inside it, by their paths.
+        is_list: Whether its batches exist already.
+        is_indexed: Whether any batch can be had without those before it.
+        is_loader: Whether it is made to be read ahead of the step, in another thread.
+        is_plain: Whether its order is known to follow from its randomness alone.
+        can_wait: Whether a pass may be left open, as no workers are busy with it.
+        has_state: Whether its ``state_dict`` may lead to a batch.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, makers: dict[str, Any]) -> None:
         self.source = source
-        packages = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
-        self.is_loader = type(self) is not Reader or "grain" in packages
+        self.parts = makers | parts_of(source, "source")
+        self.is_list = isinstance(source, list | tuple)
+        is_grain = not self.is_list and "grain" in _packages(source)
+        self.has_state = _has_state(source)
+        self.is_loader = self.has_state or is_grain
+        self.is_indexed = isinstance(source, Sequence) and not self.is_loader
+        self.is_plain = False
+        self.can_wait = not is_grain
+        self._stateful = {"source": source} if self.has_state else {}
 
     def length(self) -> int | None:
         """The number of batches in a pass, if that is certain."""
-        data = sys.modules.get("torch.utils.data")
-        if isinstance(getattr(self.source, "dataset", None), getattr(data, "IterableDataset", ())):
+        if _is_torch(getattr(self.source, "dataset", None), "IterableDataset"):
             return None
-        return len(self.source) if isinstance(self.source, Sized) else None
-
-    def read(self, at: Position) -> Generator[tuple[PyTree, Position], None, None]:
-        """The batches after ``at``, each with the position after it."""
-        iterator, drawn = self._open(at)
-        first, converts = at.first, self.is_loader
         try:
-            for batch in map(next, itertools.repeat(iterator)):  # iter() again might reset it
-                converts = converts or (drawn in (0, at.drawn) and is_foreign(batch))
-                batch = on_host(batch) if converts and not 0 < drawn < at.drawn else batch
-                if (drawn := drawn + 1) == 1 and (first := checksum(batch)) != at.first:
-                    warn_of_order(at.first is not None)
-                if drawn > at.drawn:
-                    yield batch, Position(drawn, first, *self._mark(iterator))
-        finally:
-            if self.is_loader and iterator is not self.source and hasattr(iterator, "close"):
-                iterator.close()
+            return len(self.source)
+        except (TypeError, NotImplementedError):  # a loader may learn only now that it has none
+            return None
 
-    def between(self, last: Position) -> Position:
-        """The position now, when no pass is under way, given that after the ``last`` batch."""
-        return Position()
+    def randomness(self) -> Randomness:
+        return randomness_of(self.parts)
 
-    def go_on(self, saved: Position) -> None:
-        """Get ready for the pass that follows a position from :meth:`between`."""
+    def set_randomness(self, saved: Randomness) -> None:
+        if saved:
+            set_randomness(self.parts, saved)
 
-    def may_lose_order(self, varies: bool | None, starts_over: bool) -> bool:
-        """Whether a pass that follows :meth:`go_on` may be another than in an unbroken run.
+    def origin(self) -> Randomness:
+        """The randomness with which a pass begins."""
+        return {} if self.is_list else self.randomness()
 
-        ``varies`` tells whether the earlier passes began with different batches, if there were
-        several, and ``starts_over`` whether this one begins as the very first did.
-        """
-        return bool(varies)
+    def open(self, state: Any = None) -> Iterator[PyTree]:
+        """Begin a pass, or go on from a ``state`` of :meth:`state_of`."""
+        if state is not None and self.has_state:
+            self.source.load_state_dict(copy.deepcopy(state))
+        iterator: Any = iter(self.source)
+        if state is not None and not self.has_state:
+            iterator.set_state(copy.deepcopy(state))
+        return iterator
 
-    def _open(self, at: Position) -> tuple[Iterator[PyTree], int]:
-        """An iterator, and the number of batches that lie behind it."""
-        iterator = iter(self.source)
-        self._saves = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
-        if not self._saves or at.state is None:
-            return iterator, 0
-        iterator.set_state(at.state)
-        return iterator, at.drawn
+    def saves(self, iterator: Any) -> bool:
+        """Whether the source has a state, or its iterator has one as Grain's do."""
+        return self.has_state or (hasattr(iterator, "get_state") and hasattr(iterator, "set_state"))
 
-    def _mark(self, iterator: Any) -> tuple[Any, Any]:
-        return None, copy.deepcopy(iterator.get_state()) if self._saves else None
+    def state_of(self, iterator: Any) -> Any:
+        return copy.deepcopy(self.source.state_dict() if self.has_state else iterator.get_state())
+
+    def states(self) -> dict[str, Any]:
+        """The states for :meth:`rewind`, of the parts that know no other way back."""
+        states = {}
+        for path, part in self._stateful.items():
+            if not _can_forget(part):
+                with contextlib.suppress(Exception):  # some have no state before they are read
+                    states[path] = copy.deepcopy(part.state_dict())
+        return states
+
+    def rewind(self, states: dict[str, Any] | None) -> None:
+        """Undo the loading of a state."""
+        for path, part in self._stateful.items():
+            if _can_forget(part):
+                part.load_state_dict({})
+            elif states and path in states:
+                part.load_state_dict(copy.deepcopy(states[path]))
+
+    def settle(self) -> None:
+        """Keep Hugging Face's datasets from applying a loaded state to every later pass too."""
+        for part in self._stateful.values():
+            if "datasets" in _packages(part):
+                part.load_state_dict({})
+
+    def differs_in_noise(self) -> bool:
+        """Whether a batch that came out differently still has the same rows."""
+        return False
 
 
 class DataLoaderReader(Reader):
-    """Replays a pass of PyTorch's ``DataLoader`` from the generators' states at its start."""
+    """Reads PyTorch's ``DataLoader``, torchdata's stateful one, and Accelerate's around either."""
 
-    def __init__(self, source: Any) -> None:
-        super().__init__(source)
-        inner = getattr(source.batch_sampler, "sampler", source.batch_sampler)
-        samplers = source.sampler, inner, getattr(source.sampler, "sampler", None)
-        self._samplers = [x for x in samplers if x is not None]
-        generators = (getattr(x, "generator", None) for x in (source, *self._samplers))
-        self._generators: list[Any] = [x for x in generators if hasattr(x, "get_state")]
-        self._counting = [x for x in self._samplers if hasattr(x, "set_epoch")]
+    def __init__(self, source: Any, makers: dict[str, Any]) -> None:
+        super().__init__(source, makers)
+        self._loader = loader = vars(source).get("base_dataloader", source)
+        self._is_persistent = loader.persistent_workers
+        samplers = [x for path, x in self.parts.items() if path.endswith("sampler")]
+        others = [x for x in samplers if _packages(x)[0] not in _KNOWN_SAMPLERS]
+        is_stream = _is_torch(loader.dataset, "IterableDataset")
+        self._knows_rows = not others and not is_stream and getattr(loader, "in_order", True)
+        self.is_loader = True
+        self.is_plain = self._knows_rows and not self._is_persistent
+        self.can_wait = not loader.num_workers
+        # Lasting workers would keep a stream's loaded state, out of our reach.
+        is_in_reach = all(map(_has_state, others)) and not (is_stream and self._is_persistent)
+        self.has_state = _has_state(loader) and is_in_reach
+        self._stateful = {}
+        if self.has_state:
+            inner = {path: x for path, x in self.parts.items() if path.startswith("source")}
+            self._stateful = {path: x for path, x in inner.items() if _has_state(x)}
 
-    def between(self, last: Position) -> Position:
-        state = {
-            "generators": [x.get_state() for x in self._generators],
-            "epochs": [getattr(x, "epoch", None) for x in self._counting],
-            "has_workers": self._has_workers(),
-        }
-        return Position(0, None, random_state(), state)
+    def origin(self) -> Randomness:
+        return super().origin() | {"workers": self._has_workers()}
 
-    def go_on(self, saved: Position) -> None:
-        if not isinstance(state := saved.state, dict) or "has_workers" not in state:
-            return
+    def set_randomness(self, saved: Randomness) -> None:
         # A loader draws one more seed when it starts its workers, and persistent ones start once.
-        if self.source.persistent_workers and state["has_workers"] != self._has_workers():
-            vars(self.source)["_iterator"] = iter(self.source) if state["has_workers"] else None
-        for generator, own in zip(self._generators, state["generators"], strict=False):
-            generator.set_state(own)
-        for sampler, epoch in zip(self._counting, state["epochs"], strict=False):
-            if epoch is not None:
-                sampler.set_epoch(epoch)
-        set_random_state(saved.random)
+        if self._is_persistent and saved.get("workers", self._has_workers()) != self._has_workers():
+            vars(self._loader)["_iterator"] = iter(self._loader) if saved["workers"] else None
+        listed: Any = saved.get("format 4")
+        super().set_randomness(saved if listed is None else saved | self._by_path(*listed))
 
-    def may_lose_order(self, varies: bool | None, starts_over: bool) -> bool:
-        is_known = all(type(x).__module__.startswith("torch.") for x in self._samplers)
-        return starts_over and (not is_known if varies is None else varies)
+    def differs_in_noise(self) -> bool:
+        if not self._knows_rows:
+            return False
+        with borrowed_randomness(self.parts):
+            try:
+                readings = [fingerprint(self._first_row()) for _ in range(_READINGS)]
+            except Exception:  # the dataset needs the workers' set-up, so it cannot be told
+                return bool(self._loader.num_workers)
+        return not all(map(readings[0].matches, readings))
 
-    def _open(self, at: Position) -> tuple[Iterator[PyTree], int]:
-        self.go_on(at)
-        self._start = self.between(at)
-        return iter(self.source), 0
-
-    def _mark(self, iterator: Any) -> tuple[Any, Any]:
-        return self._start.random, self._start.state
+    def _first_row(self) -> PyTree:
+        loader = self._loader
+        row = loader.dataset[0]
+        return on_host(loader.collate_fn(row if loader.batch_sampler is None else [row]))
 
     def _has_workers(self) -> bool:
-        return vars(self.source).get("_iterator") is not None
+        return self._is_persistent and vars(self._loader).get("_iterator") is not None
+
+    def _by_path(self, generators: tuple[bytes, ...], epochs: tuple[Any, ...]) -> Randomness:
+        """Format 4 listed the generators and the epochs of these parts, in this order."""
+        inner = "source.batch_sampler"
+        inner += ".sampler" if f"{inner}.sampler" in self.parts else ""
+        paths = "source", "source.sampler", inner, "source.sampler.sampler"
+        parts = {path: self.parts[path] for path in paths if path in self.parts}
+        drawing = [f"{x}.generator" for x in parts if getattr(parts[x], "generator", None)]
+        counting = [f"{x}.set_epoch" for x in list(parts)[1:] if hasattr(parts[x], "set_epoch")]
+        pairs = *zip(drawing, generators, strict=False), *zip(counting, epochs, strict=False)
+        return {path: state for path, state in pairs if state is not None}
 
 
-class StatefulReader(Reader):
-    """Reads a source that has a ``state_dict``, such as torchdata's ``StatefulDataLoader``."""
-
-    def between(self, last: Position) -> Position:
-        return Position(0, None, random_state(), last.state)
-
-    def go_on(self, saved: Position) -> None:
-        if saved.state is not None:  # that after a pass's last batch, so let the pass end
-            self.source.load_state_dict(saved.state)
-            list(itertools.islice(self.source, 1))
-        set_random_state(saved.random)
-
-    def may_lose_order(self, varies: bool | None, starts_over: bool) -> bool:
-        return starts_over and bool(varies)
-
-    def _open(self, at: Position) -> tuple[Iterator[PyTree], int]:
-        if at.state is None:
-            return iter(self.source), 0
-        self.source.load_state_dict(at.state)
-        iterator = iter(self.source)
-        set_random_state(at.random)
-        return iterator, at.drawn
-
-    def _mark(self, iterator: Any) -> tuple[Any, Any]:
-        return random_state(), copy.deepcopy(self.source.state_dict())
+def _is_torch(x: Any, kind: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.utils.data"), kind, ()))
 
 
-def warn_of_order(is_lost: bool) -> None:
-    """Say so if a resumed run will not see the batches of an unbroken one."""
-    if is_lost:
-        warnings.warn(
-            "the order of the batches could not be restored, so this run may not see those of an "
-            "unbroken one. To resume exactly, give a function from the epoch's number to its "
-            "batches, or a loader whose sampler draws from PyTorch's generators or has a state",
-            stacklevel=2,
-        )
+def _packages(x: Any) -> list[str]:
+    """Those of the class of ``x``, and then of its bases."""
+    return [kind.__module__.partition(".")[0] for kind in type(x).__mro__]
 
 
-def random_state() -> tuple[Any, ...]:
-    """The states of the global generators of Python, NumPy and, if it is in use, PyTorch."""
-    torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+def _has_state(x: Any) -> bool:
+    return hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
 
 
-def set_random_state(state: tuple[Any, ...] | None) -> None:
-    """Undo :func:`random_state`."""
-    if state is not None:
-        random.setstate(state[0])
-        np.random.set_state(state[1])
-        if state[2] is not None:
-            sys.modules["torch"].set_rng_state(state[2])
-
-
-@contextlib.contextmanager
-def borrowed_randomness() -> Iterator[None]:
-    """Leave the global generators as they were."""
-    state = random_state()
-    try:
-        yield
-    finally:
-        set_random_state(state)
+def _can_forget(x: Any) -> bool:
+    """Whether an empty state takes ``x`` back to its beginning."""
+    packages = _packages(x)
+    is_loader = _is_torch(x, "DataLoader") and bool({"torchdata", "accelerate"} & set(packages))
+    return is_loader or "datasets" in packages

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import from_each
-from optim_jax.errors import CheckpointError
+from optim_jax.errors import CheckpointError, log
 from optim_jax.training.encoding import decode, encode
 from optim_jax.training.state import TrainState
 from optim_jax.training.totals import Totals
@@ -37,7 +38,7 @@ class Run:
         totals: The sums of the metrics since the latest record.
         epochs: The number of the last epoch, or 0 if only ``steps`` limits the run.
         epoch: The current epoch, from 1.
-        step: Training batches taken so far.
+        step: Updates so far.
         batches: Batches finished in this epoch or evaluation.
         total_batches: How many there will be, if that is known.
         batch: The current batch; a ``sample`` hook may replace it.
@@ -123,17 +124,43 @@ class Run:
         self.state, self.history, self.restored = state, progress["history"], True
         self.totals.load(progress["totals"])
         self.hook_state = dict(decode(progress.get("hooks", [])))
-        if len(positions := progress.get("positions", ())) == jax.process_count():
-            self.data_position = partial(decode, positions[jax.process_index()])
+        self.data_position = partial(_own_position, progress.get("positions", []))
+
+    def restart_epoch(self) -> None:
+        """Take this epoch again from the source's first batch. Call this in a ``start`` hook.
+
+        The weights, the optimizer and the step go on. Use it when a resumed run has another source,
+        or one whose order cannot be restored.
+        """
+        self.state = self.state._replace(batch=self.state.batch * 0)
+        self.batches = 0
+        self.data_position = dict
 
     def __repr__(self) -> str:
         return f"Run(epoch={self.epoch}, step={self.step}, stopped={self.stopped!r})"
 
 
 def _encoded(position: dict[str, Any] | None) -> Any:
-    """A loader whose state holds objects is replayed, as one without a state is."""
     try:
         return encode(position)
-    except TypeError:
+    except TypeError as error:
         assert position is not None
-        return encode(position | {"at": position["at"][:2]})
+        warnings.warn(
+            f"the loader's state is not saved, as {error}. A resumed run will therefore draw the "
+            "earlier batches again, to find its place",
+            stacklevel=2,
+        )
+        return encode({key: value for key, value in position.items() if key != "states"})
+
+
+def _own_position(positions: list[Any]) -> dict[str, Any] | None:
+    """This process's position. With another number of processes, their shares may be others."""
+    if len(positions) == jax.process_count():
+        return decode(positions[jax.process_index()])
+    if not positions or positions[0] is None:
+        return None
+    doubt = f"it had {len(positions)} process(es), and now has {jax.process_count()}"
+    if jax.process_count() == 1:
+        return decode(positions[0]) | {"doubt": doubt}
+    log.warning("the run may get its rows in another order, as %s", doubt)
+    return None

@@ -1,0 +1,321 @@
+"""One pass over a source, which marks the place after each batch and can find a mark again."""
+
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from optim_jax._trees import PyTree
+from optim_jax.errors import CheckpointError
+from optim_jax.training.batches import is_foreign, on_host
+from optim_jax.training.encoding import encode
+from optim_jax.training.fingerprints import Fingerprint, fingerprint, format_4_checksum
+from optim_jax.training.positions import Check, Mark, Origin, Start
+from optim_jax.training.randomness import Randomness, parts_of, randomness_of, set_randomness
+from optim_jax.training.readers import Reader, reader_of
+
+Batches: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
+Marked: TypeAlias = tuple[PyTree, Mark]
+_END = object()
+_CHECK_RATIO = (
+    16  # batches 1, 2, 32, 512 and so on are checked, so that checks cost next to nothing
+)
+_AHEAD = 2  # batches that follow a source's state, and show whether loading it has worked
+
+
+class Loaded(NamedTuple):
+    """What came of loading a state: the next batch, and the states after it.
+
+    A pass that begins in the same way shows that the source applies that state again. ``length`` is
+    that of the pass which the state was from.
+    """
+
+    check: Check
+    after: dict[str, Any]
+    first_states: dict[str, Any] | None
+    length: int = 0
+
+
+class Source:
+    """An iterable, or a function from the epoch to one whose passes end after ``limit`` batches.
+
+    ``reader`` reads the latest pass, and ``loaded`` is for the one after a state was loaded.
+    """
+
+    def __init__(self, batches: Batches, limit: int | None) -> None:
+        self.batches = batches
+        self.is_function = not isinstance(batches, Iterable)
+        self.limit = limit if self.is_function else None
+        self.loaded: Loaded | None = None
+        self._makers = parts_of(getattr(batches, "__self__", batches), "function")
+        self.reader = reader_of(batches, {}) if isinstance(batches, Iterable) else None
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        return self._makers if self.reader is None else self.reader.parts
+
+    def begin(self, start: Start, call: Randomness | None = None) -> "Pass":
+        """The pass of ``start``. ``call`` is the present randomness, unless that is to be set."""
+        if not isinstance(self.batches, Iterable):
+            if call is None:
+                set_randomness(self._makers, start.origin.call)
+                call = randomness_of(self._makers)
+            previous = self.reader and id(self.reader.source)
+            self.reader = None  # its batches may be large
+            self.reader = reader_of(self.batches(start.epoch), self._makers)
+            start = start._replace(origin=start.origin._replace(call=call))
+            if previous not in (None, id(self.reader.source)):
+                start = start._replace(states=None)
+        assert self.reader is not None
+        return Pass(self, self.reader, start)
+
+
+class Pass(Iterator[Marked]):
+    """The batches of one pass, each with the mark after it. Nothing is read before it is asked for.
+
+    Attributes:
+        made: How many batches the source has given, or has been moved past.
+        total: How many there will be, if that is known.
+        checks: Of the first batch, and of one later one.
+        has_ended: Whether the source has no more.
+        saw_end: Whether this pass has been asked for a batch after its last.
+        has_state: Whether the marks hold the source's own state.
+        is_marked: False if the marks will not be used, which saves their cost.
+    """
+
+    def __init__(self, source: Source, reader: Reader, start: Start) -> None:
+        self._source = source
+        self.reader = reader
+        length = reader.length()
+        self.start = start._replace(length=length)
+        self.total = min((n for n in (length, source.limit) if n is not None), default=None)
+        self.made = 0
+        self.checks: tuple[Check, ...] = ()
+        self.has_ended = self.saw_end = False
+        self.is_marked = True
+        self._iterator: Any = None
+        self._is_open = self.has_state = self._has_jumped = False
+        self._converts: bool | None = reader.is_loader or None
+        self._next_check = 1
+        self._suspect = range(0)  # lengths that would show a loaded state to be still in force
+        self._error: Exception | None = None
+        # A source with a state is read ahead. These are the batches that wait, and the latest
+        # batches' checks, each with the state after it.
+        self._window: deque[Marked] = deque()
+        self._trail: deque[tuple[Check, Any]] = deque(maxlen=2 * _AHEAD + 1)
+
+    def __next__(self) -> Marked:
+        if not self._is_open:
+            self._open()
+        if self.has_state:
+            return self._next_with_state()
+        batch = self._draw()
+        if batch is _END:
+            self.saw_end = True
+            raise StopIteration
+        return batch, Mark(self.start, self.made, self.checks)
+
+    def following(self, epoch: int) -> Start:
+        """The start of the pass after this one."""
+        return self.start.following(epoch, 0 if self.reader.is_indexed else self.made, self.checks)
+
+    def mark_in_list(self, drawn: int) -> Mark:
+        """The mark after that many batches of a list, which need not come through this pass."""
+        numbers = sorted({1, (drawn + 1) // 2, drawn}) if drawn else []
+        listed = self.reader.source
+        samples = ((n, on_host(listed[n - 1])) for n in numbers if n <= len(listed))
+        self.checks = tuple(Check(n, {}, fingerprint(batch)) for n, batch in samples)
+        return Mark(self.start, drawn, self.checks)
+
+    def jump(self, mark: Mark) -> None:
+        """Open the pass at the source's own state in ``mark``."""
+        assert mark.state is not None
+        self.made, state = mark.state
+        self._open(state)
+        self._has_jumped = True
+        self._trail.append((Check(self.made, {}, None), state))
+        self.checks = tuple(x for x in mark.checks if x.number <= self.made)[:2]
+        self._plan_check()
+
+    def reach(self, drawn: int, checks: Iterable[Check], by_index: bool = True) -> bool:
+        """Get past ``drawn`` batches, or stop and return False at the first check that fails."""
+        if not self._is_open:
+            self._open()
+        by_index = by_index and self.reader.is_indexed
+        for check in checks:
+            if check.number <= self.made:
+                continue
+            self._skip_to(check.number - 1, by_index)
+            self.reader.set_randomness(check.before)
+            if self.made != check.number - 1 or not self.matches(self._keep(), check.fingerprint):
+                return False
+        self._skip_to(drawn, by_index)
+        while self._window and self._window[0][1].drawn <= drawn:
+            self._window.popleft()
+        return self.made >= drawn
+
+    def matches(self, batch: PyTree, expected: Fingerprint | int | None) -> bool:
+        """Whether ``batch``, or the end, is what a check expects."""
+        if batch is _END or expected is None:
+            return batch is _END and expected is None
+        if isinstance(expected, int):
+            return format_4_checksum(batch) == expected
+        # The floats of a sequence that computes its batches may come from another kind of device.
+        is_computed = self.reader.is_indexed and not self.reader.is_list
+        return expected.matches(fingerprint(batch), by_integers=is_computed)
+
+    def drain(self, most: int | None) -> None:
+        """Read on to the end, as an earlier run has, but not past ``most`` batches."""
+        if not self.reader.is_indexed:
+            self.reach(0, ())
+            while not self.has_ended and (most is None or self.made <= most):
+                self._draw(is_wanted=False)
+        self.close()
+
+    def close(self) -> None:
+        """Read no more, and let a loader's workers go."""
+        iterator = self._iterator
+        self._iterator = None
+        self._is_open = self.has_ended = True
+        self._window.clear()
+        is_ours = self.reader.is_loader and iterator is not self.reader.source
+        if is_ours and hasattr(iterator, "close"):
+            iterator.close()
+
+    def _open(self, state: Any = None) -> None:
+        reader = self.reader
+        self._is_open = True
+        if not self.is_marked:
+            self._next_check = sys.maxsize
+            self._iterator = None if reader.is_indexed else reader.open()
+            return
+        call, origin = self.start.origin
+        reader.set_randomness(origin)
+        states = reader.states() if self.start.states is None else self.start.states
+        self.start = self.start._replace(origin=Origin(call, reader.origin()), states=states)
+        if not reader.is_indexed:
+            self._iterator = reader.open(state)
+            self.has_state = reader.saves(self._iterator)
+
+    def _read(self) -> PyTree:
+        """The source's next batch as it is, or ``_END``."""
+        if self.made == self.total:
+            # It gets to see its end, where it may shuffle, draw a seed or stop its workers.
+            is_own = self._iterator is self.reader.source and not self.reader.is_loader
+            if self.total == self.start.length and self._iterator is not None and not is_own:
+                next(self._iterator, None)
+            return _END
+        if self._iterator is None:
+            return self.reader.source[self.made]
+        return next(self._iterator, _END)
+
+    def _draw(self, is_wanted: bool = True, is_checked: bool = False) -> PyTree:
+        """The next batch or ``_END``, with the notes that marks need."""
+        if self.has_ended:
+            return _END
+        number = self.made + 1
+        is_kept = number >= self._next_check or (is_checked and not self.has_state)
+        is_noted = is_kept or self.has_state
+        draws = is_noted and number > 1 and not self.reader.is_list
+        before = self.reader.randomness() if draws else {}
+        batch = self._read()
+        if batch is _END:
+            self.has_ended = True
+        else:
+            self.made = number
+            if self._converts is None:
+                self._converts = self.has_state or is_foreign(batch)
+            if self._converts and (is_wanted or is_noted):
+                batch = on_host(batch)
+        if is_noted or self.has_ended:
+            check = Check(number, before, None if batch is _END else fingerprint(batch))
+            if self._starts_over(check):
+                return self._draw(is_wanted, is_checked)
+            self._note(check, is_kept)
+        return batch
+
+    def _note(self, check: Check, is_kept: bool) -> None:
+        if self.has_state:
+            state = None if self.has_ended else self.reader.state_of(self._iterator)
+            self._trail.append((check, state))
+        if self._has_jumped:
+            self._has_jumped = False
+            self.reader.settle()
+            self._source.loaded = Loaded(check, self.reader.states(), self.start.states)
+        if self.has_ended and self._source.loaded is not None:
+            self._source.loaded = self._source.loaded._replace(length=self.made)
+        if self.has_ended and self.made in self._suspect:
+            raise CheckpointError(
+                f"the loader gave only {self.made} batches in the pass after the resumed one: it "
+                "applies a loaded state to every pass. Have it use that state only once"
+            )
+        if is_kept and not self.has_ended:
+            self.checks = (*self.checks[:1], check)
+            self._plan_check()
+
+    def _plan_check(self) -> None:
+        while self._next_check <= self.made:
+            self._next_check = 2 if self._next_check == 1 else self._next_check * _CHECK_RATIO
+
+    def _starts_over(self, check: Check) -> bool:
+        """Begin anew if the source has applied the state that the pass before was given."""
+        loaded = self._source.loaded
+        if check.number > 1 or loaded is None or self._has_jumped:
+            return False
+        self._source.loaded = None
+        if not loaded.after:
+            return False
+        self._suspect = range(loaded.length - loaded.check.number + 1, loaded.length)[:1]
+        # The state of a sampler or a dataset in a loader need not tell one batch from the next.
+        is_alike = "source" in loaded.after or check.fingerprint == loaded.check.fingerprint
+        if not is_alike or not _are_equal(self.reader.states(), loaded.after):
+            return False
+        self.reader.rewind(loaded.first_states)
+        self.made = 0
+        self.has_ended = False
+        self._suspect = range(max(loaded.length, 1))
+        self._open()
+        return True
+
+    def _keep(self, is_checked: bool = True) -> PyTree:
+        """Draw a batch, which waits in the window if the source is read ahead."""
+        batch = self._draw(is_checked=is_checked)
+        if self.has_state and batch is not _END:
+            self._window.append((batch, Mark(self.start, self.made, self.checks)))
+        return batch
+
+    def _skip_to(self, number: int, by_index: bool) -> None:
+        if by_index:
+            assert self.total is not None
+            self.made = max(self.made, min(number, self.total))
+            self._plan_check()
+        while self.made < number and not self.has_ended:
+            self._draw(is_wanted=False)
+
+    def _next_with_state(self) -> Marked:
+        while len(self._window) <= _AHEAD and not self.has_ended and self._error is None:
+            try:
+                self._keep(is_checked=False)
+            except Exception as error:  # it comes in the place of its batch
+                self._error = error
+        if not self._window:
+            self.saw_end = self._error is None
+            raise self._error or StopIteration
+        batch, mark = self._window.popleft()
+        # The last batches have too few after them, so their mark holds an earlier state.
+        earliest = mark.drawn if self._window else mark.drawn - _AHEAD
+        trail = list(itertools.dropwhile(lambda x: x[0].number < earliest, self._trail))
+        (base, state), *later = trail
+        if base.number >= self.made:
+            return batch, mark
+        checks = [x for x in mark.checks if x.number <= base.number] + [x for x, _ in later]
+        return batch, Mark(mark.start, mark.drawn, tuple(checks), (base.number, state))
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Whether two states are the same. Those that hold objects are never loaded from a file."""
+    try:
+        return bool(encode(one) == encode(other))
+    except TypeError:
+        return False
