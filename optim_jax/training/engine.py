@@ -176,7 +176,7 @@ class Engine:
             batches: An iterable that is gone through once for each epoch, such as a list, PyTorch's
                 ``DataLoader`` or a Grain dataset, or a function from the epoch's number to one.
             epochs: The number of the last epoch, counted from the state's first. Without it or
-                ``steps``, that is the current one.
+                ``steps`` there is one.
             batches_per_epoch: Ends an epoch after this many batches. An iterable then carries on
                 across epochs, so it may be an endless sampler.
             valid: Batches to evaluate after each epoch.
@@ -199,7 +199,7 @@ class Engine:
         _checks.counting(**{name: _checks.optional(value) for name, value in limits.items()})
         if valid_every is not None and valid is None:
             raise ValueError("valid_every needs valid batches")
-        run = self._new_run(start, model_state, seed, epochs or 0, steps or 0)
+        run = self._new_run(start, model_state, seed, epochs or int(not steps), steps or 0)
         run.valid_every, previous, self._previous = valid_every, self._previous, None
         if isinstance(start, TrainState) and previous and previous.step is start.step:
             previous.hand_over(run, batches, is_endless=batches_per_epoch is not None)
@@ -313,8 +313,6 @@ class Engine:
             state = self.step.init(start, model_state=model_state, seed=seed)
         run = Run(True, state, self.step.new_totals(), epochs, steps=steps)
         run.epoch, run.step, run.batches = self.step.position(state)
-        if not epochs and not steps:
-            run.epochs = run.epoch
         for name, limit, done in ("epochs", epochs, run.epoch - 1), ("steps", steps, run.step):
             if 0 < limit <= done:
                 raise ValueError(f"{name}={limit}, but the state has finished {done} already")

@@ -139,6 +139,7 @@ class Feed:
             self._ahead.close()
         if self._pass is not None and self._per_epoch is None:
             self._pass.close()
+            self._unused.clear()
         self._ahead = self._before = self._latest = None
         self._is_in_epoch = False
 
@@ -168,7 +169,7 @@ class Feed:
             place = None
         elif not position.has_ended:
             can_wait = current.reader.can_wait and not current.has_state
-            if can_wait and unused is not None and self._listed is None:
+            if can_wait and unused is not None:
                 return Rest(lambda: owner, place, self._source.loaded, current, unused)
             place = None
         try:
@@ -225,7 +226,10 @@ class Feed:
         elif rest is not None and rest.place == _place(position):
             self._pass = rest.unfinished
             self._unused.extend(rest.unused)
-            source.reader = source.reader or (self._pass and self._pass.reader)
+            if self._pass is not None:
+                source.reader = self._pass.reader
+                if self._per_epoch is None:  # a list may have been read past the pass
+                    self._pass.reach(mark.drawn, ())
         elif position.doubt == _UNSAVED:
             self._skip(mark.drawn, epoch)
         else:

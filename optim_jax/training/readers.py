@@ -139,12 +139,15 @@ class DataLoaderReader(Reader):
             self._stateful = {path: x for path, x in inner.items() if _has_state(x)}
 
     def origin(self) -> Randomness:
-        return super().origin() | {"workers": self._has_workers()}
+        is_begun = vars(self._loader).get("_initial_iter_for_state_dict", False)
+        return super().origin() | {"workers": self._has_workers(), "begun": is_begun}
 
     def set_randomness(self, saved: Randomness) -> None:
         # A loader draws one more seed when it starts its workers, and persistent ones start once.
         if self._is_persistent and saved.get("workers", self._has_workers()) != self._has_workers():
             vars(self._loader)["_iterator"] = iter(self._loader) if saved["workers"] else None
+        if saved.get("begun"):  # to ask for its state makes it draw its seed, as Accelerate does
+            self._loader.state_dict()
         listed: Any = saved.get("format 4")
         super().set_randomness(saved if listed is None else saved | self._by_path(*listed))
 

@@ -244,6 +244,12 @@ def grain_dataset(epoch=0):
     return grain.MapDataset.source(Rows()).shuffle(epoch).batch(3)
 
 
+def endless_grain():
+    import grain
+
+    return grain_dataset().repeat().to_iter_dataset(grain.ReadOptions(1, 4))
+
+
 NOISY = partial(data_loader, noisy=True)
 TORCH = {
     "noisy": NOISY,

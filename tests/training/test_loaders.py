@@ -1,4 +1,4 @@
-"""PyTorch's and Grain's loaders: their batches, their errors, and their order after a resume."""
+"""Loaders and other sources: their batches, their errors, and their order after a resume."""
 
 import json
 import random
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import traceback
-import warnings
+import zlib
 from collections import UserDict
 from functools import partial
 
@@ -16,200 +16,295 @@ import numpy as np
 import pytest
 
 import optim_jax as oj
+from optim_jax.training import positions
+from optim_jax.training.encoding import encode
 from tests.helpers import assert_close
+from tests.training import sources
+from tests.training.sources import NOISY, ROWS, Recorder, Rows, batched, data_loader
 
 torch_case = partial(pytest.param, marks=pytest.mark.torch)
 framework_case = partial(pytest.param, marks=pytest.mark.frameworks)
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
-
-
-class Rows:
-    """Row numbers, with noise from every global generator if they are ``noisy``."""
-
-    def __init__(self, noisy=False):
-        self.noisy, self.read = noisy, []
-
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, i):
-        self.read.append(i)
-        if not self.noisy:
-            return np.float32(i)
-        return np.float32(i + random.random() + np.random.rand() + sys.modules["torch"].rand(()))
-
-
-def data_loader(noisy=False, sampler=None, seeded=False, stateful=False, **options):
-    import torch
-
-    kind, rows = torch.utils.data.DataLoader, Rows(noisy)
-    if stateful:
-        from torchdata.stateful_dataloader import StatefulDataLoader as kind
-    if seeded:
-        options["generator"] = torch.Generator().manual_seed(1)
-    order = {"sampler": sampler(torch.utils.data, rows)} if sampler else {"shuffle": True}
-    return kind(rows, 3, **order, **options)
-
-
-def grain_dataset(epoch=0):
-    import grain
-
-    return grain.MapDataset.source(Rows()).shuffle(epoch).batch(3)
-
-
-class OwnShuffle:
-    def __init__(self, *_):
-        self.rng = np.random.default_rng(0)
-
-    def __len__(self):
-        return 12
-
-    def __iter__(self):
-        return iter(self.rng.permutation(12).tolist())
-
-
-class Recorder:
-    """Notes the batches of a run, which can be stopped and then restored from JSON."""
-
-    def __init__(self):
-        self.engine = oj.Engine(lambda w, x: w * x.sum(), oj.sgd(0.1))
-        self.engine.on("start", self.start, training=True)
-        self.engine.on("start_epoch", self.set_epoch)
-        self.engine.on("update", self.update)
-
-    def start(self, run):
-        if self.saved:
-            run.restore(*self.saved)
-
-    def set_epoch(self, run):
-        if hasattr(sampler := getattr(self.source, "sampler", None), "set_epoch"):
-            sampler.set_epoch(run.epoch)
-
-    def update(self, run):
-        self.seen.append(np.asarray(run.batch).tolist())
-        if run.step == self.stop_at:
-            run.stop()
-
-    def train(self, make, seed, saved=None, stop_at=None, valid=None, **options):
-        random.seed(seed)
-        np.random.seed(seed)
-        if "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(seed)
-        self.source, self.saved, self.stop_at, self.seen = make(), saved, stop_at, []
-        run = self.engine.train(0.0, self.source, valid=valid and valid(), **options)
-        return self.seen, (run.state, json.loads(json.dumps(run.progress())))
-
-
 RECORDER = Recorder()
+# In mid-epoch, after an epoch's last batch, between epochs, and each time after the one before.
+STOPS = [("update", 2), ("update", 4), ("update", 2), ("end_epoch", 1), ("update", 1)]
 
 
-def check_resume(make, **options):
-    """Stop in mid-epoch, after an epoch's last batch and between epochs, and go on reseeded."""
-    make()
-    whole, _ = RECORDER.train(make, 0, epochs=3, **options)
-    for end in {"stop_at": 2}, {"stop_at": 6}, {"stop_at": 8}, {"epochs": 2}:
-        first, saved = RECORDER.train(make, 0, **{"epochs": 3} | end, **options)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "the order")
-            assert first + RECORDER.train(make, 1, saved, epochs=3, **options)[0] == whole, end
-    return whole
+def check_resume(make, stops=STOPS, **options):
+    make()  # its library is then there to be seeded
+    whole, _ = RECORDER.train(make, epochs=4, **options)
+    assert RECORDER.in_pieces(make, stops, epochs=4, **options) == whole
+    assert len(whole) >= 12
 
 
-NOISY = partial(data_loader, noisy=True)
+def resumed(first, second, stop=("update", 2), **options):
+    """The batches after a stop, if the source is another then."""
+    _, saved = RECORDER.train(first, stop=stop, epochs=2, **options)
+    return RECORDER.train(second, 1, saved, epochs=2, **options)[0]
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        torch_case(NOISY, {"valid": NOISY}, id="shuffled"),
+        *(pytest.param(make, {}, id=name) for name, make in sources.PLAIN.items()),
+        pytest.param(sources.endless, {"batches_per_epoch": 3}, id="endless"),
+        *(torch_case(make, {}, id=name) for name, make in sources.TORCH.items()),
+        *(framework_case(make, {}, id=name) for name, make in sources.FRAMEWORKS.items()),
         torch_case(NOISY, {"valid": NOISY, "valid_every": 2}, id="validated in mid-epoch"),
-        torch_case(NOISY, {"valid": NOISY, "batches_per_epoch": 3}, id="endless"),
-        torch_case(partial(data_loader, seeded=True), {}, id="own generator"),
-        torch_case(partial(NOISY, num_workers=2), {}, id="workers"),
-        torch_case(partial(data_loader, num_workers=1, persistent_workers=True), {}, id="lasting"),
-        torch_case(lambda: lambda epoch: NOISY(), {}, id="made for each epoch"),
-        torch_case(
-            partial(data_loader, sampler=lambda data, rows: data.DistributedSampler(rows, 1, 0)),
-            {},
-            id="set_epoch",
-        ),
-        framework_case(partial(NOISY, stateful=True), {"valid": NOISY}, id="stateful"),
-        framework_case(partial(data_loader, stateful=True, num_workers=1), {}, id="with workers"),
-        framework_case(lambda: grain_dataset, {}, id="grain"),
-        framework_case(lambda: grain_dataset().repeat(), {"batches_per_epoch": 5}, id="repeated"),
+        torch_case(NOISY, {"valid": NOISY, "batches_per_epoch": 3}, id="endless loader"),
+        torch_case(NOISY, {"valid": NOISY, "draws": True, "prefetch": 0}, id="hooks that draw"),
+        framework_case(partial(NOISY, stateful=True), {"valid": NOISY}, id="stateful, validated"),
+        framework_case(sources.endless_grain, {"batches_per_epoch": 5}, id="repeated"),
     ],
 )
 def test_a_resumed_run_sees_the_very_same_batches(make, options):
-    import torch  # noqa: F401  # to be seeded
+    check_resume(make, **options)
 
-    assert len(check_resume(make, **options)) >= 9
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        torch_case({}, id="fresh"),
+        torch_case({"persistent_workers": True}, id="persistent"),
+        framework_case({"stateful": True}, id="stateful"),
+    ],
+)
+def test_so_it_does_with_noise_from_worker_processes(options):
+    check_resume(partial(NOISY, num_workers=1, **options), [("update", 6), ("end_epoch", 1)])
+
+
+@pytest.mark.parametrize("name", ["reshuffled", "own generator", "counts passes"])
+def test_so_it_does_when_the_earlier_passes_are_too_long_to_repeat_unasked(monkeypatch, name):
+    monkeypatch.setattr(positions, "_FEW_BATCHES", 0)
+    check_resume(sources.PLAIN[name], [("update", 10)])
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("is_told_the_epoch", [False, True])
+def test_hugging_faces_streams(shuffled, is_told_the_epoch):
+    datasets = pytest.importorskip("datasets")
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    rows = datasets.Dataset.from_dict({"x": ROWS})
+
+    def stream():
+        own = rows.to_iterable_dataset(num_shards=2)
+        own = own.shuffle(0, buffer_size=4) if shuffled else own
+        if not is_told_the_epoch:
+            own.set_epoch = lambda epoch: None
+        return own
+
+    recorder = Recorder()
+    recorder.engine.on("sample", lambda run: setattr(run, "batch", run.batch["x"]), order=-1)
+    for make in (
+        lambda: stream().batch(3).with_format("numpy"),
+        lambda: StatefulDataLoader(stream().with_format("numpy"), 3),
+    ):
+        whole, _ = recorder.train(make, epochs=4)
+        assert recorder.in_pieces(make, [("update", 3), *STOPS], epochs=4) == whole
+        assert len(whole) == 16
 
 
 @pytest.mark.torch
 def test_the_batches_are_those_of_pytorchs_own_loop():
     import torch
 
-    seen, _ = RECORDER.train(data_loader, 0, valid=data_loader, epochs=2)
+    seen, _ = RECORDER.train(data_loader, valid=data_loader, epochs=2)
     torch.manual_seed(0)
     passes = [[x.tolist() for x in data_loader()] for _ in range(3)]
     assert seen == passes[0] + passes[2] != passes[0] * 2
 
 
 @pytest.mark.frameworks
-def test_a_loader_with_a_state_reads_no_row_twice():
-    make = partial(data_loader, stateful=True)
-    first, saved = RECORDER.train(make, 0, stop_at=3)
+@pytest.mark.parametrize("sampler", [None, "distributed", "subset"])
+def test_a_loader_with_a_state_reads_no_row_twice(sampler):
+    make = partial(data_loader, stateful=True, sampler=sampler)
+    first, saved = RECORDER.train(make, stop=("update", 3))
     RECORDER.train(make, 1, saved)
     assert sorted([*np.ravel(first), *RECORDER.source.dataset.read]) == list(range(12))
 
 
-class Counting:
-    """An iterable whose iterator saves its position as Grain's do."""
-
-    def __iter__(self):
-        self.at = self.made = 0
-        return self
-
-    def __next__(self):
-        if self.at == 4:
-            raise StopIteration
-        self.at, self.made = self.at + 1, self.made + 1
-        return np.float32([self.at])
-
-    def get_state(self):
-        return {"at": self.at}
-
-    def set_state(self, state):
-        self.at = state["at"]
-
-
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_the_position_is_that_of_the_step_however_far_the_source_is_ahead(prefetch):
-    _, saved = RECORDER.train(Counting, 0, stop_at=1, prefetch=prefetch)
-    assert RECORDER.train(Counting, 0, saved, prefetch=prefetch)[0] == [[2], [3], [4]]
-    assert RECORDER.source.made == 3
+    _, saved = RECORDER.train(sources.Counting, stop=("update", 1), prefetch=prefetch)
+    seen, _ = RECORDER.train(sources.Counting, 0, saved, prefetch=prefetch)
+    assert (seen, RECORDER.source.made) == (ROWS[3:].reshape(3, 3).tolist(), 3)
     assert not any(thread.name.startswith("prefetch") for thread in threading.enumerate())
 
 
-class Reshuffled:
-    def __iter__(self):
-        return iter(np.random.permutation(12).astype("f4").reshape(4, 3))
+def test_a_save_says_why_it_cannot_hold_a_state_and_the_order_is_kept_without():
+    with pytest.warns(UserWarning, match="state is not saved, as a checkpoint cannot hold a range"):
+        check_resume(partial(sources.Stateful, range(3)), [("update", 6)])
+
+
+def unseeded():
+    return lambda epoch: batched(np.random.default_rng().permutation(1200)[:12])
 
 
 @pytest.mark.parametrize(
-    ("make", "end"),
+    ("first", "second", "message"),
     [
-        (Reshuffled, {"stop_at": 2}),
-        (Reshuffled, {"epochs": 2}),
-        (lambda: list(Reshuffled()), {"stop_at": 2}),
-        torch_case(partial(data_loader, sampler=OwnShuffle), {"stop_at": 6}),
-        torch_case(partial(data_loader, sampler=OwnShuffle), {"epochs": 1}),
+        (partial(batched, ROWS), partial(batched, ROWS, 6), "batch size was 3 and is now 6"),
+        (partial(batched, ROWS), partial(batched, ROWS[::-1]), "order of the batches"),
+        (unseeded, unseeded, "order of the batches"),
+        torch_case(NOISY, partial(NOISY, size=2), "batch size was 3 and is now 2"),
+        framework_case(
+            *(partial(data_loader, stateful=True, size=n) for n in (3, 2)), "batch size was 3"
+        ),
     ],
 )
-def test_an_order_that_cannot_be_kept_brings_a_warning(make, end):
-    _, saved = RECORDER.train(make, 0, **{"epochs": 3} | end)
-    with pytest.warns(UserWarning, match="order of the batches could not be restored"):
-        RECORDER.train(make, 1, saved, epochs=3)
+def test_a_resume_that_would_lose_rows_is_refused_with_a_remedy(first, second, message):
+    with pytest.raises(oj.CheckpointError, match=f"{message}.*restart_epoch"):
+        resumed(first, second)
+
+
+def test_the_remedy_takes_the_epoch_again(monkeypatch):
+    _, saved = RECORDER.train(partial(batched, ROWS), stop=("update", 2))
+    restore = oj.Run.restore
+    monkeypatch.setattr(oj.Run, "restore", lambda run, *x: [restore(run, *x), run.restart_epoch()])
+    seen, _ = RECORDER.train(partial(batched, ROWS[::-1]), 1, saved)
+    assert (np.ravel(seen).tolist(), RECORDER.run.step) == (ROWS[::-1].tolist(), 6)
+
+
+@pytest.mark.parametrize("stop", [("update", 4), ("end_epoch", 1)])
+def test_where_no_row_is_lost_a_change_is_named_and_the_run_goes_on(stop):
+    with pytest.warns(UserWarning, match="batch size was 3 and is now 2"):
+        seen = resumed(partial(batched, ROWS), partial(batched, ROWS, 2), stop)
+    assert seen == ROWS.reshape(6, 2).tolist()
+    with pytest.warns(UserWarning, match="may get other batches"):
+        assert len(resumed(unseeded, unseeded, stop)) == 4
+
+
+def test_batches_that_differ_in_their_rounding_are_the_same():
+    thirds = ROWS / 3 + 1
+    assert len(resumed(partial(batched, thirds), partial(batched, np.nextafter(thirds, 9)))) == 6
+
+
+@pytest.mark.torch
+def test_a_dataset_with_unseeded_noise_keeps_its_rows_and_says_so(monkeypatch):
+    monkeypatch.setattr(sources, "noise", lambda: np.random.default_rng().random() / 2)
+    whole, _ = RECORDER.train(NOISY, epochs=2)
+    with pytest.warns(UserWarning, match="dataset's own random numbers"):
+        assert np.array_equal(np.floor(resumed(NOISY, NOISY)), np.floor(whole[2:]))
+
+
+def test_a_batch_that_was_taken_before_the_stop_and_comes_out_differently_is_reported():
+    with pytest.warns(UserWarning, match="next batch is not as it was"):
+        resumed(sources.Reshuffled, sources.Reshuffled, ("sample", 4), draws=True)
+
+
+def test_a_state_that_cuts_every_pass_short_is_found_out():
+    class Stubborn(sources.StickyWithEpochs):
+        def state_dict(self):
+            return {"at": self.at, "epoch": self.epoch}
+
+    with pytest.raises(oj.CheckpointError, match="applies a loaded state to every pass"):
+        resumed(Stubborn, Stubborn)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (sources.CountsPasses, {}),
+        (sources.hidden_generator, {}),
+        (lambda: iter(batched(np.arange(30))), {"prefetch": 2}),
+        (partial(batched, ROWS), {"batches_per_epoch": 3}),
+    ],
+)
+def test_the_next_call_goes_on_with_the_same_source(make, options):
+    whole, _ = RECORDER.train(make, steps=9, **options)
+    seen, (state, _) = RECORDER.train(make, steps=2, **options)
+    draws = set()
+    for steps in 6, 7, 9:
+        draws.add(np.random.rand())
+        state = RECORDER.engine.train(state, RECORDER.source, steps=steps, **options).state
+    assert (seen, len(draws)) == (whole, 3)
+
+
+def in_format_4(saved, at, passes):
+    state, progress = saved
+    position = encode({"at": at, "passes": passes})
+    return state, progress | {"positions": json.loads(json.dumps([position]))}
+
+
+def test_positions_of_earlier_formats_go_on():
+    whole, _ = RECORDER.train(sources.CountsPasses, epochs=3)
+    first, second = (zlib.crc32(np.float32(whole[i]).tobytes()) for i in (0, 4))
+    for stop, at in (("update", 6), (2, second, None, None)), (("end_epoch", 2), (0, None)):
+        seen, saved = RECORDER.train(sources.CountsPasses, stop=stop, epochs=3)
+        saved = in_format_4(saved, at, (2, first, second))
+        assert seen + RECORDER.train(sources.CountsPasses, 1, saved, epochs=3)[0] == whole
+
+    options = {"epochs": 3, "batches_per_epoch": 3}
+    whole, _ = RECORDER.train(sources.CountsPasses, **options)
+    seen, (state, progress) = RECORDER.train(sources.CountsPasses, stop=("update", 5), **options)
+    del progress["positions"]  # as in formats 1 to 3
+    assert seen + RECORDER.train(sources.CountsPasses, 1, (state, progress), **options)[0] == whole
+
+
+@pytest.mark.torch
+def test_so_does_a_data_loaders():
+    import torch
+
+    make = partial(NOISY, seeded=True)
+    whole, _ = RECORDER.train(make, epochs=2)
+    seen, saved = RECORDER.train(make, stop=("update", 2), epochs=2)
+    own = [torch.Generator().manual_seed(1).get_state()] * 3
+    python, numpy = random.Random(0).getstate(), np.random.RandomState(0).get_state()
+    at = (
+        2,
+        zlib.crc32(np.float32(whole[0]).tobytes()),
+        (python, numpy, torch.Generator().manual_seed(0).get_state()),
+        {"generators": own, "epochs": [], "has_workers": False},
+    )
+    assert seen + RECORDER.train(make, 1, in_format_4(saved, at, (1, 0, 0)), epochs=2)[0] == whole
+
+
+class TensorFlowLike:
+    """As ``tf.data``, it may not know its length, and its tensors are neither JAX's nor NumPy's."""
+
+    def __init__(self, batch=None):
+        self.numpy = lambda: batch
+
+    def __len__(self):
+        raise TypeError("The dataset length is unknown.")
+
+    def __iter__(self):
+        return map(TensorFlowLike, batched(ROWS))
+
+
+def test_a_source_that_has_no_length_after_all():
+    assert RECORDER.train(TensorFlowLike, valid=TensorFlowLike)[0] == ROWS.reshape(4, 3).tolist()
+
+
+@pytest.mark.torch
+def test_a_batch_sampler_without_a_length():
+    import torch
+
+    class Pairs:
+        def __iter__(self):
+            return iter(np.random.permutation(12).reshape(4, 3).tolist())
+
+    check_resume(lambda: torch.utils.data.DataLoader(Rows(), batch_sampler=Pairs()))
+
+
+@pytest.mark.parametrize("value", [np.int64(2**31), np.int64(-(2**31) - 1), np.uint64(2**32)])
+def test_an_integer_that_jax_would_wrap_is_refused_by_name(value):
+    engine = oj.Engine(lambda w, x: w * x, oj.sgd(0.1), criterion=lambda x, y: x - y)
+    batch = {"ids": np.array([0, value], value.dtype), "y": np.zeros(2, "f4")}
+    for call in engine.train, engine.evaluate, engine.predict:
+        for prefetch in 0, 1:
+            with pytest.raises(ValueError, match=rf"batch\['ids'\] holds {value}"):
+                call(0.0, [batch], prefetch=prefetch)
+
+
+def test_integers_that_fit_or_that_a_hook_mends_pass():
+    engine = oj.Engine(lambda w, x: w * x, oj.sgd(0.1), criterion=lambda x, y: x - y)
+    limits = np.int64([-(2**31), 2**31 - 1])
+    assert engine.predict(1, [limits]).tolist() == limits.tolist()
+    engine.on("sample", lambda run: setattr(run, "batch", run.batch % 7))
+    assert engine.predict(1, [limits + 1], prefetch=1).tolist() == ((limits + 1) % 7).tolist()
 
 
 def test_batches_are_on_the_device_ahead_of_the_step_and_an_error_keeps_its_place():
