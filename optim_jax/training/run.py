@@ -109,7 +109,7 @@ class Run:
             hooks = encode(self.hook_state)
         except TypeError as error:
             raise CheckpointError(f"run.hook_state cannot be saved: {error}") from error
-        positions = from_each(_encoded(self.data_position()))
+        positions = from_each(encoded_position(self.data_position()))
         rest = {"totals": self.totals.dump(), "hooks": hooks, "positions": positions}
         return counters | {"history": history} | rest
 
@@ -140,7 +140,8 @@ class Run:
         return f"Run(epoch={self.epoch}, step={self.step}, stopped={self.stopped!r})"
 
 
-def _encoded(position: dict[str, Any] | None) -> Any:
+def encoded_position(position: dict[str, Any] | None) -> Any:
+    """JSON data for a position in the batches. It can do without a state that holds objects."""
     try:
         return encode(position)
     except TypeError as error:
