@@ -42,10 +42,6 @@ def cache_steps(launched: float) -> None:
     exports.enable(launched)
 
 
-def mended(warning: str) -> str:
-    return warning
-
-
 def _make_private(folder: Path) -> None:
     """Whoever can write the cache can run code as its user, so only that user may."""
     for path in (*reversed(folder.parents), folder):

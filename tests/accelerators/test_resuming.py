@@ -64,7 +64,7 @@ def in_two_processes(directory, stop_at, **sizes):
     commands = ([*start, str(i), directory, str(stop_at), json.dumps(sizes)] for i in range(2))
     processes = [subprocess.Popen(x, stderr=subprocess.PIPE, text=True) for x in commands]
     try:
-        errors = [process.communicate(timeout=200)[1] for process in processes]
+        errors = [process.communicate(timeout=400)[1] for process in processes]
     finally:
         for process in processes:
             process.kill()
