@@ -20,7 +20,9 @@ from optim_jax.errors import Interrupted, OptionError, log
 from optim_jax.training import guard
 from optim_jax.training.engine import Engine
 from optim_jax.training.feed import Batches, Feed
+from optim_jax.training.passes import Source
 from optim_jax.training.policy import Monitor, Record, warn_if_untrained
+from optim_jax.training.randomness import borrowed_randomness, randomness_of, set_randomness
 from optim_jax.training.state import TrainState
 
 MAX_RUNS = 10_000
@@ -91,6 +93,8 @@ def compare(
         raise ValueError("compare has one worker, and stops a run at a step that is not finite")
     valid, test = (None if x is None else list(x) for x in (valid, test))
     evaluator = Engine(fn, optax.identity(), **options)
+    parts = Source(batches, None).parts
+    randomness = randomness_of(parts)
     first = list(itertools.islice(Feed(batches, None, 0).epoch(1, 0)[0], _FIRST_BATCHES))
     if isinstance(batches, Iterable) and iter(batches) is batches:
         raise TypeError("an iterator or generator is used up by one run: pass a list")
@@ -117,7 +121,9 @@ def compare(
     def train(name: str, chosen: list[tuple[float, int]]) -> None:
         group = groups[name]
         states = [group.start(rate, weights(seed), model_state, seed) for rate, seed in chosen]
-        results = group.train(states, [rate for rate, _ in chosen], until_signal, epochs, valid)
+        with borrowed_randomness(parts):
+            set_randomness(parts, randomness)  # so that a source which shuffles does so alike
+            results = group.train(states, [rate for rate, _ in chosen], until_signal, epochs, valid)
         for (rate, seed), history, state in zip(chosen, *results, strict=True):
             fault = _divergence(state, history, metric, start_of(seed)["loss"])
             scores = {} if fault else group.score("test", state, test)

@@ -3,10 +3,12 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optim_jax._trees import PyTree
-from optim_jax.training.feed import ONE_PASS, Batches, Feed
+from optim_jax.training.encoding import decode
+from optim_jax.training.feed import ONE_PASS, Batches, Delivery, Feed
+from optim_jax.training.run import encoded_position
 
 
 class Update(NamedTuple):
@@ -44,12 +46,15 @@ class BatchQueue:
         position: Position,
         workers: int = 1,
         accumulate: int = 1,
+        source_position: Any = None,
     ) -> None:
         self.position = position
         self.returned: deque[Update] = deque()
         self._accumulate = accumulate
         self._round_length = workers * accumulate if accumulate > 1 else 1
-        self._updates = self._deal(Feed(source, None, 0), epochs)
+        longest = max(self._round_length, position.round[0] if position.round else 1)
+        self._feed = Feed(source, None, 0, decode(source_position), Delivery(lookahead=longest))
+        self._updates = self._deal(epochs)
         self._next: tuple[Update, Position] | None = None
         self.prepare()
 
@@ -73,14 +78,18 @@ class BatchQueue:
     def give_back(self, updates: Iterable[Update]) -> None:
         self.returned.extend(updates)
 
+    def source_position(self) -> Any:
+        """JSON data with which a later queue brings the source to ``position``, in its order."""
+        return encoded_position(self._feed.position(self.position.batches))
+
     @property
     def empty(self) -> bool:
         return self.prepare() is None and not self.returned
 
-    def _deal(self, feed: Feed, epochs: int) -> Iterator[tuple[Update, Position]]:
+    def _deal(self, epochs: int) -> Iterator[tuple[Update, Position]]:
         """Each update, and the position after it."""
         while (epoch := self.position.epoch) <= epochs:
-            source = iter(feed.epoch(epoch, self.position.batches)[0])
+            source = iter(self._feed.epoch(epoch, self.position.batches)[0])
             while True:
                 length, updates, dealt = self.position.round or (self._round_length, 0, 0)
                 batches = list(itertools.islice(source, length))
@@ -89,6 +98,7 @@ class BatchQueue:
                 yield from self._round(batches, updates, dealt)
             if not self.position.batches:
                 raise ValueError(f"epoch {epoch} has no batches{ONE_PASS}")
+            self._feed.end_epoch()
             self.position = Position(self.position.step, epoch + 1, 0)
 
     def _round(

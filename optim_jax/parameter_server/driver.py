@@ -213,6 +213,7 @@ class Driver:
             "epoch": position.epoch - (is_between_epochs and position.step > 0),
             "step": position.step,
             "position": position,
+            "source": pool.queue.source_position(),
             "turn": pool.turn,
             "shards": len(servers),
             "workers": run.workers,

@@ -15,7 +15,7 @@ from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree, widen
 from optim_jax.distributed.elementwise import is_elementwise
 from optim_jax.distributed.exchange import Exchange
-from optim_jax.errors import CheckpointError, ClusterError, OptionError
+from optim_jax.errors import CheckpointError, ClusterError, OptionError, log
 from optim_jax.parameter_server import cluster
 from optim_jax.parameter_server.archive import Archive, part
 from optim_jax.parameter_server.batch_queue import BatchQueue, Position
@@ -101,8 +101,8 @@ def train_on_ray(
             With it, Ctrl-C, SIGTERM and SIGHUP save the run before they have their usual effect.
         resume: True to carry on from the last checkpoint, if there is one, or a checkpoint's
             number. Without it, a folder that has a run is refused.
-        allow_changes: Resume a run of another rule or model, if its arrays fit. A new rate, length
-            or option applies without this, and is logged.
+        allow_changes: Resume a run of another rule or model, if its arrays fit, or with other
+            batches. A new rate, length or option applies without this, and is logged.
         checkpoint_seconds: The time between checkpoints.
         checkpoint_steps: The updates between them, instead of the time.
         metadata: JSON data to store in each checkpoint and snapshot.
@@ -158,9 +158,8 @@ def train_on_ray(
             run.history, run.step = data["history"], data["step"]
             totals.load(data["totals"])
         run.workers = data.get("workers") or [new_statistics(i) for i in range(workers)]
-        position = Position(*data.get("position", ()))
-        queue = BatchQueue(batches, epochs, position, workers, step.accumulate)
-        job = job._replace(accumulates=step.accumulate > 1 or position.round is not None)
+        queue = _queue(batches, epochs, workers, step.accumulate, data, allow_changes)
+        job = job._replace(accumulates=step.accumulate > 1 or queue.position.round is not None)
         described = None
         if archive is not None:
             described, saved = _settings(step, job, queue, epochs, saved, allow_changes)
@@ -216,6 +215,26 @@ def _restored(job: Job, saved: Snapshot, shards: int, epochs: int) -> Job:
         params=jax.device_get(saved.fill("weights", job.params)),
         model_state=jax.device_get(saved.fill("model_state", job.model_state)),
     )
+
+
+def _queue(
+    batches: Batches,
+    epochs: int,
+    workers: int,
+    accumulate: int,
+    saved: dict[str, Any],
+    allow_changes: bool,
+) -> BatchQueue:
+    """The batches from the saved position on or, if that is lost and allowed, its whole epoch."""
+    position = Position(*saved.get("position", ()))
+    try:
+        return BatchQueue(batches, epochs, position, workers, accumulate, saved.get("source"))
+    except CheckpointError as error:
+        if not allow_changes:
+            error.add_note("On Ray, allow_changes=True takes the epoch again from its start")
+            raise
+    log.warning("the order of the batches is another, so epoch %d starts again", position.epoch)
+    return BatchQueue(batches, epochs, Position(position.step, position.epoch), workers, accumulate)
 
 
 def _settings(

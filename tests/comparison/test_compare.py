@@ -171,3 +171,12 @@ def test_an_interruption_carries_the_runs_that_had_finished():
     with pytest.raises(KeyboardInterrupt) as caught:
         oj.compare(lambda w, x: (w - x) ** 2, {"sgd": oj.sgd}, 0.0, batches, **options)
     assert [row.learning_rate for row in caught.value.comparison.rows] == [0.1]
+
+
+def test_all_runs_see_the_same_batches_of_a_source_that_shuffles():
+    def batches(epoch):
+        return list(np.random.permutation(9).astype("f4"))
+
+    options = {"learning_rates": [0.5], "seeds": 3, "epochs": 2, "vectorize": False}
+    [row] = oj.compare(bowl, {"sgd": oj.sgd}, 0.0, batches, **options).rows
+    assert len({trial.history[-1]["loss"] for trial in row.trials}) == 1

@@ -1,6 +1,7 @@
 """What is refused before any cluster is joined. These need no Ray, and start none."""
 
 import json
+import random
 import socket
 import sys
 import types
@@ -8,7 +9,7 @@ import types
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -99,25 +100,32 @@ def test_ranges_join_to_the_whole(shape, parts):
     assert np.ptp([part["w"].size for part in ranges]) <= 1
 
 
+@settings(max_examples=100)
 @given(st.integers(1, 9), st.integers(0, 15), st.booleans(), *[st.integers(1, 3)] * 3)
 def test_a_dealer_goes_on_from_any_position(size, taken, looked_ahead, workers, accumulate, later):
     def batches(epoch):
-        return iter([(epoch, i) for i in range(size)])
+        order = list(range(size))
+        random.shuffle(order)
+        return iter([(epoch, i) for i in order])
 
     def dealt(accumulate_later):
+        random.seed(0)
         first = BatchQueue(batches, 3, Position(), workers, accumulate)
         updates = [update for _ in range(taken) if (update := first.take(True))]
         if looked_ahead:
             first.prepare()
-        position = Position(*json.loads(json.dumps(first.position)))
-        second = BatchQueue(batches, 3, position, workers, accumulate_later)
+        position, source = json.loads(json.dumps([first.position, first.source_position()]))
+        random.seed(1)
+        second = BatchQueue(batches, 3, Position(*position), workers, accumulate_later, source)
         return updates + list(iter(lambda: second.take(True), None))
 
+    random.seed(0)
+    every = [x for epoch in (1, 2, 3) for x in batches(epoch)]
+    random.seed(0)
     unbroken = BatchQueue(batches, 3, Position(), workers, accumulate)
-    assert dealt(accumulate) == list(iter(lambda: unbroken.take(True), None))
+    assert list(iter(lambda: unbroken.take(True), None)) == dealt(accumulate)
     steps = -(-size // accumulate)
     numbers = [(i, i // steps + 1) for i in range(3 * steps)]
     assert [(x.number, x.epoch) for x in dealt(accumulate)] == numbers
-    every = [x for epoch in (1, 2, 3) for x in batches(epoch)]
     seen = [batch for update in dealt(later) for batch in update.batches]
-    assert (seen if accumulate == later == 1 else sorted(seen)) == every
+    assert seen == every if accumulate == later == 1 else sorted(seen) == sorted(every)
