@@ -242,7 +242,8 @@ class Loop:
                 if run.stopped:  # the signal that stops the run has ended a loader's workers too
                     return
                 raise
-            self._handlers.fire("sample", run, number)
+            if not run.stopped:  # a signal may have come meanwhile
+                self._handlers.fire("sample", run, number)
             if run.stopped:
                 return
             yield run.batch
