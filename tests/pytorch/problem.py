@@ -3,6 +3,7 @@
 Every layer is square, so that a tensor in the wrong layout or place still has the right shape.
 """
 
+import functools
 import json
 from pathlib import Path
 
@@ -58,25 +59,39 @@ def loss_options(name, settings):
     return {"sign": -1 if settings.get("maximize") else 1, "steady": name == "LBFGS"}
 
 
+@functools.cache
+def loss_with(**options):
+    return functools.partial(loss, **options)
+
+
+@functools.cache
+def _gradient(objective):
+    """Compiled once for all optimizers, as it takes longer to compile than they do."""
+    return jax.jit(jax.value_and_grad(objective))
+
+
 def trainer(tx, objective=loss, frozen=lambda tree: tree):
     """A function from (params, state, first step, last step) to (params, state)."""
     tx = optax.with_extra_args_support(tx)
 
-    def step(t, carry):
-        params, state = carry
-
+    @jax.jit
+    def step(t, params, state, value, grad):
         def merge(part, rule):
             return jax.tree.map(lambda w, x: w if x is None else rule(w, x), params, part)
 
         def value_fn(part):
             return objective(merge(part, lambda _, x: x), t)
 
-        part = frozen(params)
-        value, grad = jax.value_and_grad(value_fn)(part)
+        part, grad = frozen(params), frozen(grad)
         updates, state = tx.update(grad, state, part, value=value, grad=grad, value_fn=value_fn)
         return merge(updates, jnp.add), state
 
-    return jax.jit(lambda params, state, a, b: jax.lax.fori_loop(a, b, step, (params, state)))
+    def train(params, state, first, last):
+        for t in range(first, last):
+            params, state = step(t, params, state, *_gradient(objective)(params, t))
+        return params, state
+
+    return train
 
 
 def torch_model(seed=0):

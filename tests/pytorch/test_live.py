@@ -20,6 +20,7 @@ from tests.pytorch.problem import (
     halving,
     loss,
     loss_options,
+    loss_with,
     template,
     torch_model,
     torch_train,
@@ -99,7 +100,7 @@ def test_100_steps_with_random_settings_and_a_changing_rate(torch, name, seed):
 
     schedule = optax.cosine_decay_schedule(settings["lr"], 120)
     tx = getattr(pytorch, name)(**settings | {"lr": schedule})
-    end, _ = trainer(tx, lambda w, t: sign * loss(w, t))(start, tx.init(start), 0, 100)
+    end, _ = trainer(tx, loss_with(sign=sign))(start, tx.init(start), 0, 100)
     assert_close(end, weights(model), 1e-10)
 
 
@@ -139,7 +140,7 @@ def test_half_a_run_on_each_side(torch, name, settings, tmp_path):
 
     rate, options = halving(settings["lr"]), loss_options(name, settings)
     tx = getattr(pytorch, name)(**settings | {"lr": rate})
-    train, fit = trainer(tx, partial(loss, **options)), partial(torch_train, rate=rate, **options)
+    train, fit = trainer(tx, loss_with(**options)), partial(torch_train, rate=rate, **options)
     check_both_ways(build, tx, tmp_path, train=train, fit=fit)
 
 

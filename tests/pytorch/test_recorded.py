@@ -1,14 +1,12 @@
 """Runs recorded from PyTorch by record.py."""
 
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
 
 from optim_jax import pytorch
 from tests.helpers import assert_close
-from tests.pytorch.problem import halving, loss, loss_options, recorded, template, trainer
+from tests.pytorch.problem import halving, loss_options, loss_with, recorded, template, trainer
 
 RECORDED = recorded()
 
@@ -17,7 +15,7 @@ RECORDED = recorded()
 def test_a_run_here_passes_through_pytorchs_checkpoint_and_resumes_from_it(run, x64):
     settings, middle = run["settings"], run[50]
     tx = getattr(pytorch, run["name"])(**settings | {"lr": halving(settings["lr"])})
-    train = trainer(tx, partial(loss, **loss_options(run["name"], settings)))
+    train = trainer(tx, loss_with(**loss_options(run["name"], settings)))
     start = pytorch.from_torch(RECORDED["start"], params=template()).params
     end = pytorch.from_torch(run[100], params=template()).params
 

@@ -33,7 +33,6 @@ def match(
     layouts: Mapping[str, Layout],
     ignore: Patterns,
     modules: Mapping[str, Any],
-    may_flatten: bool,
 ) -> Matching:
     """Link ``weights`` to ``leaves``, or raise one error that lists everything that is amiss.
 
@@ -72,7 +71,7 @@ def match(
     problems = [x for n in links if (x := _misfit(n, links[n], leaves, n in custom))]
     doubts = _doubt_about_squares(links, leaves, custom, modules)
     doubts += _doubt_about_windows([n for n, flag in flags.items() if flag is None and n in links])
-    if may_flatten and not problems:
+    if not problems:
         doubts += flattening.doubts(links, transposed, custom)
     left_over = _tie(weights, links, ignored_names)
 

@@ -47,8 +47,7 @@ class MatchedModel:
         self.leaves = weights.leaves_of(params, model_state)
         rename, config = rename or {}, sources.config_of(model)
         self.modules = modules = sources.modules_of(self.source)
-        # The models of Transformers pool their images, or put the channels last themselves.
-        options = self.leaves, rename, layouts or {}, ignore, modules, not config
+        options = self.leaves, rename, layouts or {}, ignore, modules
         try:
             self.matching = match(self.weights, *options)
         except ValueError as error:
