@@ -52,7 +52,8 @@ def autocast(
         jaxpr = _Narrowing(dtype).rewrite(program.jaxpr, kept)
         values = iter(jax.core.eval_jaxpr(jaxpr, program.consts))
         leaves, structure = results[0]
-        return structure.unflatten(next(values) if isinstance(x, jax.Array) else x for x in leaves)
+        leaves = [next(values) if isinstance(x, jax.Array) else x for x in leaves]
+        return jax.tree.unflatten(structure, leaves)
 
     return narrowed
 
@@ -82,7 +83,7 @@ class _Narrowing:
         if name in _PRODUCTS and self._may_narrow(equation):
             product = _with(equation, preferred_element_type=self._dtype)
             return _computed_in(self._dtype, product, operands=2)
-        if name == "gather" and equation.invars[0].aval.dtype in (jnp.bfloat16, jnp.float16):
+        if name == "gather" and _dtype_of(equation.invars[0]) in (jnp.bfloat16, jnp.float16):
             # The gradient is a sum over repeated indices, which in 16 bits soon stops growing.
             return _computed_in(jnp.dtype(jnp.float32), equation, operands=1)
         if name in _KERNELS:
@@ -92,11 +93,11 @@ class _Narrowing:
         return [equation if is_same else _with(equation, **inner)]
 
     def _may_narrow(self, product: core.JaxprEqn) -> bool:
-        dtypes = {var.aval.dtype for var in product.invars[:2]}
+        dtypes = {_dtype_of(var) for var in product.invars[:2]}
         sizes = {x.itemsize for x in dtypes if jnp.issubdtype(x, jnp.floating)}
         # As in PyTorch, 16 bits never replace float64.
         has_fitting_types = bool(sizes) and sizes <= {2, 4, 2 * self._dtype.itemsize}
-        is_real = jnp.issubdtype(product.outvars[0].aval.dtype, jnp.floating)
+        is_real = jnp.issubdtype(_dtype_of(product.outvars[0]), jnp.floating)
         is_free = product.params["precision"] in _DEFAULT_PRECISION
         sums = product.primitive.name != "dot_general" or product.params["dimension_numbers"][0][0]
         return has_fitting_types and is_real and is_free and bool(sums) and dtypes != {self._dtype}
@@ -163,6 +164,10 @@ def _among(variables: set[core.Var], atoms: Sequence[Any]) -> list[bool]:
 
 def _chosen(variables: Sequence[core.Var], flags: Sequence[bool]) -> set[core.Var]:
     return {var for var, flag in zip(variables, flags, strict=True) if flag}
+
+
+def _dtype_of(atom: Any) -> jnp.dtype:
+    return atom.aval.dtype
 
 
 def _is_float(x: Any) -> bool:

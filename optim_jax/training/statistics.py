@@ -33,7 +33,7 @@ def batch_statistics(
         raise ValueError(f"the model state has no mean or var, but {leaf_names(model_state)}")
 
     def with_statistics(new: Mapping[int, jax.Array]) -> PyTree:
-        return structure.unflatten(new.get(i, x) for i, x in enumerate(leaves))
+        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(leaves)])
 
     def stored(params: optax.Params, x: PyTree, number: int, old: Any) -> dict[int, jax.Array]:
         """What a pass makes of these ``old`` statistics."""
