@@ -13,8 +13,8 @@ from optim_jax.errors import log
 from optim_jax.training.batches import is_foreign, on_host
 from optim_jax.training.fingerprints import fingerprint
 from optim_jax.training.passes import Batches as Batches
-from optim_jax.training.passes import Loaded, Marked, Pass, Source
-from optim_jax.training.positions import Mark, Position, Start, unpacked
+from optim_jax.training.passes import Loaded, Marked, Pass, Source, with_checks
+from optim_jax.training.positions import Check, Mark, Position, Start, unpacked
 from optim_jax.training.prefetch import Prefetcher
 from optim_jax.training.randomness import (
     Randomness,
@@ -100,7 +100,7 @@ class Feed:
         self._latest: Marked | None = None
         self._taken = 0
         self._listed: int | None = None  # an epoch's length, if it is read straight from a list
-        self._before: Callable[[], Position] | None = None
+        self._before: Position | None = None
         self._is_in_epoch = False
         self._ahead: Prefetcher[Marked] | None = None
 
@@ -235,6 +235,8 @@ class Feed:
         else:
             self._pass = seek(source, position)
             if position.ahead and not self._pass.reader.is_list:
+                if position.following is not None:
+                    self._pass.reader.set_randomness(position.following.before)
                 ahead = itertools.islice(self._drawn(epoch), position.ahead)
                 self._unused.extend([(on_host(batch), at) for batch, at in ahead])
                 check_next(self._pass, position, [batch for batch, _ in self._unused])
@@ -257,23 +259,19 @@ class Feed:
     def _begin(self, epoch: int, now: Randomness) -> None:
         """Note where the run stands before the epoch, and begin a pass if that needs one."""
         has_ended = self._per_epoch is None
-        previous, listed, mark = self._pass, self._listed, self._marks[-1]
-        if previous is not None and listed is not None and self._source.is_function:
-            mark = previous.mark_in_list(listed)  # now, so that the list can be let go
-            listed = None
-        if previous is None or listed is None:
-            self._before = Position(mark, has_ended, 0, now)._replace
-        else:
-            self._before = _in_list(previous, listed, now)
-        if previous is not None and not has_ended:
+        mark = self._mark(0)
+        if self._source.is_function:  # now, so that its batches can be let go
+            mark = self._checked(mark)
+        self._before = Position(mark, has_ended, 0, now)
+        if self._pass is not None and not has_ended:
             return
-        if previous is not None:
-            start = previous.following(epoch)
-        elif mark is not None:
+        if mark is None:
+            start = Start(epoch=epoch)
+        elif self._pass is None:
             start = mark.start.following(epoch, mark.drawn, mark.checks)
         else:
-            start = Start(epoch=epoch)
-        previous = self._pass = self._listed = None
+            start = self._pass.following(epoch, mark.checks)
+        self._pass = self._listed = None
         self._pass = self._source.begin(start, now)
 
     def _drawn(self, epoch: int) -> Iterator[Marked]:
@@ -287,7 +285,7 @@ class Feed:
             if not self._pass.made:
                 raise ValueError("the batches ran out: with batches_per_epoch they must not end")
             self._pass.close()
-            self._pass = self._source.begin(self._pass.following(epoch))
+            self._pass = self._source.begin(self._pass.following(epoch, self._pass.checks))
 
     def _batches(self, epoch: int) -> Iterator[PyTree]:
         current = self._pass
@@ -317,20 +315,39 @@ class Feed:
 
     def _position(self, batches: int) -> Position:
         if not batches and self._before is not None:
-            return self._before()
+            mark = self._before.mark
+            return self._before._replace(
+                mark=mark if self._source.is_function else self._checked(mark)
+            )
         waiting = self._waiting()
         now = randomness_of(self._source.parts)
-        has_ended = not batches and self._per_epoch is None
-        if self._listed is not None:
-            assert self._pass is not None
-            return Position(self._pass.mark_in_list(batches or self._listed), has_ended, 0, now)
-        if not batches:
-            return Position(self._marks[-1], has_ended, 0, now)
+        mark = self._checked(self._mark(batches))
+        if not batches or self._listed is not None:
+            return Position(mark, not batches and self._per_epoch is None, 0, now)
         untrained = self._taken - batches
         saw_end = self._per_epoch is None and self._pass is not None and self._pass.saw_end
         ahead = untrained + len(waiting or ()) + saw_end
-        following = fingerprint(self._latest[0]) if untrained == 1 and self._latest else None
-        return Position(self._marks[-1 - untrained], False, ahead, now, following)
+        return Position(mark, False, ahead, now, self._following(ahead) if untrained == 1 else None)
+
+    def _mark(self, batches: int) -> Mark | None:
+        """The one after this many of the epoch's batches, or with 0 after all that were taken."""
+        if self._listed is not None and self._pass is not None:
+            return Mark(self._pass.start, batches or self._listed, ())
+        return self._marks[-1 - (self._taken - batches if batches else 0)]
+
+    def _checked(self, mark: Mark | None) -> Mark | None:
+        reader = self._source.reader
+        if mark is None or mark.checks or reader is None or not reader.is_list:
+            return mark
+        return with_checks(mark, reader.source)
+
+    def _following(self, ahead: int) -> Check:
+        """The batch that was taken last, with the randomness before the source's latest draw."""
+        assert self._latest is not None
+        assert self._pass is not None
+        batch, mark = self._latest
+        latest = [x.before for x in mark.checks if x.number == self._pass.made and ahead == 1]
+        return Check(mark.drawn, latest[0] if latest else {}, fingerprint(batch))
 
     def _waiting(self) -> list[Marked] | None:
         """The batches that are drawn but not yet taken, or None if drawing has failed."""
@@ -348,10 +365,6 @@ class Feed:
 
 def _counted(epoch: int, batches: int) -> Position:
     return Position(Mark(Start(epoch=epoch), batches, ()), False, 0, {}, doubt=_UNSAVED)
-
-
-def _in_list(finished: Pass, length: int, now: Randomness) -> Callable[[], Position]:
-    return lambda: Position(finished.mark_in_list(length), True, 0, now)
 
 
 def _place(position: Position) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._trees import PyTree
+from optim_jax.training.batches import is_foreign, on_host
 
 _SAMPLE = 1024  # elements of each array that a fingerprint covers
 _SPREAD = np.arange(_SAMPLE) * (5**0.5 - 1) / 2 % 1  # no stride, which might keep to one column
@@ -76,6 +77,7 @@ def _sums(sample: np.ndarray) -> tuple[float, float]:
 
 
 def _arrays(batch: PyTree) -> list[np.ndarray]:
+    batch = on_host(batch) if is_foreign(batch) else batch
     kinds = np.ndarray, np.generic, jax.Array, int, float, str, bytes
     arrays = (_local(x) for x in jax.tree.leaves(batch) if isinstance(x, kinds))
     return [array for array in arrays if array.dtype != object]

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from optim_jax._trees import PyTree
@@ -97,7 +97,9 @@ class Pass(Iterator[Marked]):
         self._iterator: Any = None
         self._is_open = self.has_state = self._has_jumped = False
         self._converts: bool | None = reader.is_loader or None
-        self._next_check = 1
+        self._next_check = sys.maxsize if reader.is_list else 1
+        self._left: Randomness = {}  # as the source has left it after the latest batch, if known
+        self._shares = False
         self._suspect = range(0)  # lengths that would show a loaded state to be still in force
         self._error: Exception | None = None
         # A source with a state is read ahead. These are the batches that wait, and the latest
@@ -114,19 +116,11 @@ class Pass(Iterator[Marked]):
         if batch is _END:
             self.saw_end = True
             raise StopIteration
-        return batch, Mark(self.start, self.made, self.checks)
+        return batch, Mark(self.start, self.made, () if self.reader.is_list else self.checks)
 
-    def following(self, epoch: int) -> Start:
-        """The start of the pass after this one."""
-        return self.start.following(epoch, 0 if self.reader.is_indexed else self.made, self.checks)
-
-    def mark_in_list(self, drawn: int) -> Mark:
-        """The mark after that many batches of a list, which need not come through this pass."""
-        numbers = sorted({1, (drawn + 1) // 2, drawn}) if drawn else []
-        listed = self.reader.source
-        samples = ((n, on_host(listed[n - 1])) for n in numbers if n <= len(listed))
-        self.checks = tuple(Check(n, {}, fingerprint(batch)) for n, batch in samples)
-        return Mark(self.start, drawn, self.checks)
+    def following(self, epoch: int, checks: tuple[Check, ...]) -> Start:
+        """The start of the pass after this one, which has had those ``checks``."""
+        return self.start.following(epoch, 0 if self.reader.is_indexed else self.made, checks)
 
     def jump(self, mark: Mark) -> None:
         """Open the pass at the source's own state in ``mark``."""
@@ -147,6 +141,7 @@ class Pass(Iterator[Marked]):
             if check.number <= self.made:
                 continue
             self._skip_to(check.number - 1, by_index)
+            self._left = self.reader.randomness() if check.before else {}
             self.reader.set_randomness(check.before)
             if self.made != check.number - 1 or not self.matches(self._keep(), check.fingerprint):
                 return False
@@ -215,11 +210,13 @@ class Pass(Iterator[Marked]):
         if self.has_ended:
             return _END
         number = self.made + 1
-        is_kept = number >= self._next_check or (is_checked and not self.has_state)
+        is_kept = number >= self._next_check or self._shares or (is_checked and not self.has_state)
         is_noted = is_kept or self.has_state
         draws = is_noted and number > 1 and not self.reader.is_list
         before = self.reader.randomness() if draws else {}
         batch = self._read()
+        if is_noted and not self.reader.is_list:
+            self._watch_generators(number, before)
         if batch is _END:
             self.has_ended = True
         else:
@@ -228,12 +225,23 @@ class Pass(Iterator[Marked]):
                 self._converts = self.has_state or is_foreign(batch)
             if self._converts and (is_wanted or is_noted):
                 batch = on_host(batch)
-        if is_noted or self.has_ended:
+        if is_noted or (self.has_ended and not self.reader.is_list):
             check = Check(number, before, None if batch is _END else fingerprint(batch))
             if self._starts_over(check):
                 return self._draw(is_wanted, is_checked)
             self._note(check, is_kept)
         return batch
+
+    def _watch_generators(self, number: int, before: Randomness) -> None:
+        """Check every batch from now on if a hook and the source draw from the same generator.
+
+        No replay has the hook's draws, so only the very last batches show that they did no harm.
+        """
+        moved = [path for path, state in self._left.items() if before.get(path, state) != state]
+        if moved or number == 1:
+            after = self.reader.randomness()
+            self._shares |= any(after.get(path) != before[path] for path in moved)
+        self._left = after if number == 1 else {}
 
     def _note(self, check: Check, is_kept: bool) -> None:
         if self.has_state:
@@ -251,7 +259,8 @@ class Pass(Iterator[Marked]):
                 "applies a loaded state to every pass. Have it use that state only once"
             )
         if is_kept and not self.has_ended:
-            self.checks = (*self.checks[:1], check)
+            recent = self.checks[1:][-_AHEAD:] if self._shares else ()
+            self.checks = (*self.checks[:1], *recent, check)
             self._plan_check()
 
     def _plan_check(self) -> None:
@@ -311,6 +320,13 @@ class Pass(Iterator[Marked]):
             return batch, mark
         checks = [x for x in mark.checks if x.number <= base.number] + [x for x, _ in later]
         return batch, Mark(mark.start, mark.drawn, tuple(checks), (base.number, state))
+
+
+def with_checks(mark: Mark, listed: Sequence[PyTree]) -> Mark:
+    """A mark in a list, whose batches are still there to be checked when that is needed."""
+    numbers = sorted({1, (mark.drawn + 1) // 2, mark.drawn})
+    inside = (n for n in numbers if 0 < n <= min(mark.drawn, len(listed)))
+    return mark._replace(checks=tuple(Check(n, {}, fingerprint(listed[n - 1])) for n in inside))
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -93,7 +93,7 @@ class Position(NamedTuple):
     has_ended: bool
     ahead: int
     now: Randomness
-    following: Fingerprint | None = None
+    following: Check | None = None
     doubt: str | None = None
 
     def packed(self) -> dict[str, Any]:
@@ -102,6 +102,9 @@ class Position(NamedTuple):
 
         def indices(saved: Randomness) -> dict[str, int]:
             return {path: table.setdefault(state, len(table)) for path, state in saved.items()}
+
+        def plain(check: Check) -> tuple[Any, ...]:
+            return check.number, indices(check.before), _plain(check.fingerprint)
 
         data: dict[str, Any] = {
             "has_ended": self.has_ended,
@@ -119,8 +122,8 @@ class Position(NamedTuple):
                 "cost": start.cost,
                 "opening": _plain(start.opening),
                 "drawn": drawn,
-                "checks": [(x.number, indices(x.before), _plain(x.fingerprint)) for x in checks],
-                "following": _plain(self.following),
+                "checks": list(map(plain, checks)),
+                "following": self.following and plain(self.following),
                 "states": (start.states, state),
             }
         return data | {"randomness": list(table)}
@@ -136,6 +139,9 @@ def unpacked(data: dict[str, Any] | None, is_endless: bool) -> Position | None:
     def states(indices: dict[str, int]) -> Randomness:
         return {path: data["randomness"][index] for path, index in indices.items()}
 
+    def check(number: int, before: dict[str, int], fingerprint: Any) -> Check:
+        return Check(number, states(before), _named(fingerprint))
+
     now = states(data.get("now", {}))
     if "pass" not in data:
         return Position(None, True, 0, now)
@@ -144,9 +150,9 @@ def unpacked(data: dict[str, Any] | None, is_endless: bool) -> Position | None:
     first_states, state = data.get("states", (None, None))
     where = data["pass"], data["epoch"], data["length"]
     start = Start(*where, origin, earlier, data["cost"], _named(data["opening"]), first_states)
-    checks = tuple(Check(n, states(before), _named(x)) for n, before, x in data["checks"])
+    checks = tuple(check(*x) for x in data["checks"])
     mark = Mark(start, data["drawn"], checks, state)
-    following = _named(data["following"])
+    following = data["following"] and check(*data["following"])
     return Position(mark, data["has_ended"], data["ahead"], now, following, data.get("doubt"))
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from optim_jax._trees import PyTree
-from optim_jax.training.batches import on_host
 from optim_jax.training.fingerprints import fingerprint
 from optim_jax.training.randomness import (
     Randomness,
@@ -164,7 +163,7 @@ class DataLoaderReader(Reader):
     def _first_row(self) -> PyTree:
         loader = self._loader
         row = loader.dataset[0]
-        return on_host(loader.collate_fn(row if loader.batch_sampler is None else [row]))
+        return loader.collate_fn(row if loader.batch_sampler is None else [row])
 
     def _has_workers(self) -> bool:
         return self._is_persistent and vars(self._loader).get("_iterator") is not None

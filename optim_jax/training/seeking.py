@@ -36,7 +36,8 @@ def seek(source: Source, position: Position) -> Pass:
 
 def check_next(current: Pass, position: Position, batches: list[PyTree]) -> None:
     """Say so if the first of the ``batches`` that follow a position is not what it was."""
-    if batches and position.following and not current.matches(batches[0], position.following):
+    check = position.following
+    if batches and check is not None and not current.matches(batches[0], check.fingerprint):
         _warn("the next batch is not as it was before the stop", "goes on with it as it is now")
 
 

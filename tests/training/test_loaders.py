@@ -189,9 +189,21 @@ def test_a_dataset_with_unseeded_noise_keeps_its_rows_and_says_so(monkeypatch):
         assert np.array_equal(np.floor(resumed(NOISY, NOISY)), np.floor(whole[2:]))
 
 
-def test_a_batch_that_was_taken_before_the_stop_and_comes_out_differently_is_reported():
+def test_a_hook_and_the_source_may_draw_from_the_same_generator():
+    check_resume(sources.Reshuffled, [("sample", 4), ("update", 4), ("sample", 1)], draws=True)
+    make, options = sources.Reshuffled, {"draws": True, "batches_per_epoch": 5}
     with pytest.warns(UserWarning, match="next batch is not as it was"):
-        resumed(sources.Reshuffled, sources.Reshuffled, ("sample", 4), draws=True)
+        resumed(make, make, ("sample", 5), **options)  # the first of a pass
+
+
+def test_but_if_the_hooks_draws_have_decided_the_rows_that_is_refused():
+    def drawing(epoch):
+        rows = list(range(120))
+        while len(rows) > 96:
+            yield np.float32([rows.pop(np.random.randint(len(rows))) for _ in range(3)])
+
+    with pytest.raises(oj.CheckpointError, match="order of the batches"):
+        resumed(lambda: drawing, lambda: drawing, ("update", 7), draws=True)
 
 
 def test_a_state_that_cuts_every_pass_short_is_found_out():

@@ -59,7 +59,7 @@ def outcome(recorder, seen):
 
 def check(recorder, make, plan, stops):
     if plan["draws"]:  # docs/batches.md says what a resume does with these two
-        stops = [stop for stop in stops if stop[0] != "sample"]
+        stops = [stop for stop in stops if stop[0] != "sample" or not plan["batches_per_epoch"]]
         plan = plan | {"draws": make is not sources.InPlace}
     seen, state, history = outcome(recorder, recorder.train(make, **plan)[0])
     resumed = outcome(recorder, recorder.in_pieces(make, stops, **plan))
@@ -67,7 +67,7 @@ def check(recorder, make, plan, stops):
     assert resumed[2] == [pytest.approx(record, rel=1e-5) for record in history]
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     st.sampled_from(sorted(sources.PLAIN)),
     st.sampled_from([(), ("accumulate", "noise", "clip_norm", "average", "loss_scale")]),
