@@ -363,7 +363,7 @@ import jax, numpy as np, optax, torch
 from flax import nnx
 import optim_jax as oj
 
-folder, kill_at, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+kill_at, number, *folders = int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
 os.setsid()
 torch.manual_seed(0)
 x = torch.randn(60, 4)
@@ -372,33 +372,37 @@ train = torch.utils.data.DataLoader(data, 10, shuffle=True, num_workers=1)
 rngs = nnx.Rngs(0)
 layers = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
 forward, params, statistics = oj.models.as_function(nnx.Sequential(*layers))
-hooks = [
-    oj.hooks.Checkpoint(folder, resume=True, every_steps=5),
-    oj.hooks.ReduceLROnPlateau("valid_f1", factor=0.5, patience=1, threshold=0.5),
-    oj.hooks.KeepBest("valid_auc"),
-]
-engine = oj.Engine(
-    forward, oj.adam(0.1), criterion=optax.softmax_cross_entropy_with_integer_labels,
-    metrics={"f1": oj.metrics.f1(), "auc": oj.metrics.roc_auc()}, average=oj.EMA(0.9), hooks=hooks,
-    compute_dtype="float16", loss_scale=oj.LossScale(2.0**20, growth_interval=3),
-)
-engine.on("update", lambda run: run.step == kill_at and os.killpg(0, number))
 valid = torch.utils.data.DataLoader(data, 30)
-run = engine.train(params, train, steps=38, valid=valid, valid_every=4, model_state=statistics)
-assert run.stopped or (run.state.skipped and run.history[-1]["learning_rate"] < 0.05)
-print([np.asarray(x).tolist() for x in jax.tree.leaves((run.state, run.best_params))])
-print([(x["step"], x["auc"], x["f1"], x.get("valid_auc")) for x in run.history if x["examples"]])
+for folder in folders:
+    hooks = [
+        oj.hooks.Checkpoint(folder, resume=True, every_steps=10),
+        oj.hooks.ReduceLROnPlateau("valid_f1", factor=0.5, patience=1, threshold=0.5),
+        oj.hooks.KeepBest("valid_auc"),
+    ]
+    engine = oj.Engine(
+        forward, oj.adam(0.1), criterion=optax.softmax_cross_entropy_with_integer_labels,
+        metrics={"f1": oj.metrics.f1(), "auc": oj.metrics.roc_auc()}, average=oj.EMA(0.9),
+        hooks=hooks, compute_dtype="float16", loss_scale=oj.LossScale(2.0**20, growth_interval=3),
+    )
+    engine.on("update", lambda run: run.step == kill_at and os.killpg(0, number))
+    torch.manual_seed(1)
+    run = engine.train(params, train, steps=38, valid=valid, valid_every=4, model_state=statistics)
+    assert run.state.skipped and run.history[-1]["learning_rate"] < 0.05
+    names = "step", "auc", "f1", "valid_auc"
+    records = [list(map(x.get, names)) for x in run.history if x["examples"]]
+    print([np.asarray(x).tolist() for x in jax.tree.leaves((run.state, run.best_params))], records)
 """
 
 
 @pytest.mark.torch
 def test_a_killed_run_with_everything_on_ends_bit_identical(tmp_path):
-    def launch(folder, kill_at=0, number=0):
-        command = [sys.executable, "-c", EVERYTHING, tmp_path / folder, str(kill_at), str(number)]
-        return subprocess.run(command, capture_output=True, text=True)
+    def launch(kill_at, number, *folders):
+        command = [sys.executable, "-c", EVERYTHING, str(kill_at), str(number), *folders]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
 
-    whole = launch("whole")
-    assert whole.returncode == 0, whole.stderr
-    assert launch("broken", 21, signal.SIGKILL.value).returncode == -signal.SIGKILL
-    assert "SIGTERM stopped the training after step 27" in launch("broken", 27, 15).stderr
-    assert launch("broken").stdout == whole.stdout
+    assert launch(21, signal.SIGKILL.value, "broken").returncode == -signal.SIGKILL
+    assert "SIGTERM stopped the training after step 27" in launch(27, 15, "broken").stderr
+    both = launch(0, 0, "broken", "whole")
+    assert both.returncode == 0, both.stderr
+    broken, whole = both.stdout.splitlines()
+    assert broken == whole
