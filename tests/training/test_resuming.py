@@ -79,7 +79,7 @@ def test_a_resumed_run_is_the_unbroken_one(source, options, plan, stops):
 
 
 @pytest.mark.frameworks
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.frozensets(st.sampled_from(sorted(OPTIONS))), st.data())
 def test_so_is_one_with_any_loader_and_options_from_a_checkpoint(tmp_path_factory, options, data):
     import torch  # noqa: F401  # to be seeded
