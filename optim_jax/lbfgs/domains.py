@@ -58,6 +58,9 @@ class Everywhere(NamedTuple):
     def project(self, x: jax.Array) -> jax.Array:
         return x
 
+    def place(self, x: jax.Array, loss: jax.Array, grad: jax.Array) -> Place:
+        return Place(x, loss, grad)
+
     def projected_gradient(self, place: Place) -> jax.Array:
         return place.grad
 
@@ -92,6 +95,11 @@ class Box(NamedTuple):
     def project(self, x: jax.Array) -> jax.Array:
         """The nearest point in the box."""
         return jnp.clip(x, self.lower, self.upper)
+
+    def place(self, x: jax.Array, loss: jax.Array, grad: jax.Array) -> Place:
+        """With zero for a fixed variable's gradient, and for an infinite one that a bound holds."""
+        is_held = jnp.isinf(grad) & jnp.where(grad > 0, x <= self.lower, x >= self.upper)
+        return Place(x, loss, jnp.where(is_held | (self.lower == self.upper), 0, grad))
 
     def projected_gradient(self, place: Place) -> jax.Array:
         """``x - project(x - grad)``, in a form that does not round a small gradient away."""

@@ -7,37 +7,40 @@ bound. Conjugate gradients solve for ``dx`` with products by ``H``, and keep a f
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from optim_jax._sharding import under_mesh
-from optim_jax.lbfgs.domains import Domain, Place
-from optim_jax.lbfgs.vectors import dot, largest
+from optim_jax.lbfgs.domains import Box, Domain, Place
+from optim_jax.lbfgs.tracing import Function, Traced
+from optim_jax.lbfgs.vectors import dot, full_precision, largest
 
-# From the data and a vector to the loss, its gradient, and perhaps more.
-Function: TypeAlias = Callable[[Sequence[Any], jax.Array], Sequence[Any]]
 _NEWTON_STEPS = 2
 
 
-def differentiable(function: Function) -> Callable[..., tuple[jax.Array, jax.Array]]:
-    """Make ``attach(x, loss, success, domain, data)``, which gives the first two a derivative."""
-    tangents = jax.jit(under_mesh(partial(_tangents, function)))
+def with_derivatives(
+    function: Traced, x: jax.Array, loss: jax.Array, success: jax.Array, domain: Domain
+) -> tuple[jax.Array, jax.Array]:
+    """Give a solution and its loss their derivatives for the domain and the function's data."""
 
     @jax.custom_jvp
     def attach(x: jax.Array, loss: jax.Array, *_: Any) -> tuple[jax.Array, jax.Array]:
         return x, loss
 
     def rule(primals: tuple[Any, ...], changes: tuple[Any, ...]) -> tuple[Any, Any]:
-        (x, loss), (success, domain, data) = attach(*primals), primals[2:]
+        x, loss = attach(*primals)
+        success, domain, data = primals[2:]
         bounds = jax.tree.map(_instantiated, changes[3])
         moving = {i: dx for i, dx in enumerate(changes[4]) if _moves(dx)}
-        return (x, loss), tangents(x, success, domain, data, bounds, moving)
+        with full_precision():
+            rules = function.rules(data, x, list(moving))
+            arguments = x, success, domain, data, bounds, moving
+            return (x, loss), function.run(_tangents, *arguments, rules=rules)
 
     attach.defjvp(rule, symbolic_zeros=True)
-    return attach
+    return attach(x, loss, success, domain, function.data)
 
 
 def _moves(change: Any) -> bool:
@@ -58,12 +61,13 @@ def _tangents(
     moving: dict[int, jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
     """The changes in ``x`` and in the loss, for those in the bounds and in some of the data."""
+    still = jax.lax.stop_gradient((data, domain, x))
+    shift = _off_singularities(function, *still) if isinstance(domain, Box) else 0
 
     def place(x: jax.Array, moved: dict[int, jax.Array]) -> Place:
-        loss, grad, *_ = function([moved.get(i, value) for i, value in enumerate(data)], x)
+        loss, grad, _ = function([moved.get(i, value) for i, value in enumerate(data)], x + shift)
         return Place(x, loss.astype(x.dtype), grad)
 
-    still = jax.lax.stop_gradient((data, domain, x))
     better = _polished(lambda x: place(x, dict(enumerate(still[0]))), *still[1:], success)
     x = better + (x - still[2])  # which has the derivative of x, for those of higher order
     here = place(x, {})
@@ -75,6 +79,22 @@ def _tangents(
     dx = jax.lax.custom_linear_solve(hessian, right, _conjugate_gradients, symmetric=True)
     factor = jnp.where(success, jnp.ones([], x.dtype), jnp.nan)
     return factor * jnp.where(free, dx, held), factor * change.loss
+
+
+def _off_singularities(
+    function: Function, data: Sequence[Any], box: Box, x: jax.Array
+) -> jax.Array:
+    """A negligible shift for the variables that are held where their gradient is not finite.
+
+    They do not move, but zero times their derivative would be NaN, and spread to all the others.
+    """
+    info = jnp.finfo(x.dtype)
+    length = jnp.maximum(float(info.eps) * jnp.abs(x), float(info.tiny) ** (1 / 3))
+    is_singular = ~jnp.isfinite(function(data, x)[1])
+    shift = jnp.where(is_singular, jnp.where(x > box.lower, -length, length), 0)
+    # Of a fixed variable's two sides, the function may be defined on either.
+    is_undefined = ~jnp.isfinite(function(data, x + shift)[1]) & (box.lower == box.upper)
+    return jnp.where(is_undefined, -shift, shift)
 
 
 def _hessian(

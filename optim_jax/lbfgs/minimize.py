@@ -1,7 +1,6 @@
 """L-BFGS run to convergence in one call."""
 
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +12,12 @@ from optim_jax._trees import PyTree, Scalar
 from optim_jax._tuples import WithAttributes
 from optim_jax.lbfgs.bounds import read_bounds
 from optim_jax.lbfgs.domains import Box, Domain, Everywhere
+from optim_jax.lbfgs.implicit import with_derivatives
 from optim_jax.lbfgs.iterations import as_count
 from optim_jax.lbfgs.solver import Limits, Record, Solved, solve
 from optim_jax.lbfgs.status import LBFGSStatus
-from optim_jax.lbfgs.tracing import Traced, traced
-from optim_jax.lbfgs.vectors import Flattener, real_scalar
+from optim_jax.lbfgs.tracing import Function, Traced
+from optim_jax.lbfgs.vectors import Flattener, full_precision, is_traced, real_scalar
 
 _LONGEST_RECORD = 10**7
 
@@ -58,7 +58,7 @@ def minimize(
     max_eval: int = 15_000,
     tolerance_grad: Scalar | None = None,
     history_size: int = 10,
-    bounds: tuple[PyTree, PyTree] | None = None,
+    bounds: Any = None,
     args: tuple[Any, ...] = (),
     has_aux: bool = False,
     record: bool | int = False,
@@ -87,9 +87,10 @@ def minimize(
         tolerance_grad: The bound on the projected gradient's largest magnitude at a solution.
         history_size: How many of the latest steps are kept to estimate the curvature.
         bounds: ``(lower, upper)``, each a number or a pytree like ``x0``, with None or an infinity
-            for an open side. ``fun`` is never evaluated outside them.
-        args: Further arguments for ``fun``. Arrays and floats among them may change without a new
-            trace. Anything else, such as a Python integer, reaches ``fun`` as it is.
+            for an open side; or SciPy's ``Bounds``, or its list of ``(min, max)`` tuples. The
+            search never evaluates ``fun`` outside them.
+        args: Further arguments for ``fun``. Arrays and floats among them are traced. Anything
+            else, such as a Python integer, reaches ``fun`` as it is.
         has_aux: Whether ``fun`` returns ``(loss, aux)``. The result's ``aux`` is that at ``x``.
         record: Whether the result's ``record`` is to have the ``loss`` and the ``grad_norm`` at the
             start and after each iteration, and NaN after the last. A number limits its length.
@@ -109,7 +110,7 @@ def minimize(
         _checks.non_negative(tolerance_grad=tolerance_grad)
     if _checks.known(history_size) is None:
         raise ValueError("history_size sets the shape of the history, so it cannot be traced")
-    sizes = int(history_size), _record_size(record, max_iter)
+    fixed = {"history_size": int(history_size), "record_size": _record_size(record, max_iter)}
     flattener = Flattener(x0)
     domain: Domain = Everywhere()
     if not callable(fun):
@@ -121,25 +122,23 @@ def minimize(
     tolerance = None if tolerance_grad is None else jnp.asarray(tolerance_grad, start.dtype)
     limits = Limits(as_count(max_iter), as_count(max_eval), tolerance)
 
-    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-        function, data = _traced(fun, args, has_aux, flattener, x0, start)
-    inputs = data, start, domain, limits
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
-    solved = function.run(
-        _solve, sizes, *(jax.tree.map(_constant, inputs) if is_traced else inputs)
-    )
-    x, loss, success = solved.x, solved.loss, solved.status == LBFGSStatus.CONVERGED.value
-    if is_traced:
-        x, loss = function.attach(x, loss, success, domain, data)
+    with full_precision():
+        function = _traced(fun, args, has_aux, flattener, start)
+    inputs = function.data, start, domain, limits
+    solved = function.run(_solve, *jax.tree.map(_constant, inputs), **fixed)
+    x, loss = solved.x, solved.loss
+    success = solved.status == LBFGSStatus.CONVERGED.value
+    if is_traced(inputs):
+        x, loss = with_derivatives(function, x, loss, success, domain)
     result = flattener.unflatten(x), loss, success, solved.status, solved.nit, solved.nfev
     if not has_aux and not record:
         return MinimizeResult(*result)
-    aux = function.at(data, x)[2] if has_aux else None
+    aux = function.aux(x) if has_aux else None
     return FullResult.tree_unflatten(None, (*result, aux, solved.record))
 
 
-def _solve(function: Any, x: jax.Array, domain: Domain, limits: Limits, sizes: Any) -> Solved:
-    return solve(lambda x: function(x)[:2], x, domain, limits, *sizes)
+def _solve(function: Function, data: list[Any], *rest: Any, **fixed: Any) -> Solved:
+    return solve(lambda x: function(data, x)[:2], *rest, **fixed)
 
 
 def _constant(x: Any) -> Any:
@@ -156,42 +155,25 @@ def _record_size(record: bool | int, max_iter: int) -> int:
 
 
 def _traced(
-    fun: Callable[..., Any], args: Any, has_aux: bool, flattener: Flattener, x0: PyTree, x: Any
-) -> tuple[Traced, list[Any]]:
-    """The loss, its gradient and ``aux`` as a function of data and a vector, and those data."""
+    fun: Callable[..., Any], args: Any, has_aux: bool, flattener: Flattener, x: jax.Array
+) -> Traced:
+    """``fun`` as a function of the arrays among ``args``, and of a vector."""
     leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_data(leaf)}
-    others = [None if i in arrays else leaf for i, leaf in enumerate(leaves)]
+    places = [i for i, leaf in enumerate(leaves) if _is_data(leaf)]
 
-    def value(vector: jax.Array, arrays: dict[int, Any]) -> tuple[jax.Array, PyTree]:
-        given = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(others)])
+    def value(arrays: list[Any], vector: jax.Array) -> tuple[jax.Array, PyTree]:
+        traced = dict(zip(places, arrays, strict=True))
+        given = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
         result = fun(flattener.unflatten(vector), *given)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("with has_aux=True, fun must return (loss, aux)")
         loss, aux = result if has_aux else (result, None)
         return real_scalar(loss, "the result of fun"), aux
 
-    def with_gradient(values: list[Any], vector: jax.Array) -> tuple[Any, ...]:
-        own = dict(zip(arrays, values, strict=True))
-        (loss, aux), grad = jax.value_and_grad(value, has_aux=True)(vector, own)
-        return loss, grad, aux
-
-    values = list(arrays.values())
-    kinds = tuple(map(jax.typeof, [*jax.tree.leaves(x0), *values]))
-    settings = jax.config.read("jax_enable_x64"), jax.default_matmul_precision.value, has_aux
-    key = _identity(fun), structure, jax.tree.structure(x0), tuple(arrays), kinds, settings
-    function = traced((fun, others), key, lambda: Traced(with_gradient, values, x))
-    return function, [*function.constants, *values]
+    return Traced(value, [leaves[i] for i in places], x)
 
 
 def _is_data(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, jax.Array | float | complex)
-
-
-def _identity(fun: Any) -> Hashable:
-    """Closures of one source share a place among the kept traces, so a loop of them fills none."""
-    while isinstance(fun, partial):
-        fun = fun.func
-    return id(getattr(fun, "__code__", fun))

@@ -68,13 +68,13 @@ def solve(
     loss, grad = objective(x := domain.project(x))
     eps, (max_iter, max_eval, tolerance) = float(jnp.finfo(x.dtype).eps), limits
     rounding = max(_ROUNDING * eps, 2 * float(jnp.finfo(loss.dtype).eps))
-    first = Place(x, loss.astype(x.dtype), grad)
+    first = domain.place(x, loss.astype(x.dtype), grad)
     first_size = largest(domain.projected_gradient(first))
     target = _TOLERANCE * jnp.minimum(1, first_size) if tolerance is None else tolerance
 
     def visit(x: jax.Array) -> Place:
         loss, grad = objective(x)
-        return Place(x, loss.astype(x.dtype), grad)
+        return domain.place(x, loss.astype(x.dtype), grad)
 
     def iteration(loop: _Loop) -> _Loop:
         here = loop.place
@@ -138,7 +138,7 @@ def solve(
         nfev=jnp.int32(1),
         status=first_reason(
             (is_empty, LBFGSStatus.CROSSED_BOUNDS),
-            (~(jnp.isfinite(first.loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
+            (~(jnp.isfinite(first.loss) & is_finite(first.grad)), LBFGSStatus.NON_FINITE),
             (first_size <= target, LBFGSStatus.CONVERGED),
             (max_eval <= 1, LBFGSStatus.MAX_EVAL),
         ),

@@ -5,17 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._branches import by_platform
 from optim_jax._sharding import like
 from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
 from optim_jax.lbfgs.guard import require_same
 from optim_jax.lbfgs.iterations import Controls, iterate
 from optim_jax.lbfgs.state import LBFGSState, initial_state
-from optim_jax.lbfgs.vectors import Flattener, real_scalar
+from optim_jax.lbfgs.vectors import Flattener, ValueAndGrad, real_scalar
 from optim_jax.optimizers.arithmetic import first_rate, rate_at
 from optim_jax.specs import optimizer
 
@@ -48,6 +50,9 @@ def lbfgs(
     belong in ``value_fn``: a gradient changed by an earlier transformation is refused. For speed,
     ``jit`` the step and donate the state.
 
+    The matrix products in ``value_fn`` run at the highest precision, unless a product's own
+    ``precision`` or ``jax.default_matmul_precision`` says otherwise.
+
     Args:
         learning_rate: The step size, or a schedule that gives it from the number of steps taken.
         max_iter: The most iterations in one update.
@@ -61,7 +66,6 @@ def lbfgs(
     Returns:
         A transformation whose ``update`` needs ``value``, ``grad`` and ``value_fn``.
 
-    >>> import jax
     >>> def loss(w):
     ...     return jnp.sum((w - jnp.array([1.0, 2.0])) ** 2)
     >>> tx, w = lbfgs(line_search="strong_wolfe"), jnp.zeros(2)
@@ -121,7 +125,9 @@ def transformation(
         objective = flattener.objective(_bind(value_fn, extra_args), "value_fn")
         x, flat_grad = flattener.flatten(params), flattener.flatten(grad, "grad")
         flattener.flatten(updates, "updates")  # for its check of the shapes
-        loss = require_same(updates, grad, real_scalar(value, "value").astype(flattener.dtype))
+        loss = real_scalar(value, "value").astype(flattener.dtype)
+        loss, flat_grad = _at_full_precision(objective, x, loss, flat_grad)
+        loss = require_same(updates, grad, loss)
 
         rate = rate_at(learning_rate, state.count)
         end, new = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
@@ -130,6 +136,23 @@ def transformation(
         return flattener.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _at_full_precision(
+    objective: ValueAndGrad, x: jax.Array, loss: jax.Array, grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The given loss and gradient, or new ones if an accelerator has rounded those more coarsely.
+
+    A loss that was rounded down would be lower than any that the search could find.
+    """
+    if jax.default_matmul_precision.value is not None:
+        return loss, grad
+
+    def again() -> tuple[jax.Array, jax.Array]:
+        new_loss, new_grad = objective(x)
+        return new_loss.astype(loss.dtype), like(new_grad, grad)
+
+    return by_platform(lambda: (loss, grad), again)
 
 
 def _require_fit(state: LBFGSState, flattener: Flattener, capacity: int | None) -> None:

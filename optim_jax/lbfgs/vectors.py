@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -83,7 +84,11 @@ class Flattener:
         def value(vector: jax.Array) -> jax.Array:
             return real_scalar(fun(self.unflatten(vector)), f"the result of {name}")
 
-        return jax.value_and_grad(value)
+        def value_and_grad(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+            with full_precision():
+                return jax.value_and_grad(value)(vector)
+
+        return value_and_grad
 
 
 def real_scalar(value: Any, name: str) -> jax.Array:
@@ -96,6 +101,19 @@ def real_scalar(value: Any, name: str) -> jax.Array:
     else:
         found = type(value).__name__
     raise TypeError(f"{name} must be one real floating-point number, the loss; got {found}")
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf has no value yet."""
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """Trace matrix products at the highest precision, unless the user has chosen one.
+
+    A line search stalls on the rounding of TF32 or bfloat16, which accelerators use by default.
+    """
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
