@@ -67,6 +67,9 @@ class Everywhere(NamedTuple):
     def free(self, place: Place) -> jax.Array:
         return jnp.ones_like(place.x, bool)
 
+    def room(self, place: Place) -> jax.Array:
+        return jnp.full_like(place.x, jnp.inf)
+
     def on_bounds(self, x: jax.Array, grad: jax.Array, other: Any) -> jax.Array:
         return jnp.zeros_like(x)
 
@@ -109,6 +112,10 @@ class Box(NamedTuple):
         """Which variables no bound holds, even after ``reach`` times a step down the gradient."""
         ahead, grad = place.x - reach * place.grad, place.grad
         return ~(((ahead <= self.lower) & (grad >= 0)) | ((ahead >= self.upper) & (grad <= 0)))
+
+    def room(self, place: Place) -> jax.Array:
+        """How far each variable can go down its gradient."""
+        return jnp.where(place.grad > 0, place.x - self.lower, self.upper - place.x)
 
     def on_bounds(self, x: jax.Array, grad: jax.Array, other: "Box") -> jax.Array:
         """For each variable, the entry of ``other`` for the side that holds it."""

@@ -66,10 +66,13 @@ def minimize(
     """Minimize ``fun`` from the pytree ``x0``, by L-BFGS with a strong-Wolfe line search.
 
     With a ``tolerance_grad``, ``success`` means that no entry of the projected gradient exceeds it,
-    and nothing else. Without one the bound is 1e-5, or 1e-5 of the first gradient if that is below
-    1, and a search that ends with a gradient no larger than its own rounding succeeds too.
-    Otherwise ``status``, an ``LBFGSStatus``, says what stopped it. ``nit`` counts iterations and
-    ``nfev`` evaluations, each with its gradient.
+    and nothing else. Without one, it means that a few evaluations nearby have shown the gradient
+    to be negligible, by a test that depends on no variable's unit, nor on that of the loss. If that
+    test fails, the search goes on, in better units if need be. Without ``success``, ``status``, an
+    ``LBFGSStatus``, says what stopped it.
+
+    ``nit`` counts iterations and ``nfev`` evaluations, each with its gradient. Each call traces
+    ``fun`` anew, so it may read values that change between calls.
 
     The matrix products in ``fun`` run at the highest precision, because a line search stalls on the
     rounding of TF32 or bfloat16. A product's own ``precision``, or ``jax.default_matmul_precision``

@@ -33,7 +33,7 @@ class LBFGSStatus(enum.IntEnum):
 
 _MESSAGES = {
     LBFGSStatus.NOT_STOPPED: "no update has been made yet",
-    LBFGSStatus.CONVERGED: "the gradient is within tolerance_grad",
+    LBFGSStatus.CONVERGED: "the gradient is within the tolerance",
     LBFGSStatus.MAX_ITER: "max_iter iterations were taken",
     LBFGSStatus.MAX_EVAL: "max_eval evaluations were spent",
     LBFGSStatus.SMALL_SLOPE: "the direction descends by less than tolerance_change",

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optim_jax as oj
+from optim_jax.lbfgs.bounds import read_bounds
 from tests.helpers import assert_close
 from tests.lbfgs.bounded_problems import BOUNDED, boxed, with_scipy
 
@@ -69,8 +70,14 @@ def test_bounds_may_end_above_or_below_the_leaves():
         ({"w": np.zeros(3)}, (0, {"w": [1, -1, 1]}), r"w\[1\] leave no room: the lower is 0.0"),
         (0.0, (np.nan, 1), "x leave no room"),
         (0.0, (np.inf, None), "x leave no room"),
-        (np.zeros(2), [(0, 1), (0, 1)], "not a pair for each variable"),
-        (np.zeros(3), [(0, 1)] * 3, "not a pair for each variable"),
+        ((0.0, 0.0), ((0, 5), (0, 10)), r"ambiguous.* \[\(0, 5\), \(0, 10\)\].* \(\[0, 5\], "),
+        (np.zeros(2), [[0, 5], [0, 10]], "ambiguous"),
+        (np.zeros(2), np.array([[0, 5], [0, 10]]), "ambiguous"),
+        (np.zeros(3), [(0, 1)] * 2, "2 pairs, but x0 has 3 variables"),
+        ({"b": 0.0, "a": 0.0}, [(0, 1), (2, 3)], "x0 is a pytree"),
+        ((np.zeros(2), np.zeros(2)), [(0, 1), (2, 3)], "x0 is a pytree"),
+        (np.zeros(2), [(0, 1), (3, 2)], r"x\[1\] leave no room"),
+        (np.zeros(2), 1.0, r"bounds must be \(lower, upper\)"),
         (
             np.zeros(3),
             ([0, 0], None),
@@ -83,6 +90,61 @@ def test_bounds_may_end_above_or_below_the_leaves():
 def test_bad_bounds_are_named(start, bounds, message):
     with pytest.raises(ValueError, match=message):
         oj.minimize(jnp.sum, start, bounds=bounds)
+
+
+@pytest.mark.parametrize(
+    ("start", "bounds", "lower", "upper"),
+    [
+        ((0.0, 0.0), [(0, 5), (0, 10)], [0, 0], [5, 10]),
+        (np.zeros(2), [(None, 5), (1, None)], [-np.inf, 1], [5, np.inf]),
+        (np.zeros(3), ((0, None),) * 3, [0] * 3, [np.inf] * 3),
+        (np.zeros(3), np.array([[0, 1], [2, 3], [4, 5]]), [0, 2, 4], [1, 3, 5]),
+        (np.zeros((2, 2)), [(0, 1), (2, 3), (4, None), (6, 7)], [0, 2, 4, 6], [1, 3, np.inf, 7]),
+        (0.0, [(1, 2)], [1], [2]),
+        ([0.0, 0.0], [(1, 2)], [1, 1], [2, 2]),
+        (np.zeros(2), [[3, 4], [1, 2]], [3, 1], [4, 2]),  # as sides, these would cross
+        ((0.0, 0.0), ((-1, -2), (1, 2)), [-1, -2], [1, 2]),  # as pairs, these would
+        ((0.0, 0.0), ([0, 5], [0, None]), [0, 5], [0, np.inf]),
+        (np.zeros(2), [np.array([0, 5]), np.array([1, 6])], [0, 5], [1, 6]),
+        ((0.0, 0.0), scipy.optimize.Bounds([0, 5], [1, 6]), [0, 5], [1, 6]),
+        ({"a": 0.0, "b": np.zeros(2)}, scipy.optimize.Bounds(0, 1), [0] * 3, [1] * 3),
+    ],
+)
+def test_each_form_of_bounds_is_read_as_it_is_meant(start, bounds, lower, upper):
+    sides = read_bounds(bounds, jax.tree.map(np.asarray, start))
+    assert [np.hstack([x.ravel() for x in jax.tree.leaves(side)]).tolist() for side in sides] == [
+        lower,
+        upper,
+    ]
+
+
+@pytest.mark.slow
+def test_scipys_pairs_give_scipys_answer():
+    def loss(x):
+        return (x[0] - 9) ** 2 + (x[1] - 9) ** 2
+
+    result = oj.minimize(loss, (0.0, 0.0), bounds=[(0, 5), (0, 10)])
+    peer = scipy.optimize.minimize(loss, (0.0, 0.0), bounds=[(0, 5), (0, 10)])
+    assert result.success
+    assert_close(result.x, tuple(peer.x), 1e-6)
+
+
+@pytest.mark.slow
+def test_an_infinite_gradient_at_a_bound_spoils_neither_the_solution_nor_its_derivative():
+    def loss(x, a):
+        root = jnp.sqrt(x[1]) + jnp.sqrt(-x[2])
+        return (x[0] - a - root) ** 2 + a * root
+
+    def solve(a, width):
+        bounds = [(None, None), (0, width), (-width, 0)]
+        result = oj.minimize(loss, np.array([0, 0.3, -0.2]), args=(a,), bounds=bounds)
+        return result.x, result
+
+    both = jax.jit(jax.jacrev(solve, has_aux=True))
+    for width in 0.0, 1.0, np.inf:  # fixed, and then held
+        slope, result = both(2.0, width)
+        assert result.success
+        assert_close((result.x, slope), (np.array([2, 0, 0]), np.array([1, 0, 0])), 1e-7)
 
 
 @pytest.mark.slow

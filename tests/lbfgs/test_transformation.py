@@ -102,6 +102,21 @@ def test_the_line_search_keeps_to_max_eval_and_every_evaluation_is_counted():
         assert state.status == Status.MAX_EVAL
 
 
+@pytest.mark.parametrize(("chosen", "count"), [(None, 2), ("float32", 1)])
+def test_on_a_gpu_every_product_has_full_precision_and_so_has_the_first_loss(chosen, count):
+    def update(w, state):
+        return tx.update(w, state, w, value=1.0, grad=w, value_fn=lambda w: jnp.tanh(w @ w))
+
+    tx, w = SEARCHING(history_size=2), jax.ShapeDtypeStruct((3,), "f4")
+    with jax.default_matmul_precision(chosen):
+        traced = jax.jit(update).trace(w, jax.eval_shape(tx.init, w))
+        lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+    assert sum("stablehlo.tanh" in line for line in lines) == count
+
+
 def test_a_penalty_in_value_fn_is_minimized():
     w, _ = run(oj.lbfgs(), lambda x: (x - 1) ** 2 / 2 + x**2 / 2, jnp.array(3.0))
     assert_close(w, 0.5, 1e-6)
