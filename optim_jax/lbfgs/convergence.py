@@ -93,7 +93,7 @@ def examine(
     gain = jnp.maximum(_GAIN * jnp.minimum(level, fall), (_ROUNDINGS * eps) ** 2 * level)
     is_zero = is_exhausted & (jnp.abs(x) <= move * extent)
     size = jnp.where(is_zero, extent, jnp.maximum(jnp.abs(x), _SMALLEST * extent))
-    is_free = domain.room(here) > 2 * eps * size
+    is_free = domain.room(here) > jnp.where(is_exhausted, 2 * eps * size, 0)
     slope = jnp.where(is_free, jnp.abs(here.grad), 0)
 
     def probe(now: _Probing) -> _Probing:

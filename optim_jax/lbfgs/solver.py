@@ -130,7 +130,8 @@ def solve(
 def _in_rounds(problem: _Problem, limits: Limits, start: _Loop) -> _Loop:
     """Iterate, test for convergence, and after a failure go on, in better units if need be."""
     visit, domain, loss_eps = problem
-    shortest = min(_ROUND + 10 * start.place.x.size, 2**30)
+    x = start.place.x
+    shortest = min(_ROUND + 10 * x.size, 2**30)
 
     def one_round(carry: tuple[_Loop, _Round]) -> tuple[_Loop, _Round]:
         before, now = carry
@@ -151,7 +152,8 @@ def _in_rounds(problem: _Problem, limits: Limits, start: _Loop) -> _Loop:
             loop.extent,
             start.place.loss - here.loss,
             needs_units=~is_near,
-            is_exhausted=is_exhausted,
+            # In float32, rounding can also slow a search without ever stopping it.
+            is_exhausted=is_exhausted | (~is_near & (now.rescalings > 0) & (x.dtype == jnp.float32)),
             loss_eps=loss_eps,
             max_evaluations=jnp.where(may_pass & ~now.is_last, limits.max_eval - loop.nfev, 0),
         )
@@ -180,7 +182,6 @@ def _in_rounds(problem: _Problem, limits: Limits, start: _Loop) -> _Loop:
         )
         return loop, _Round(units, goal, now.rescalings + rescales.astype("i4"), status != 0)
 
-    x = start.place.x
     first = _Round(jnp.ones_like(x), jnp.array(jnp.inf, x.dtype), jnp.int32(0), start.status != 0)
     return jax.lax.while_loop(lambda carry: ~carry[1].is_last, one_round, (start, first))[0]
 

@@ -132,8 +132,7 @@ def test_scipys_pairs_give_scipys_answer():
 @pytest.mark.slow
 def test_an_infinite_gradient_at_a_bound_spoils_neither_the_solution_nor_its_derivative():
     def loss(x, a):
-        root = jnp.sqrt(x[1]) + jnp.sqrt(-x[2])
-        return (x[0] - a - root) ** 2 + a * root
+        return (x[0] - a - jnp.sqrt(x[1])) ** 2 + a * (jnp.sqrt(x[1]) + jnp.sqrt(-x[2]))
 
     def solve(a, width):
         bounds = [(None, None), (0, width), (-width, 0)]

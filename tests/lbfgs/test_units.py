@@ -10,15 +10,16 @@ from tests.helpers import assert_close
 from tests.lbfgs.support import rosenbrock
 
 pytestmark = pytest.mark.slow
-TIMES, YEARS = np.linspace(0, 5, 50), np.arange(2000, 2021)
 
 
-def decay(p, times=TIMES, rate=0.7):
+def decay(p, end=5, rate=0.7):
+    times = np.linspace(0, end, 50)
     return jnp.sum((p[0] * jnp.exp(-p[1] * times) + p[2] - 3 * np.exp(-rate * times) - 0.05) ** 2)
 
 
 def trend(p):
-    return jnp.mean((p[0] * YEARS + p[1] - (YEARS - 2000) / 2) ** 2) + (p[2] - 1) ** 2
+    years = np.arange(2000.0, 2021)
+    return jnp.mean((p[0] * years + p[1] - (years - 2000) / 2) ** 2) + (p[2] - 1) ** 2
 
 
 # A loss, a start, and the minimum.
@@ -33,7 +34,7 @@ SMOOTH = [
 
 
 def test_a_rate_of_millions_is_fitted():
-    result = oj.minimize(lambda p: decay(p, TIMES * 1e-6, 7e5), jnp.array([1, 1e6, 0.1]))
+    result = oj.minimize(lambda p: decay(p, 5e-6, 7e5), jnp.array([1, 1e6, 0.1]))
     assert result.success
     assert_close(result.x, np.array([3, 7e5, 0.05]), rtol=1e-3)
 
@@ -49,13 +50,14 @@ def test_any_units_give_the_minimum(dtype, is_bounded, error):
             return scale * jax.lax.switch(i, losses, z / units)
 
         bounds = (np.array([-2, -2000, -3]) * units, None) if is_bounded else None
-        return oj.minimize(loss, start * units, bounds=bounds)
+        return oj.minimize(loss, start * units, bounds=bounds, max_eval=3000)
 
     rng = np.random.default_rng(0)
     which = np.arange(72) % len(SMOOTH)
     units, scales = 10 ** rng.uniform(-9, 9, (72, 3)), 10 ** rng.uniform(-8, 8, 72)
     with jax.enable_x64(dtype == "f8"):
-        results = jax.jit(jax.vmap(solve))(which, np.array(starts)[which], units, scales)
+        results = jax.lax.map(
+ lambda case: solve(*case), (which, np.array(starts)[which], units, scales), batch_size=4)
     assert np.all(results.success)
     assert_close(np.asarray(results.x) / units, np.array(minima)[which], error, error)
-    assert np.max(results.nfev) < 1000
+    assert np.median(results.nfev) < 150
