@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from optim_jax.lbfgs.bounds import has_no_room
 from optim_jax.lbfgs.convergence import examine
 from optim_jax.lbfgs.domains import Box, Domain, Pair, Place, first_pair
-from optim_jax.lbfgs.history import History, change_between, forget
+from optim_jax.lbfgs.history import History, change_between, empty_for, forget
 from optim_jax.lbfgs.line_search import Point, strong_wolfe
 from optim_jax.lbfgs.status import LBFGSStatus, first_reason
 from optim_jax.lbfgs.vectors import ValueAndGrad, dot, is_finite, largest, total
@@ -48,16 +48,13 @@ class Solved(NamedTuple):
 
 class _Problem(NamedTuple):
     visit: Callable[[jax.Array], Place]
+    measure: Callable[[Place], jax.Array]  # the projected gradient's size, in the user's units
     domain: Domain
     loss_eps: float
 
 
 class _Loop(NamedTuple):
-    """``pair`` and ``history`` are in the round's units."""
-
     place: Place
-    pair: Pair
-    history: History
     extent: jax.Array | None  # the largest magnitude that each variable has had
     lowest_loss: jax.Array
     lowest_grad: jax.Array
@@ -72,6 +69,7 @@ class _Round(NamedTuple):
     """The iterations between two applications of the default test of convergence."""
 
     units: jax.Array  # of the variables
+    scale: jax.Array  # the first guess at the inverse Hessian, in those units
     goal: jax.Array  # for the free variables' gradient, in those units
     rescalings: jax.Array
     is_last: jax.Array
@@ -99,12 +97,13 @@ def solve(
         loss, grad = objective(x)
         return domain.place(x, loss.astype(x.dtype), grad)
 
+    def measure(place: Place) -> jax.Array:
+        return largest(domain.projected_gradient(place))
+
     blank = Record(*[jnp.full(record_size, jnp.nan, x.dtype)] * 2) if record_size else None
     is_empty = has_no_room(*domain).any() if isinstance(domain, Box) else jnp.bool_(False)
     start = _Loop(
         place=first,
-        pair=first_pair(first),
-        history=domain.first_history(history_size, first),
         extent=jnp.abs(x) if is_default else None,
         lowest_loss=first.loss,
         lowest_grad=first_size,
@@ -119,87 +118,126 @@ def solve(
         ),
         record=_noted(blank, 0, first.loss, first_size),
     )
-    problem = _Problem(visit, domain, loss_eps)
-    end = (_in_rounds if is_default else _iterate)(problem, limits, start)
+    problem = _Problem(visit, measure, domain, loss_eps)
+    history = domain.first_history(history_size, first)
+    if is_default:
+        end = _in_rounds(problem, limits, start, history)
+    else:
+        end, _ = _iterate(problem, limits, start, history)
     x, loss, _ = end.place
     if isinstance(domain, Box):
         x, loss = jnp.where(is_empty, jnp.nan, x), jnp.where(is_empty, jnp.nan, loss)
     return Solved(x, loss, end.status, end.nit, end.nfev, end.record)
 
 
-def _in_rounds(problem: _Problem, limits: Limits, start: _Loop) -> _Loop:
+def _in_rounds(problem: _Problem, limits: Limits, start: _Loop, history: History) -> _Loop:
     """Iterate, test for convergence, and after a failure go on, in better units if need be."""
-    visit, domain, loss_eps = problem
     x = start.place.x
     shortest = min(_ROUND + 10 * x.size, 2**30)
 
     def one_round(carry: tuple[_Loop, _Round]) -> tuple[_Loop, _Round]:
         before, now = carry
+        own = _in_units(problem, now.units)
         length = jnp.minimum(jnp.maximum(shortest, before.nit), limits.max_iter - before.nit)
-        loop = _iterate(problem, limits._replace(max_iter=before.nit + length), before, now)
-        here, status = loop.place, loop.status
-        is_stuck = (status == LBFGSStatus.NO_PROGRESS.value) | (
-            status == LBFGSStatus.NON_FINITE.value
+        # Each round has a history of its own, so that the probes can use its memory.
+        empty = empty_for(len(history.steps), before.place.x)._replace(scale=now.scale)
+        loop, scale = _iterate(
+            own, limits._replace(max_iter=before.nit + length), before, empty, now.goal
         )
-        is_near = status == LBFGSStatus.CONVERGED.value
-        is_exhausted = is_stuck & (now.rescalings > 0)
-        may_pass = is_near | (loop.nit < limits.max_iter)
+        here = loop.place
+        is_near = loop.status == LBFGSStatus.CONVERGED.value
+        is_blocked = loop.status == LBFGSStatus.NON_FINITE.value
+        is_stuck = is_blocked | (loop.status == LBFGSStatus.NO_PROGRESS.value)
+        # In float32, rounding can also slow a search without ever stopping it.
+        is_exhausted = (now.rescalings > 0) & (~is_near if x.dtype == jnp.float32 else is_stuck)
+        may_probe = ~now.is_last & (is_near | (loop.nit < limits.max_iter))
         assert loop.extent is not None
         verdict = examine(
-            visit,
-            domain,
+            own.visit,
+            own.domain,
             here,
             loop.extent,
             start.place.loss - here.loss,
             needs_units=~is_near,
-            # In float32, rounding can also slow a search without ever stopping it.
-            is_exhausted=is_exhausted | (~is_near & (now.rescalings > 0) & (x.dtype == jnp.float32)),
-            loss_eps=loss_eps,
-            max_evaluations=jnp.where(may_pass & ~now.is_last, limits.max_eval - loop.nfev, 0),
+            is_exhausted=is_exhausted,
+            loss_eps=problem.loss_eps,
+            max_evaluations=jnp.where(may_probe, limits.max_eval - loop.nfev, 0),
         )
         nfev = loop.nfev + verdict.evaluations
-        rescales = verdict.has_units
-        gained = before.place.loss - here.loss > _ROUNDING * loss_eps * jnp.abs(here.loss)
-        gives_up = is_exhausted & (~gained | (now.rescalings >= _RESCALINGS))
+        gained = before.place.loss - here.loss > _ROUNDING * problem.loss_eps * jnp.abs(here.loss)
+        gives_up = is_stuck & is_exhausted & (~gained | (now.rescalings >= _RESCALINGS))
         status = first_reason(
             (verdict.excess <= 1, LBFGSStatus.CONVERGED),
             (loop.nit >= limits.max_iter, LBFGSStatus.MAX_ITER),
             (nfev >= limits.max_eval, LBFGSStatus.MAX_EVAL),
-            (gives_up & (status == LBFGSStatus.NON_FINITE.value), LBFGSStatus.NON_FINITE),
+            (gives_up & is_blocked, LBFGSStatus.NON_FINITE),
             (gives_up, LBFGSStatus.NO_PROGRESS),
         )
-        units = jnp.where(rescales, verdict.units, now.units)
-        size = _free_gradient(domain, here, units)
-        goal = size / jnp.clip(2 * verdict.excess, 4, 1e5)
+
+        rescales = verdict.has_units & (status == 0)
+        factor = jnp.where(rescales, verdict.units, 1)
+        size = largest(jnp.where(own.domain.free(here), here.grad * factor, 0))
+        following = _Round(
+            units=now.units * factor,
+            scale=jnp.where(rescales, 1, scale),
+            goal=size / jnp.clip(2 * verdict.excess, 4, 1e5),
+            rescalings=now.rescalings + rescales.astype(jnp.int32),
+            is_last=status != 0,
+        )
         loop = loop._replace(
-            pair=loop.pair._replace(
-                min_curvature=jnp.where(rescales, jnp.inf, loop.pair.min_curvature)
-            ),
-            history=forget(loop.history, rescales, 1.0),
+            place=Place(here.x / factor, here.loss, here.grad * factor),
+            extent=loop.extent / factor,
             idle=jnp.int32(0),
             nfev=nfev,
             status=status,
         )
-        return loop, _Round(units, goal, now.rescalings + rescales.astype("i4"), status != 0)
+        return loop, following
 
-    first = _Round(jnp.ones_like(x), jnp.array(jnp.inf, x.dtype), jnp.int32(0), start.status != 0)
-    return jax.lax.while_loop(lambda carry: ~carry[1].is_last, one_round, (start, first))[0]
+    first = _Round(
+        units=jnp.ones_like(x),
+        scale=history.scale,
+        goal=jnp.array(jnp.inf, x.dtype),
+        rescalings=jnp.int32(0),
+        is_last=start.status != 0,
+    )
+    end, last = jax.lax.while_loop(lambda carry: ~carry[1].is_last, one_round, (start, first))
+    return end._replace(place=_unscaled(problem.domain, end.place, last.units))
 
 
-def _iterate(problem: _Problem, limits: Limits, start: _Loop, now: _Round | None = None) -> _Loop:
-    """Iterate until the gradient is within the tolerance and the round's goal, or it must stop."""
-    visit, domain, loss_eps = problem
+def _in_units(problem: _Problem, units: jax.Array) -> _Problem:
+    """The same problem for ``x / units``. As these are powers of two, nothing is rounded."""
+
+    def visit(scaled: jax.Array) -> Place:
+        there = problem.visit(problem.domain.project(scaled * units))
+        return Place(scaled, there.loss, there.grad * units)
+
+    def measure(place: Place) -> jax.Array:
+        return problem.measure(_unscaled(problem.domain, place, units))
+
+    domain = jax.tree.map(lambda bound: bound / units, problem.domain)
+    return _Problem(visit, measure, domain, problem.loss_eps)
+
+
+def _unscaled(domain: Domain, place: Place, units: jax.Array) -> Place:
+    return Place(domain.project(place.x * units), place.loss, place.grad / units)
+
+
+def _iterate(
+    problem: _Problem, limits: Limits, start: _Loop, history: History, goal: jax.Array | None = None
+) -> tuple[_Loop, jax.Array]:
+    """Iterate until the gradient is within the tolerance and ``goal``, or something else stops it.
+
+    The second result is the history's last ``scale``.
+    """
+    visit, measure, domain, loss_eps = problem
     max_iter, max_eval, tolerance = limits
     eps = float(jnp.finfo(start.place.x.dtype).eps)
     rounding = max(_ROUNDING * eps, 2 * loss_eps)
-    units = 1 if now is None else now.units
 
-    def iteration(loop: _Loop) -> _Loop:
+    def iteration(carry: tuple[_Loop, Pair, History]) -> tuple[_Loop, Pair, History]:
+        loop, pair, history = carry
         here = loop.place
-        scaled = Place(here.x / units, here.loss, here.grad * units)
-        scaled_domain = jax.tree.map(lambda bound: bound / units, domain)
-        history, direction = scaled_domain.direction(loop.history, loop.pair, scaled)
-        direction = direction * units
+        history, direction = domain.direction(history, pair, here)
         slope = dot(here.grad, direction)
         path = domain.path(here, direction, slope, rounding * jnp.abs(here.loss))
 
@@ -219,14 +257,15 @@ def _iterate(problem: _Problem, limits: Limits, start: _Loop, now: _Round | None
         )
         step = found.point.step
         there = Place(jnp.where(step == 0, here.x, path.at(step)), *found.point.kept)
-        s, grad_size = there.x - here.x, largest(domain.projected_gradient(there))
+        s = there.x - here.x
+        grad_size = measure(there)
         moved = total(s) > 0
         gained = (there.loss < loop.lowest_loss) | (grad_size < loop.lowest_grad)
         idle = jnp.where(gained, 0, loop.idle + jnp.maximum(1, found.evaluations // 2))
         nit, nfev = loop.nit + moved.astype(jnp.int32), loop.nfev + found.evaluations
         is_small = grad_size <= tolerance
-        if now is not None:
-            is_small &= _free_gradient(domain, there, now.units) <= now.goal
+        if goal is not None:
+            is_small &= largest(jnp.where(domain.free(there), there.grad, 0)) <= goal
         # A failed search gets a second try, down the gradient.
         stuck = ~moved & (history.pairs == 0)
         status = first_reason(
@@ -236,11 +275,9 @@ def _iterate(problem: _Problem, limits: Limits, start: _Loop, now: _Round | None
             (stuck & (found.blocked | ~jnp.isfinite(slope)), LBFGSStatus.NON_FINITE),
             (stuck | (idle >= jnp.maximum(_PATIENCE, nit // 4)), LBFGSStatus.NO_PROGRESS),
         )
-        change = change_between(scaled.grad, there.grad * units)
-        return _Loop(
+        pair = Pair(s, change_between(here.grad, there.grad), -eps * step * slope)
+        loop = _Loop(
             place=there,
-            pair=Pair(s / units, change, -eps * step * slope),
-            history=forget(history, ~moved, history.scale),
             extent=None if loop.extent is None else jnp.maximum(loop.extent, jnp.abs(there.x)),
             lowest_loss=jnp.minimum(loop.lowest_loss, there.loss),
             lowest_grad=jnp.minimum(loop.lowest_grad, grad_size),
@@ -250,12 +287,11 @@ def _iterate(problem: _Problem, limits: Limits, start: _Loop, now: _Round | None
             status=status,
             record=_noted(loop.record, nit, there.loss, grad_size),
         )
+        return loop, pair, forget(history, ~moved, history.scale)
 
-    return jax.lax.while_loop(lambda loop: loop.status == 0, iteration, start)
-
-
-def _free_gradient(domain: Domain, place: Place, units: jax.Array) -> jax.Array:
-    return largest(jnp.where(domain.free(place), place.grad * units, 0))
+    carry = start, first_pair(start.place), history
+    end, _, history = jax.lax.while_loop(lambda carry: carry[0].status == 0, iteration, carry)
+    return end, history.scale
 
 
 def _noted(record: Record | None, nit: jax.Array | int, *values: jax.Array) -> Record | None:

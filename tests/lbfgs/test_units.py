@@ -57,7 +57,8 @@ def test_any_units_give_the_minimum(dtype, is_bounded, error):
     units, scales = 10 ** rng.uniform(-9, 9, (72, 3)), 10 ** rng.uniform(-8, 8, 72)
     with jax.enable_x64(dtype == "f8"):
         results = jax.lax.map(
- lambda case: solve(*case), (which, np.array(starts)[which], units, scales), batch_size=4)
+            lambda case: solve(*case), (which, np.array(starts)[which], units, scales), batch_size=4
+        )
     assert np.all(results.success)
     assert_close(np.asarray(results.x) / units, np.array(minima)[which], error, error)
     assert np.median(results.nfev) < 150
