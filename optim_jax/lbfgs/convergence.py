@@ -26,6 +26,7 @@ _MOVE = 1e-8  # the share of a variable's size that is negligible
 _GAIN = 1e-9  # the share of the loss that is negligible
 _ROUNDINGS = 32  # by which a gradient may be off
 _DISTANCE = 2.0**-11  # of a probe, as a share of each variable's size
+_FINE_DISTANCE = 2.0**-20  # the same, where the gradient is that precise
 _SMOOTH = 0.01  # at a kink, the gradient is more than this share of its change
 _SMALLEST = 1e-3  # a variable's size is at least this share of its extent
 _FAR = 1e-4  # with a backward error above this, the units are to blame
@@ -57,7 +58,7 @@ class _Probing(NamedTuple):
     energy: jax.Array  # the aim for each s[i] * y[i]
     units: jax.Array
     is_far: jax.Array
-    has_news: jax.Array  # whether the latest probe removed a doubt
+    has_news: jax.Array  # whether the next probe would move fewer variables than the latest
 
 
 def examine(
@@ -90,6 +91,8 @@ def examine(
     eps = float(jnp.finfo(x.dtype).eps)
     rounding = _ROUNDINGS * float(jnp.finfo(jnp.float32).eps)
     move = jnp.where(is_exhausted, rounding, max(_MOVE, 2 * eps)).astype(x.dtype)
+    is_coarse = is_exhausted | (x.dtype == jnp.float32)
+    distance = jnp.where(is_coarse, _DISTANCE, _FINE_DISTANCE).astype(x.dtype)
     gain = jnp.maximum(_GAIN * jnp.minimum(level, fall), (_ROUNDINGS * eps) ** 2 * level)
     is_zero = is_exhausted & (jnp.abs(x) <= move * extent)
     size = jnp.where(is_zero, extent, jnp.maximum(jnp.abs(x), _SMALLEST * extent))
@@ -100,7 +103,7 @@ def examine(
         """Two probes move all free variables, and two more those that are still in doubt."""
         is_scaling = now.count >= _SCALING
         moves = jnp.where(now.count < 2, is_free, slope > now.negligible)
-        lengths = jnp.where(is_scaling, now.lengths, jnp.where(moves, _DISTANCE * size, 0))
+        lengths = jnp.where(is_scaling, now.lengths, jnp.where(moves, distance * size, 0))
         step = like(_signs(x, now.count), x) * lengths
         ahead = domain.project(x + step)
         there = visit(jnp.where(ahead == x, domain.project(x - step), ahead))
@@ -114,8 +117,8 @@ def examine(
         overshoot = jnp.maximum(largest(s * y) / (4 * aim), 1)
         is_rounding = (is_exhausted | (now.count == _SCALING)) & (aim > 0)
         by_rounding = jnp.where(is_rounding, _SMOOTH / overshoot, 0)
-        by_move = jnp.where(is_scaling, by_rounding, move / _DISTANCE)
-        by_gain = jnp.minimum(jnp.sqrt(gain / energy), 1 / _DISTANCE)
+        by_move = jnp.where(is_scaling, by_rounding, move / distance)
+        by_gain = jnp.minimum(jnp.sqrt(gain / energy), 1 / distance)
         by_gain = jnp.where((energy > 0) & (energy <= level), by_gain, 0)
         negligible = jnp.maximum(now.negligible, jnp.maximum(by_move, by_gain) * y)
 
@@ -132,19 +135,20 @@ def examine(
             energy=aim,
             units=jnp.where(is_averaged, jnp.minimum(now.units, units), units),
             is_far=needs_units | is_scaling | is_far,
-            has_news=jnp.any((slope > now.negligible) & (slope <= negligible)),
+            has_news=jnp.any(moves & (y > 0) & (slope <= negligible)),
         )
 
     def goes_on(now: _Probing) -> jax.Array:
         most = jnp.where(now.is_far, _PROBES, jnp.where(now.has_news, _SCALING, 2))
         return (now.count < jnp.minimum(most, max_evaluations)) & jnp.any(slope > now.negligible)
 
+    # Constant vectors here would be made before the iterations, and add to their memory.
     start = _Probing(
         count=jnp.int32(0),
-        negligible=jnp.zeros_like(x),
+        negligible=jnp.minimum(slope, 0),
         lengths=_ROUNDINGS * eps / _SMOOTH * size,
         energy=jnp.where(is_exhausted, loss_eps / _SMOOTH**2 * level, _ENERGY * level),
-        units=jnp.ones_like(x),
+        units=size,
         is_far=needs_units,
         has_news=jnp.bool_(False),
     )
