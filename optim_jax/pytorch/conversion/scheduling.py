@@ -46,7 +46,8 @@ def import_schedules(
     has_no_scale_fn: bool,
 ) -> tuple[dict[int, optax.Schedule], int | None]:
     """The schedule over updates of each group that has one, and the step if it is known."""
-    indices, result = sources.group_indices(saved), {}
+    indices = sources.group_indices(saved)
+    result: dict[int, optax.Schedule] = {}
     if given and all(map(callable, given)):
         if len(given) not in (1, count := indices[-1].stop):
             raise ValueError(f"scheduler lists {len(given)} schedules for {count} groups")
