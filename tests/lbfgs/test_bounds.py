@@ -132,18 +132,18 @@ def test_scipys_pairs_give_scipys_answer():
 @pytest.mark.slow
 def test_an_infinite_gradient_at_a_bound_spoils_neither_the_solution_nor_its_derivative():
     def loss(x, a):
-        return (x[0] - a - jnp.sqrt(x[1])) ** 2 + a * (jnp.sqrt(x[1]) + jnp.sqrt(-x[2]))
+        return (x[0] - a - jnp.sqrt(x[1])) ** 2 + a * (jnp.sqrt(x[1]) + jnp.sqrt(1 - x[2]))
 
     def solve(a, width):
-        bounds = [(None, None), (0, width), (-width, 0)]
-        result = oj.minimize(loss, np.array([0, 0.3, -0.2]), args=(a,), bounds=bounds)
+        bounds = [(None, None), (0, width), (1 - width, 1)]
+        result = oj.minimize(loss, np.array([0, 0.3, 0.8]), args=(a,), bounds=bounds)
         return result.x, result
 
     both = jax.jit(jax.jacrev(solve, has_aux=True))
     for width in 0.0, 1.0, np.inf:  # fixed, and then held
         slope, result = both(2.0, width)
         assert result.success
-        assert_close((result.x, slope), (np.array([2, 0, 0]), np.array([1, 0, 0])), 1e-7)
+        assert_close((result.x, slope), (np.array([2, 0, 1]), np.array([1, 0, 0])), 1e-7)
 
 
 @pytest.mark.slow
