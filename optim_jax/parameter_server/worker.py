@@ -83,7 +83,9 @@ class Worker:
         """Build the step and the state, and return the actor's host and process id."""
         self._job, self._number, self._shards = job, number, shards
         # The driver decides how many batches an update has, and sends them together.
-        options = job.options | {"accumulate": _UNTIL_FLUSH if job.accumulates else 1}
+        options: dict[str, Any] = job.options | {
+            "accumulate": _UNTIL_FLUSH if job.accumulates else 1
+        }
         self._step = make_train_step(job.fn, _own_steps(job.method, number), **options)
         seed = jax.random.fold_in(as_key(job.key), number)
         self._state = self._step.init(job.params, model_state=job.model_state, seed=seed)
