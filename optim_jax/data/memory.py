@@ -17,7 +17,6 @@ import numpy as np
 from optim_jax.data.examples import Example
 
 ROWS_PER_LABEL = 200
-_ROWS = ("train", "valid", "invented")
 _LEAST_WEIGHT = 1 / 3
 _FEW = 5  # rows, too few to keep a label by
 _NEGLECTED = 0.1  # a label that has less than this of its earlier share of the rows is at risk
@@ -28,6 +27,7 @@ class Memory(NamedTuple):
 
     ``seen`` has a hash of each text that it was trained on, or is None if those are not known.
     ``invented`` rows stand in for training rows that are lost. They serve for one run only.
+    ``files`` describes, as JSON data, the files that the samples came from.
     """
 
     labels: list[str]
@@ -35,6 +35,7 @@ class Memory(NamedTuple):
     train: list[Example]
     valid: list[Example]
     invented: list[Example]
+    files: list[dict[str, Any]]
 
     def has_seen(self, rows: Sequence[Example]) -> np.ndarray:
         """For each row, whether the model may have been trained on its text."""
@@ -48,7 +49,8 @@ class Memory(NamedTuple):
             return [new for new, old in zip(own, rows, strict=True) if new.labels or not old.labels]
 
         kept = [label for label in self.labels if label in labels]
-        return Memory(kept, self.seen, *(narrowed(getattr(self, name)) for name in _ROWS))
+        train, valid, invented = map(narrowed, (self.train, self.valid, self.invented))
+        return Memory(kept, self.seen, train, valid, invented, self.files)
 
     def is_at_risk(self, rows: Sequence[Example]) -> bool:
         """Whether ``rows`` bring a new label, or have none or too few of an old one."""
@@ -97,30 +99,45 @@ class Memory(NamedTuple):
         held = [*valid, *_without(self.valid, valid)]
         unseen = list(compress(held, ~self._replace(seen=seen).has_seen(held)))
         samples = [_sample(rows, hashes(rows)) for rows in (learnt, unseen)]
-        return Memory(labels, seen, samples[0], samples[1], [])
+        return Memory(labels, seen, samples[0], samples[1], [], self.files)
 
     def as_data(self) -> dict[str, Any]:
-        """The memory as JSON data."""
-        seen = None if self.seen is None else base64.b64encode(self.seen.tobytes()).decode()
-        parts = {
-            name: [[x.text, x.labels, x.weight] for x in getattr(self, name)] for name in _ROWS
+        """The memory as JSON data, with a hash in the place of each of the user's texts."""
+
+        def hashed(rows: list[Example]) -> list[Any]:
+            pairs = zip(hashes(rows).tolist(), rows, strict=True)
+            return [[number, row.labels, row.weight] for number, row in pairs]
+
+        return {
+            "labels": self.labels,
+            "seen": None if self.seen is None else base64.b64encode(self.seen.tobytes()).decode(),
+            "train": hashed(self.train),
+            "valid": hashed(self.valid),
+            "invented": [[row.text, row.labels] for row in self.invented],
+            "files": self.files,
         }
-        return {"labels": self.labels, "seen": seen, **parts}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Memory":
-        """Read what :meth:`as_data` returned."""
-        seen = (
-            None if data["seen"] is None else np.frombuffer(base64.b64decode(data["seen"]), "<u8")
+    def from_data(cls, data: dict[str, Any], found: Sequence[Example]) -> "Memory":
+        """Read what :meth:`as_data` returned, with the rows whose texts are among those ``found``.
+
+        A label that has lost most of its training rows counts as having none.
+        """
+        texts = dict(zip(hashes(found).tolist(), (row.text for row in found), strict=True))
+        train, valid = (
+            [Example(texts[x], tuple(own), 0, weight) for x, own, weight in part if x in texts]
+            for part in (data["train"], data["valid"])
         )
-        parts = (
-            [Example(text, tuple(labels), 0, weight) for text, labels, weight in data[name]]
-            for name in _ROWS
-        )
-        return cls(data["labels"], seen, *parts)
+        before = Counter(label for _, own, _ in data["train"] for label in own)
+        now = _label_counts(train)
+        train = [row for row in train if all(2 * now[x] >= before[x] for x in row.labels)]
+        invented = [Example(text, tuple(own)) for text, own in data["invented"]]
+        seen = data["seen"]
+        seen = None if seen is None else np.frombuffer(base64.b64decode(seen), "<u8")
+        return cls(data["labels"], seen, train, valid, invented, data["files"])
 
 
-BLANK = Memory([], np.empty(0, "<u8"), [], [], [])
+BLANK = Memory([], np.empty(0, "<u8"), [], [], [], [])
 
 
 def hashes(rows: Iterable[Example]) -> np.ndarray:

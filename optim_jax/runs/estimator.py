@@ -9,7 +9,6 @@ import numpy as np
 
 from optim_jax._files import local_path, require_writable
 from optim_jax.data.examples import Example
-from optim_jax.data.memory import Memory
 from optim_jax.data.options import Labelling
 from optim_jax.data.splits import Earlier, Splits, all_labels, divide
 from optim_jax.errors import InputError, OptionError
@@ -33,11 +32,11 @@ _SOURCE = "the training data"
 
 
 class _Training(NamedTuple):
-    """How a model was trained: the settings that were given, its origin, and its rows."""
+    """How a model was trained: the settings that were given, its origin, and its memory."""
 
     given: dict[str, Any]
     origin: Origin
-    memory: Memory | None
+    memory: trained_rows.Stored | None
 
 
 class TextClassifier:
@@ -129,7 +128,7 @@ class TextClassifier:
         self.classifier_, self.targets_ = task.trained(run.params)[0], targets
         self.history_ = run.history
         origin = origin_from(Manifest(settings, task.fingerprint), task)
-        self._training = _Training(given, origin, task.splits.memory())
+        self._training = _Training(given, origin, task.splits.memory().as_data())
         return self
 
     def predict(self, texts: Iterable[str]) -> Any:
@@ -187,8 +186,7 @@ class TextClassifier:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model and its settings, in place of any that were saved there before.
 
-        Nothing is pickled, and the commands ``predict`` and ``evaluate`` read the folder too. Its
-        ``trained-rows.json`` has a sample of the training texts, which only ``init_from`` reads.
+        Nothing is pickled, and the commands ``predict`` and ``evaluate`` read the folder too.
 
         Args:
             folder: Where to save them.

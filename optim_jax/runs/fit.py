@@ -14,7 +14,7 @@ import jax
 
 from optim_jax._files import require_writable
 from optim_jax.data.examples import noting_memory
-from optim_jax.data.memory import BLANK, Memory
+from optim_jax.data.memory import BLANK
 from optim_jax.data.options import Labelling
 from optim_jax.data.splits import Earlier, Splits, read_splits
 from optim_jax.distributed.processes import highest, is_first
@@ -60,7 +60,7 @@ class Begun(NamedTuple):
 
     classifier: Classifier
     origin: Origin
-    earlier: Memory
+    earlier: trained_rows.Stored | None
 
 
 def fit(settings: Settings, began: float | None = None, given: Collection[str] = ()) -> Fitted:
@@ -93,8 +93,9 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     cluster = joined(settings.ray.ray_address) if settings.on_ray else contextlib.nullcontext()
     with cluster, folders.claim(manifest) as folder:
         if is_first():
-            memory = trained_rows.memory_after(task.splits, settings)
-            trained_rows.write(folder, task.fingerprint, memory, task.splits.earlier)
+            memory = trained_rows.memory_after(task.splits, settings, legacy)
+            earlier = begun.earlier if begun else task.splits.earlier.as_data()
+            trained_rows.write(folder, task.fingerprint, memory, earlier)
             if task.classifier.encoder is not None:
                 saves.save_encoder(folder, task.classifier.encoder)
         highest(0)  # the other processes wait until the folder is ready
@@ -155,10 +156,10 @@ def task_of(
     training = settings.training
     source = None
     earlier = Earlier()
-    if begun is not None and begun.earlier is not BLANK:
+    if begun is not None and begun.earlier is not None:
         origin = begun.origin
-        memory = begun.earlier
-        earlier = Earlier(memory.labels, origin.files, origin.weights, lambda rows: memory)
+        recall = partial(trained_rows.restored, begun.earlier)
+        earlier = Earlier(begun.earlier["labels"], origin.files, origin.weights, recall)
     elif begun is None and (run := training.init_from) is not None:
         source = Classifier.load(run)
         origin = origin_of(run)
@@ -230,13 +231,13 @@ def _begun(output: Output, epochs: int, given: Collection[str]) -> Begun | None:
     return Begun(classifier, Origin.from_data(about), _first_memory(output.out, about))
 
 
-def _first_memory(folder: Path, description: dict[str, Any]) -> Memory:
+def _first_memory(folder: Path, description: dict[str, Any]) -> trained_rows.Stored | None:
     """The memory that a run took over from the model that it started from."""
     if not description.get("inherits"):
-        return BLANK
+        return None
     if (memory := trained_rows.read(folder, description["data"], "earlier")) is None:
         raise InputError(
-            f"{folder / saves.TRAINED_ROWS} is missing or damaged, and has the earlier rows that "
+            f"{folder / saves.TRAINED_ROWS} is missing or damaged, and lists the earlier rows that "
             f"this run needs: restore it from a copy, or start a new run with --init-from {folder}"
         )
     return memory

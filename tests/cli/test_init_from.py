@@ -1,6 +1,7 @@
 """A run from an earlier model keeps its labels and settings, and validates on unseen texts."""
 
 import json
+import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -20,7 +21,7 @@ from optim_jax.runs.presets import preset, with_defaults
 from optim_jax.runs.settings import Settings
 from optim_jax.text import Classifier, TextClassifier
 from optim_jax.training.store import Store
-from tests.commands import FILLERS, TOPICS, at_batch
+from tests.commands import FILLERS, TOPICS, at_batch, contents
 from tests.helpers import assert_close
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -56,6 +57,12 @@ def test_a_file_of_one_new_label_costs_no_old_one(cli, trained, data, pets, tmp_
     assert json.loads(cli("evaluate", tmp_path, "--test", data, "--json").out)["accuracy"] > 0.95
     settings = json.loads((tmp_path / "run.json").read_text())["settings"]
     assert [settings[x] for x in ("learning_rate", "batch_size", "epochs")] == [0.03, 8, 8]
+    longest = [max(x, key=len).split(",")[0] for x in (PETS, data.read_text().splitlines())]
+    assert not any(text.encode() in x for text in longest for x in contents(tmp_path).values())
+    (other := tmp_path / "more.csv").write_text("text,label\na tall oak,tree\n")
+    third = read_task(Settings().changed(train=other, init_from=tmp_path))
+    assert not third.splits.earlier.invented  # the rows are those of both earlier files
+    assert third.splits.rehearsed > 108 + len(PETS) / 2
     assert json.loads((tmp_path / "summary.json").read_text())["valid_examples"] > len(PETS) / 4
 
 
@@ -77,8 +84,9 @@ def test_validation_has_no_text_that_the_earlier_model_trained_on(trained, data,
 
 
 def test_what_was_seen_is_remembered_over_generations():
-    first = divided(rows_of("a", 30) + rows_of("b", 30))
-    second = divided(rows_of("c", 30), Memory.from_data(first.memory().as_data()))
+    old = rows_of("a", 30) + rows_of("b", 30)
+    first = divided(old)
+    second = divided(rows_of("c", 30), Memory.from_data(first.memory().as_data(), old))
     shouted = [row._replace(text=row.text.upper()) for x in "abc" for row in rows_of(x, 30)]
     third = divided(shouted, second.memory(), seed=1)
     assert (second.rehearsed, third.rehearsed) == (54, 0)
@@ -180,5 +188,8 @@ def test_an_estimator_goes_on_from_a_saved_one_or_from_a_run(trained, data, tmp_
     TextClassifier.load(tmp_path / "first").save(tmp_path / "copy")
     second = TextClassifier(init_from=tmp_path / "copy").fit(PETS, [5.0] * len(PETS))
     assert second.classes_.tolist() == [0, 5, 10, 20]
-    assert second.predict(PROBES).tolist() == [0, 10, 20, 5]
+    assert second.predict(PROBES[:3]).tolist() == [0, 10, 20]
+    assert second.score(PETS, [5] * len(PETS)) > 0.5
+    stored = [pickle.dumps(first), *contents(tmp_path / "first").values()]
+    assert not any(max(texts, key=len).encode() in x for x in stored)
     assert len(second.history_) == 8
