@@ -31,7 +31,7 @@ def assert_predicts_as(original, folder, tolerance):
 
 
 # format-4/encoder is fine-tuned, with several labels.
-RUNS = ["format-1/run", "format-2/ensemble", "format-4/encoder"]
+RUNS = ["format-1/run", "format-2/ensemble", "format-4/encoder", "format-5/run"]
 # These were saved in the middle of an accumulation, with updates that straddled the epochs.
 # format-2/workers had a name with [brackets], and the server's defaults of that release.
 STRADDLING = ["format-2/workers", "format-3/run", "format-4/run"]
@@ -135,7 +135,7 @@ def train_accumulating(folder, stop_at=None):
     return engine.train(0.0, list(np.arange(6, dtype="f4")), epochs=3)
 
 
-@pytest.mark.parametrize("format", [4])
+@pytest.mark.parametrize("format", [4, 5])
 def test_a_checkpoint_from_mid_accumulation_resumes_to_the_same_end(format, tmp_path):
     stored = shutil.copytree(FIXTURES / f"format-{format}/accumulating", tmp_path / "old")
     resumed, unbroken = train_accumulating(stored), train_accumulating(tmp_path / "new")

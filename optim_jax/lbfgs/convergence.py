@@ -52,7 +52,7 @@ class Verdict(NamedTuple):
 
 
 class _Probing(NamedTuple):
-    count: jax.Array
+    probes: jax.Array
     negligible: jax.Array  # for each entry of the gradient
     lengths: jax.Array  # of the next probe that looks for units
     energy: jax.Array  # the aim for each s[i] * y[i]
@@ -101,10 +101,10 @@ def examine(
 
     def probe(now: _Probing) -> _Probing:
         """Two probes move all free variables, and two more those that are still in doubt."""
-        is_scaling = now.count >= _SCALING
-        moves = jnp.where(now.count < 2, is_free, slope > now.negligible)
+        is_scaling = now.probes >= _SCALING
+        moves = jnp.where(now.probes < 2, is_free, slope > now.negligible)
         lengths = jnp.where(is_scaling, now.lengths, jnp.where(moves, distance * size, 0))
-        step = like(_signs(x, now.count), x) * lengths
+        step = like(_signs(x, now.probes), x) * lengths
         ahead = domain.project(x + step)
         there = visit(jnp.where(ahead == x, domain.project(x - step), ahead))
         s, y = jnp.abs(there.x - x), jnp.abs(there.grad - here.grad)
@@ -112,10 +112,10 @@ def examine(
         y = jnp.where(is_valid, y, 0)
 
         energy = total(s * y)
-        aim = jnp.where(now.count == _SCALING, jnp.maximum(now.energy, largest(s * y)), now.energy)
+        aim = jnp.where(now.probes == _SCALING, jnp.maximum(now.energy, largest(s * y)), now.energy)
         # The first probe for units is a hundred roundings long. The later ones match its energy.
         overshoot = jnp.maximum(largest(s * y) / (4 * aim), 1)
-        is_rounding = (is_exhausted | (now.count == _SCALING)) & (aim > 0)
+        is_rounding = (is_exhausted | (now.probes == _SCALING)) & (aim > 0)
         by_rounding = jnp.where(is_rounding, _SMOOTH / overshoot, 0)
         by_move = jnp.where(is_scaling, by_rounding, move / distance)
         by_gain = jnp.minimum(jnp.sqrt(gain / energy), 1 / distance)
@@ -124,12 +124,12 @@ def examine(
 
         lengths, units = _equilibrated(lengths, s, y, jnp.abs(here.grad), aim, is_valid)
         # Where the loss is quartic, whole corrections would go back and forth.
-        is_damped = (now.count > _UNDAMPED) & (now.lengths > 0)
+        is_damped = (now.probes > _UNDAMPED) & (now.lengths > 0)
         lengths = jnp.where(is_damped, jnp.cbrt(now.lengths) * jnp.cbrt(lengths) ** 2, lengths)
-        is_averaged = now.count > _PROBES - _AVERAGED
+        is_averaged = now.probes > _PROBES - _AVERAGED
         is_far = jnp.any(slope * move > _FAR * negligible)
         return _Probing(
-            count=now.count + 1,
+            probes=now.probes + 1,
             negligible=negligible,
             lengths=jnp.where(is_scaling, lengths, now.lengths),
             energy=aim,
@@ -140,11 +140,11 @@ def examine(
 
     def goes_on(now: _Probing) -> jax.Array:
         most = jnp.where(now.is_far, _PROBES, jnp.where(now.has_news, _SCALING, 2))
-        return (now.count < jnp.minimum(most, max_evaluations)) & jnp.any(slope > now.negligible)
+        return (now.probes < jnp.minimum(most, max_evaluations)) & jnp.any(slope > now.negligible)
 
     # Constant vectors here would be made before the iterations, and add to their memory.
     start = _Probing(
-        count=jnp.int32(0),
+        probes=jnp.int32(0),
         negligible=jnp.minimum(slope, 0),
         lengths=_ROUNDINGS * eps / _SMOOTH * size,
         energy=jnp.where(is_exhausted, loss_eps / _SMOOTH**2 * level, _ENERGY * level),
@@ -156,7 +156,7 @@ def examine(
     excess = largest(jnp.where(slope == 0, 0, slope / end.negligible))
     units = jax.lax.reduce_precision(end.units, jnp.finfo(x.dtype).nexp, 0)
     units = jnp.where((units > 0) & jnp.isfinite(units), units, 1)
-    return Verdict(excess, end.count, end.count == _PROBES, units)
+    return Verdict(excess, end.probes, end.probes == _PROBES, units)
 
 
 def _equilibrated(

@@ -62,7 +62,8 @@ def _tangents(
 ) -> tuple[jax.Array, jax.Array]:
     """The changes in ``x`` and in the loss, for those in the bounds and in some of the data."""
     still = jax.lax.stop_gradient((data, domain, x))
-    shift = _off_singularities(function, *still) if isinstance(domain, Box) else 0
+    box = still[1]
+    shift = _off_singularities(function, still[0], box, still[2]) if isinstance(box, Box) else 0
 
     def place(x: jax.Array, moved: dict[int, jax.Array]) -> Place:
         loss, grad, _ = function([moved.get(i, value) for i, value in enumerate(data)], x + shift)

@@ -94,7 +94,8 @@ def fingerprint(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return object()  # equal to nothing
-    return type(value), value
+    typed: tuple[Any, Any] = type(value), value  # 1 equals True
+    return typed
 
 
 def _form(program: core.Jaxpr, literals: list[Any] | None = None) -> Hashable:

@@ -90,8 +90,10 @@ def solve(
     first = domain.place(x, loss.astype(x.dtype), grad)
     first_size = largest(domain.projected_gradient(first))
     is_default = limits.tolerance_grad is None
-    if is_default:
-        limits = limits._replace(tolerance_grad=_TOLERANCE * jnp.minimum(1, first_size))
+    tolerance = limits.tolerance_grad
+    if tolerance is None:
+        tolerance = _TOLERANCE * jnp.minimum(1, first_size)
+    limits = limits._replace(tolerance_grad=tolerance)
 
     def visit(x: jax.Array) -> Place:
         loss, grad = objective(x)
@@ -113,7 +115,7 @@ def solve(
         status=first_reason(
             (is_empty, LBFGSStatus.CROSSED_BOUNDS),
             (~(jnp.isfinite(first.loss) & is_finite(first.grad)), LBFGSStatus.NON_FINITE),
-            (first_size <= limits.tolerance_grad, LBFGSStatus.CONVERGED),
+            (first_size <= tolerance, LBFGSStatus.CONVERGED),
             (limits.max_eval <= 1, LBFGSStatus.MAX_EVAL),
         ),
         record=_noted(blank, 0, first.loss, first_size),
@@ -231,6 +233,7 @@ def _iterate(
     """
     visit, measure, domain, loss_eps = problem
     max_iter, max_eval, tolerance = limits
+    assert tolerance is not None
     eps = float(jnp.finfo(start.place.x.dtype).eps)
     rounding = max(_ROUNDING * eps, 2 * loss_eps)
 

@@ -174,14 +174,15 @@ def _named(fingerprint: Any) -> Any:
 
 def _from_format_4(data: dict[str, Any], is_endless: bool) -> Position | None:
     """It lacks the epoch, which is 0 here, and between passes their length, which is 0 too."""
-    drawn, first, generators, state = (*data["at"], None, None)[:4]
+    at: list[Any] = [*data["at"], None, None]
+    drawn, first, generators, state = at[:4]
     passes, opening, latest = data["passes"]
     if is_endless and state is None:
         return None
     saved: Randomness = {}
     if generators is not None:
-        python, (name, key, at, has_gauss, gauss), torch = generators
-        numpy = {"bit_generator": name, "state": {"key": key, "pos": at}}
+        python, (name, key, place, has_gauss, gauss), torch = generators
+        numpy = {"bit_generator": name, "state": {"key": key, "pos": place}}
         saved = {
             "random": python,
             "numpy": frozen(numpy | {"has_gauss": has_gauss, "gauss": gauss}),
