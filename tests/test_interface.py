@@ -31,6 +31,8 @@ def test_released_names_keep_their_paths_and_arguments(module):
         if arguments is not None:
             value = getattr(owner, name)
             now = list(inspect.signature(value).parameters)
+            if arguments[-1:] == ["options"]:  # new keywords go before **options
+                now = [*now[: len(arguments) - 1], now[-1]]
             assert (now if hasattr(value, "_fields") else now[: len(arguments)]) == arguments
 
 

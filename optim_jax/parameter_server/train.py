@@ -62,12 +62,12 @@ def train_on_ray(
     on_record: Callable[[RayRun], Any] | None = None,
     directory: str | os.PathLike[str] | None = None,
     resume: bool | int = False,
-    allow_changes: bool = False,
     checkpoint_seconds: float = 60.0,
     checkpoint_steps: int | None = None,
     metadata: dict[str, Any] | None = None,
     model_state: PyTree = None,
     seed: int | jax.Array = 0,
+    allow_changes: bool = False,
     **options: Any,
 ) -> RayRun:
     """Train on a Ray cluster, where each worker pushes to a sharded server at its own pace.
@@ -101,13 +101,13 @@ def train_on_ray(
             With it, Ctrl-C, SIGTERM and SIGHUP save the run before they have their usual effect.
         resume: True to carry on from the last checkpoint, if there is one, or a checkpoint's
             number. Without it, a folder that has a run is refused.
-        allow_changes: Resume a run of another rule or model, if its arrays fit, or with other
-            batches. A new rate, length or option applies without this, and is logged.
         checkpoint_seconds: The time between checkpoints.
         checkpoint_steps: The updates between them, instead of the time.
         metadata: JSON data to store in each checkpoint and snapshot.
         model_state: The model's initial state, such as batch statistics.
         seed: The source of dropout and noise, of which each worker draws its own.
+        allow_changes: Resume a run of another rule or model, if its arrays fit, or with other
+            batches. A new rate, length or option applies without this, and is logged.
         **options: Any other argument of :func:`make_train_step` but ``lazy``, ``average``,
             ``loss_scale`` and ``adjustable_rate``.
 

@@ -149,7 +149,7 @@ def test_chaining_with_optax_and_donating_every_buffer(rule):
     for _ in range(3):
         params, state = step(params, state)
     alone, alone_state = descend(rule(0.05), lambda w: bowl(w) / 2, tree(), 3)
-    assert_close(oj.eval_params(state, params), oj.eval_params(alone_state, alone), 1e-6)
+    assert_close(oj.eval_params(state[1], params), oj.eval_params(alone_state, alone), 1e-6)
 
 
 def test_a_cleared_state_acts_like_a_new_one_with_the_old_count(rule):
