@@ -77,13 +77,13 @@ def in_jax(shape: Shape, *, ours: bool) -> Work:
     forward, _, _ = as_function(GPT(shape.vocabulary, **sizes, rngs=nnx.Rngs(0)))
     params, batches = jax.tree.map(jnp.array, shape.weights()), shape.batches()
     dtype = jnp.bfloat16 if shape.bfloat16 else None
-    criterion = optax.softmax_cross_entropy_with_integer_labels
+    criterion = partial(oj.layers.cross_entropy, channels_last=True)
     plain = optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(RATE, weight_decay=DECAY))
 
     @partial(jax.jit, donate_argnums=0)
     def plain_step(state: Any, batch: Any) -> Any:
         def loss(params: Any) -> jax.Array:
-            return criterion(forward(optax.tree.cast(params, dtype), batch[0]), batch[1]).mean()
+            return criterion(forward(optax.tree.cast(params, dtype), batch[0]), batch[1])
 
         value, grads = jax.value_and_grad(loss)(state[0])
         updates, opt_state = plain.update(grads, state[1], state[0])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import gpt, machine, mlp, updates
+from benchmarks import gpt, machine, mlp, networks, updates
 from benchmarks.harness import Timing, Work, race
 from benchmarks.workload import Workload, synthetic
 
@@ -97,6 +97,31 @@ def transformer(options: Options) -> Iterator[Race]:
     }
     timings = race(contenders, 3 * options.rounds, 3e-2 if shape.bfloat16 else 1e-3)
     yield Race(str(shape), timings, gpt.STEPS, "step")
+
+
+def _networks(kind: type, options: Options) -> Iterator[Race]:
+    for network in (x for x in networks.NETWORKS if isinstance(x, kind)):
+        contenders = {
+            "optim-jax, from its layers": partial(_build, "networks_layers.train", network),
+            "optim-jax, a Flax model": partial(_build, "networks_flax.train", network),
+            "Flax's own layers": partial(_build, "networks_flax.train", network, tuned=False),
+            "PyTorch eager": partial(_build, "networks_torch.train", network),
+            "torch.compile": partial(_build, "networks_torch.train", network, compiled=True),
+        }
+        timings = race(contenders, 3 * options.rounds, 1e-2 if options.accelerator else 1e-3)
+        yield Race(str(network), timings, networks.STEPS, "step")
+
+
+def resnet(options: Options) -> Iterator[Race]:
+    return _networks(networks.ResNet, options)
+
+
+def lstm(options: Options) -> Iterator[Race]:
+    return _networks(networks.LSTM, options)
+
+
+def encoder(options: Options) -> Iterator[Race]:
+    return _networks(networks.Encoder, options)
 
 
 def prediction(options: Options) -> Iterator[Race]:
@@ -206,6 +231,6 @@ def large_file(options: Options) -> Iterator[Race]:
         )
 
 
-_ALL = [epochs, busy, long_rows, transformer, prediction, engine, vocabulary, rules, small_mlp]
-_ALL += [loader, launch, large_file]
+_ALL = [transformer, resnet, lstm, encoder, epochs, busy, long_rows, prediction, engine]
+_ALL += [vocabulary, rules, small_mlp, loader, launch, large_file]
 SUITES = {suite.__name__: suite for suite in _ALL}

@@ -9,7 +9,7 @@ import griffe
 
 import optim_jax
 
-_MODULES = ("pytorch", "pytorch.lr_scheduler", "hooks", "metrics", "models", "text")
+_MODULES = ("pytorch", "pytorch.lr_scheduler", "layers", "hooks", "metrics", "models", "text")
 
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:

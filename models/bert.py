@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from optim_jax._trees import widen
-from optim_jax.models.layers import rows_of
+from optim_jax.layers import attention, embedding, gelu
+from optim_jax.models.layers import LayerNorm, Linear
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    # The exact form, as PyTorch writes it.
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
+    "gelu": gelu,
+    "gelu_new": partial(gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
@@ -59,7 +58,7 @@ class Bert(nnx.Module):
         cells = (jnp.cumsum(positions == 0) - 1) * longest + positions
         cells = jnp.where(positions < 0, texts * longest, cells)
         rows = jnp.full(texts * longest, -1).at[cells].set(tokens, mode="drop")
-        x = embeddings + rows_of(self.positions.embedding[...], positions)
+        x = embeddings + embedding(jnp.maximum(positions, 0), self.positions.embedding[...])
         x = self.dropout(self.norm(x))
         for block in self.blocks:
             x = block(x, rows.reshape(texts, longest), cells)
@@ -71,13 +70,13 @@ class _Block(nnx.Module):
 
     def __init__(self, config: BertConfig, rngs: nnx.Rngs) -> None:
         width, self.heads, self.activation = config.width, config.heads, config.activation
-        self.query = nnx.Linear(width, width, rngs=rngs)
-        self.key = nnx.Linear(width, width, rngs=rngs)
-        self.value = nnx.Linear(width, width, rngs=rngs)
-        self.attention_output = nnx.Linear(width, width, rngs=rngs)
+        self.query = Linear(width, width, rngs=rngs)
+        self.key = Linear(width, width, rngs=rngs)
+        self.value = Linear(width, width, rngs=rngs)
+        self.attention_output = Linear(width, width, rngs=rngs)
         self.attention_norm = _layer_norm(config, rngs)
-        self.mlp_hidden = nnx.Linear(width, config.hidden, rngs=rngs)
-        self.mlp_output = nnx.Linear(config.hidden, width, rngs=rngs)
+        self.mlp_hidden = Linear(width, config.hidden, rngs=rngs)
+        self.mlp_output = Linear(config.hidden, width, rngs=rngs)
         self.mlp_norm = _layer_norm(config, rngs)
         self.dropout = nnx.Dropout(_DROPOUT, deterministic=True, rngs=rngs)
 
@@ -88,7 +87,6 @@ class _Block(nnx.Module):
         return self.mlp_norm(x + self.dropout(self.mlp_output(hidden)))
 
 
-@partial(jax.checkpoint, static_argnums=5)  # the scores grow with the square of a text's length
 def _attend(
     query: jax.Array,
     key: jax.Array,
@@ -99,12 +97,13 @@ def _attend(
 ) -> jax.Array:
     """``rows`` has each text's tokens, filled up with -1, and ``cells`` each token's place."""
     width = query.shape[1]
-    query, key, value = (x[rows].reshape(*rows.shape, heads, -1) for x in (query, key, value))
-    scores = widen(jnp.einsum("rqhd,rkhd->rhqk", query, key)) * (heads / width) ** 0.5
-    scores = jnp.where(rows[:, None, None] >= 0, scores, jnp.finfo(scores.dtype).min)
-    mixed = jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(scores).astype(value.dtype), value)
+    heads_first = (
+        x[rows].reshape(*rows.shape, heads, -1).swapaxes(1, 2) for x in (query, key, value)
+    )
+    query, key, value = heads_first
+    mixed = attention(query, key, value, rows[:, None, None] >= 0).swapaxes(1, 2)
     return mixed.reshape(-1, width).at[cells].get(mode="clip")
 
 
-def _layer_norm(config: BertConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
+def _layer_norm(config: BertConfig, rngs: nnx.Rngs) -> LayerNorm:
+    return LayerNorm(config.width, epsilon=config.epsilon, rngs=rngs)

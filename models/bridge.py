@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from optim_jax._trees import PyTree
-from optim_jax.models import describing, linen_bridge
+from optim_jax.models import describing, linen_bridge, tuning
 from optim_jax.models.calling import call, modes
 
 
@@ -28,6 +28,9 @@ def as_function(
     field named ``train``, ``training``, ``is_training``, ``is_train``, ``deterministic`` or
     ``use_running_average``. If it has none, its dropout and batch norm layers are switched to
     evaluation directly. An NNX module is given such an argument too, unless its default is None.
+
+    In ``forward``, Flax's linear, convolution, attention and recurrent layers compute as those of
+    ``optim_jax.layers`` do, which is faster and gives the same results up to rounding.
 
     Args:
         model: Any NNX or linen module. It is not changed.
@@ -58,7 +61,9 @@ def as_function(
 
 
 def _split(model: nnx.Module) -> tuple[Callable[..., Any], PyTree, PyTree]:
-    graph, *states = nnx.split(nnx.clone(model), nnx.Param, nnx.RngState, ...)
+    model = nnx.clone(model)
+    tuning.tune_nnx(model)
+    graph, *states = nnx.split(model, nnx.Param, nnx.RngState, ...)
     weights, _, rest = states
 
     def stateful(

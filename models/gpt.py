@@ -1,7 +1,6 @@
 """A decoder-only transformer with GPT-2's layers."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,9 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._trees import widen
+from optim_jax.layers import attention, embedding, gelu, linear
 from optim_jax.models.gpt2_names import FromGPT2
-from optim_jax.models.layers import rows_of
+from optim_jax.models.layers import LayerNorm, Linear
 from optim_jax.models.sharding import on_any_axes
 
 _DEVIATION = 0.02  # of the initial weights
@@ -33,6 +33,8 @@ class GPT(nnx.Module):
         heads: The number of attention heads, which must divide ``width``.
         width: The size of a token's vector.
         dropout: Dropout on the embeddings and on what each layer adds to them.
+        remat: Keep only each block's input for the backward pass, and compute the rest again. That
+            takes about a third more time, and far less memory.
         rngs: The source of the initial weights and of dropout.
 
     >>> model = GPT(256, context=8, layers=1, heads=2, width=16, rngs=nnx.Rngs(0))
@@ -51,6 +53,7 @@ class GPT(nnx.Module):
         heads: int = 4,
         width: int = 128,
         dropout: float = 0.0,
+        remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         _checks.counting(vocabulary=vocabulary, context=context, layers=layers)
@@ -63,6 +66,7 @@ class GPT(nnx.Module):
         self.positions = nnx.Embed(context, width, embedding_init=normal, rngs=rngs)
         self.blocks = nnx.List(_Block(width, heads, layers, dropout, rngs) for _ in range(layers))
         self.norm = _layer_norm(width, rngs)
+        self.remat = remat
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
 
     def __call__(
@@ -106,22 +110,21 @@ class GPT(nnx.Module):
         table = jnp.asarray(self.tokens.embedding[...])  # calling the layer would cast to float32
         length = tokens.shape[-1]
         ids = tokens.reshape(-1, length)
-        seen = jnp.tri(length, dtype=bool)
+        seen = None
         if mask is not None:
             is_token = mask.reshape(ids.shape) != 0
             ids = jnp.where(is_token, ids, ids.clip(0, len(table) - 1))
-            seen &= is_token[:, None, None]
-            seen |= ~seen.any(-1, keepdims=True) & jnp.eye(length, dtype=bool)  # leading padding
-        look_up = partial(rows_of, mode="fill", wrap_negative_indices=False)
+            seen = is_token[:, None, None]
         places = self.positions.embedding[...]
         if positions is None:
             places = widen(places[:length])  # its gradient is a sum over the rows
         else:
-            places = look_up(places, positions.reshape(ids.shape))
-        x = self.dropout((look_up(table, ids) + places).astype(table.dtype))
+            places = embedding(positions.reshape(ids.shape), places)
+        x = self.dropout((embedding(ids, table) + places).astype(table.dtype))
+        run = nnx.remat(_Block.__call__) if self.remat else _Block.__call__
         for block in self.blocks:
-            x = block(x, seen)
-        return widen(self.norm(x) @ table.T).reshape(*tokens.shape, -1)
+            x = run(block, x, seen)
+        return widen(linear(self.norm(x), table)).reshape(*tokens.shape, -1)
 
 
 def _for_each_token(name: str, values: jax.Array | None, tokens: jax.Array) -> jax.Array | None:
@@ -137,33 +140,30 @@ class _Block(nnx.Module):
     """Causal self-attention and a feed-forward layer, each added to its input."""
 
     def __init__(self, width: int, heads: int, layers: int, dropout: float, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, outputs: int, scale: float = 1.0) -> nnx.Linear:
+        def dense(inputs: int, outputs: int, scale: float = 1.0) -> nnx.Linear:
             normal = nnx.initializers.normal(scale * _DEVIATION)
-            return nnx.Linear(inputs, outputs, kernel_init=normal, rngs=rngs)
+            return Linear(inputs, outputs, kernel_init=normal, rngs=rngs)
 
         residual = (2 * layers) ** -0.5  # so that the sum over all layers keeps its spread
         self.heads = heads
         self.attention_norm = _layer_norm(width, rngs)
-        self.query_key_value = linear(width, 3 * width)
-        self.attention_output = linear(width, width, residual)
+        self.query_key_value = dense(width, 3 * width)
+        self.attention_output = dense(width, width, residual)
         self.mlp_norm = _layer_norm(width, rngs)
-        self.mlp_hidden = linear(width, 4 * width)
-        self.mlp_output = linear(4 * width, width, residual)
+        self.mlp_hidden = dense(width, 4 * width)
+        self.mlp_output = dense(4 * width, width, residual)
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
 
-    def __call__(self, x: jax.Array, seen: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, seen: jax.Array | None) -> jax.Array:
         x += self.dropout(self.attention_output(self._attend(self.attention_norm(x), seen)))
-        return x + self.dropout(self.mlp_output(nnx.gelu(self.mlp_hidden(self.mlp_norm(x)))))
+        hidden = gelu(self.mlp_hidden(self.mlp_norm(x)), approximate="tanh")
+        return x + self.dropout(self.mlp_output(hidden))
 
-    def _attend(self, x: jax.Array, seen: jax.Array) -> jax.Array:
-        rows, length, width = x.shape
-        packed = self.query_key_value(x).reshape(rows, length, 3, self.heads, -1)
-        query, key, value = jnp.unstack(packed, axis=2)
-        # JAX's own attention would round float64 scores to float32.
-        scores = widen(jnp.einsum("rqhd,rkhd->rhqk", query, key)) * (self.heads / width) ** 0.5
-        weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
-        return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(x.dtype), value).reshape(x.shape)
+    def _attend(self, x: jax.Array, seen: jax.Array | None) -> jax.Array:
+        packed = self.query_key_value(x).reshape(*x.shape[:2], 3, self.heads, -1)
+        query, key, value = (part.swapaxes(1, 2) for part in jnp.unstack(packed, axis=2))
+        return attention(query, key, value, seen, is_causal=True).swapaxes(1, 2).reshape(x.shape)
 
 
-def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
+def _layer_norm(width: int, rngs: nnx.Rngs) -> LayerNorm:
+    return LayerNorm(width, epsilon=1e-5, rngs=rngs)

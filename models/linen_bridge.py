@@ -11,6 +11,7 @@ from flax import core, linen
 
 from optim_jax._trees import PyTree
 from optim_jax.models.calling import call, modes
+from optim_jax.models.tuning import tune_linen
 from optim_jax.training.batches import on_host
 
 # Flax's layers that have a mode, with the name of the flag that is true in evaluation.
@@ -58,7 +59,8 @@ def split(
         # Any other stream that the model asks for is drawn from that of the parameters.
         rngs = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
         variables = {"params": params, **state}
-        output, new = run("apply", variables, inputs, training, rngs=rngs, mutable=list(state))
+        with linen.intercept_methods(tune_linen):
+            output, new = run("apply", variables, inputs, training, rngs=rngs, mutable=list(state))
         return output, core.unfreeze(new) if training else state
 
     if not (isinstance(example, Mapping) and "params" in example):

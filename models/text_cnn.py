@@ -8,7 +8,8 @@ import numpy as np
 from flax import nnx
 
 from optim_jax import _checks
-from optim_jax.models.layers import embedding_table, linear, rows_of, to_scores
+from optim_jax.layers import embedding
+from optim_jax.models.layers import embedding_table, linear, to_scores
 from optim_jax.models.packing import BEGIN, CHUNK, END, RESERVED, UNKNOWN, Packed, pack
 from optim_jax.models.pooling import convolve_and_pool
 from optim_jax.models.sharding import on_any_axes
@@ -86,7 +87,7 @@ class TextCNN(nnx.Module):
         outside = (packed.words < 0) | (packed.words >= self.embed.num_embeddings)
         words = jnp.where(outside, UNKNOWN, packed.words)
         table = jnp.asarray(self.embed.embedding[...])  # calling the layer would cast to float32
-        embedded = jnp.where(words[:, None] > END, rows_of(table, words), 0)
+        embedded = jnp.where(words[:, None] > END, embedding(words, table), 0)
         features = jnp.tanh(self.project(self.dropout(embedded)))
         pooled = self.dropout(jnp.tanh(self.conv(features, packed)))
         logits = self.output(jnp.tanh(self.hidden(pooled)))

@@ -142,6 +142,10 @@ def _needed(program: core.Jaxpr) -> list[core.JaxprEqn]:
 
 
 def _programs(equation: core.JaxprEqn) -> Iterator[Any]:
+    """The programs within. Of those for several platforms, the last stands for all."""
+    if equation.params.get("branches_platforms"):
+        yield equation.params["branches"][-1]
+        return
     for value in equation.params.values():
         for part in value if isinstance(value, tuple) else [value]:
             if isinstance(part, core.Jaxpr | core.ClosedJaxpr):

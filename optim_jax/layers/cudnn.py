@@ -1,0 +1,2 @@
+def kernel_for(*a):
+    return None

@@ -1,0 +1,215 @@
+"""LSTM and GRU layers, whose loop holds only the product that cannot be done outside it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optim_jax._trees import widen
+from optim_jax.layers.forms import layer
+from optim_jax.layers.products import linear
+
+State: TypeAlias = tuple[jax.Array, ...]  # the hidden state comes first
+Cell: TypeAlias = Callable[[State, jax.Array, jax.Array], State]
+
+
+@layer
+def lstm(
+    x: jax.Array,
+    weight_ih: jax.Array,
+    weight_hh: jax.Array,
+    bias_ih: jax.Array | None = None,
+    bias_hh: jax.Array | None = None,
+    *,
+    state: tuple[jax.Array, jax.Array] | None = None,
+    lengths: jax.Array | None = None,
+    reverse: bool = False,
+    batch_first: bool = False,
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Run one layer and one direction of ``torch.nn.LSTM``.
+
+    Args:
+        x: Time steps, rows and features.
+        weight_ih: The input's weights for the input, forget, cell and output gates, stacked.
+        weight_hh: The hidden state's weights for the same.
+        bias_ih: A term for each row of the weights.
+        bias_hh: Another, as PyTorch has two.
+        state: The first ``(h, c)``, each of rows by hidden features; by default zeros.
+        lengths: Each row's number of steps, as in a packed sequence. Later outputs are zero.
+        reverse: Go from each row's last step to its first. The outputs keep ``x``'s order.
+        batch_first: The rows come before the time steps, in ``x`` and in the outputs.
+
+    Returns:
+        The outputs, and each row's last ``(h, c)``.
+
+    >>> outputs, (h, c) = lstm(jnp.ones((10, 8, 3)), jnp.ones((4 * 5, 3)), jnp.ones((4 * 5, 5)))
+    >>> outputs.shape, h.shape
+    ((10, 8, 5), (8, 5))
+    """
+    weights = weight_ih, weight_hh, bias_ih, bias_hh
+    first = _first_state(x, weights, state or (None, None), 4, batch_first)
+    outputs, (h, c) = _run(lstm_states, x, weights, first, lengths, reverse, batch_first)
+    return outputs, (h, c)
+
+
+@layer
+def gru(
+    x: jax.Array,
+    weight_ih: jax.Array,
+    weight_hh: jax.Array,
+    bias_ih: jax.Array | None = None,
+    bias_hh: jax.Array | None = None,
+    *,
+    state: jax.Array | None = None,
+    lengths: jax.Array | None = None,
+    reverse: bool = False,
+    batch_first: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Run one layer and one direction of ``torch.nn.GRU``.
+
+    Args:
+        x: Time steps, rows and features.
+        weight_ih: The input's weights for the reset, update and new gates, stacked.
+        weight_hh: The hidden state's weights for the same.
+        bias_ih: A term for each row of ``weight_ih``.
+        bias_hh: A term for each row of ``weight_hh``.
+        state: The first hidden state, of rows by hidden features; by default zeros.
+        lengths: Each row's number of steps, as in a packed sequence. Later outputs are zero.
+        reverse: Go from each row's last step to its first. The outputs keep ``x``'s order.
+        batch_first: The rows come before the time steps, in ``x`` and in the outputs.
+
+    Returns:
+        The outputs, and each row's last hidden state.
+    """
+    weights = weight_ih, weight_hh, bias_ih, bias_hh
+    first = _first_state(x, weights, (state,), 3, batch_first)
+    outputs, (h,) = _run(gru_states, x, weights, first, lengths, reverse, batch_first)
+    return outputs, h
+
+
+def lstm_states(x: jax.Array, first: State, *weights: Any) -> State:
+    """The ``(h, c)`` after each of ``x``'s steps, given :func:`lstm`'s four weights."""
+    weight_ih, weight_hh, *biases = weights
+    gates = linear(
+        x, weight_ih, sum(b for b in biases if b is not None) + jnp.zeros(len(weight_ih), x.dtype)
+    )
+    return _states(_lstm_cell, widen(gates), weight_hh, _loop_state(first, gates))
+
+
+def gru_states(x: jax.Array, first: State, *weights: Any) -> State:
+    """The ``(h,)`` after each of ``x``'s steps, given :func:`gru`'s four weights."""
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    reset, update, new = jnp.split(widen(linear(x, weight_ih, bias_ih)), 3, axis=-1)
+    # The reset gate scales only the hidden state's part of the new gate, so the input's stays apart.
+    gates = jnp.concatenate([reset, update, jnp.zeros_like(new), new], axis=-1)
+    if bias_hh is not None:
+        gates += _filled(bias_hh[None, None], gates)
+    return _states(_gru_cell, gates, weight_hh, _loop_state(first, gates))
+
+
+def _first_state(
+    x: jax.Array, weights: tuple[Any, ...], given: tuple[Any, ...], gates: int, batch_first: bool
+) -> State:
+    if x.ndim != 3 or not x.shape[batch_first]:
+        raise ValueError(f"the input needs time steps, rows and features, but has shape {x.shape}")
+    rows, size = x.shape[not batch_first], weights[1].shape[-1]
+    height = gates * size
+    shapes = [(height, x.shape[2]), (height, size), (height,), (height,)] + [(rows, size)] * 2
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "state", "state"
+    for name, array, shape in zip(names, (*weights, *given), shapes, strict=False):
+        if array is not None and array.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    return tuple(jnp.zeros((rows, size), x.dtype) if own is None else own for own in given)
+
+
+def _run(
+    states_of: Callable[..., State],
+    x: jax.Array,
+    weights: tuple[Any, ...],
+    first: State,
+    lengths: jax.Array | None,
+    reverse: bool,
+    batch_first: bool,
+) -> tuple[jax.Array, State]:
+    """The outputs and the last state. A row runs on past its length, and that part is dropped."""
+    x = x.swapaxes(0, 1) if batch_first else x
+    dtype = jnp.result_type(x, weights[0])
+    if lengths is None:
+        states = states_of(x[::-1] if reverse else x, first, *weights)
+        outputs, last = states[0][::-1] if reverse else states[0], tuple(own[-1] for own in states)
+    else:
+        ends, steps = (
+            jnp.asarray(lengths).astype(int)[None, :, None],
+            jnp.arange(len(x))[:, None, None],
+        )
+
+        def ordered(values: jax.Array) -> jax.Array:
+            if reverse:
+                values = jnp.take_along_axis(values, (ends - 1 - steps) % len(x), axis=0)
+            return jnp.where(steps < ends, values, 0)
+
+        states = states_of(ordered(x), first, *weights)
+        outputs = ordered(states[0])
+        last = tuple(
+            jnp.where(ends[0] > 0, jnp.take_along_axis(own, jnp.maximum(ends - 1, 0), 0)[0], start)
+            for own, start in zip(states, first, strict=True)
+        )
+    outputs = outputs.swapaxes(0, 1) if batch_first else outputs
+    return outputs.astype(dtype), tuple(own.astype(dtype) for own in last)
+
+
+def _loop_state(first: State, gates: jax.Array) -> State:
+    """In at least float32 and, under ``shard_map``, as different between devices as ``gates``."""
+    return tuple(own + jnp.zeros_like(widen(gates[0, :, : own.shape[1]])) for own in first)
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    return 0.5 * jnp.tanh(0.5 * x) + 0.5  # XLA has a fast tanh, but divides in its own sigmoid
+
+
+def _lstm_cell(state: State, gates: jax.Array, product: jax.Array) -> State:
+    entry, forget, new, output = jnp.split(gates + product, 4, axis=-1)
+    c = _sigmoid(forget) * state[1] + _sigmoid(entry) * jnp.tanh(new)
+    return _sigmoid(output) * jnp.tanh(c), c
+
+
+def _gru_cell(state: State, gates: jax.Array, product: jax.Array) -> State:
+    shared, own = jnp.split(gates, [product.shape[-1]], axis=-1)
+    reset, update, hidden = jnp.split(shared + product, 3, axis=-1)
+    new = jnp.tanh(own + _sigmoid(reset) * hidden)
+    return (new + _sigmoid(update) * (state[0] - new),)
+
+
+def _filled(part: jax.Array, gates: jax.Array) -> jax.Array:
+    """The hidden state's ``part`` of the gates, with zeros for those in which it has none."""
+    return jnp.pad(widen(part), [(0, 0), (0, 0), (0, gates.shape[-1] - part.shape[-1])])
+
+
+def _loop(cell: Cell, gates: jax.Array, weight: jax.Array, first: State) -> State:
+    kernel = jax.lax.optimization_barrier(weight.T)  # or XLA would transpose it in each step
+    # Of a step's own values, the backward pass keeps only those of tanh.
+    cell = jax.checkpoint(cell, prevent_cse=False, policy=_is_tanh)
+
+    def step(state: State, gates: jax.Array) -> tuple[State, State]:
+        state = cell(state, gates, widen(state[0].astype(kernel.dtype) @ kernel))
+        return state, state
+
+    return jax.lax.scan(step, first, gates)[1]
+
+
+def _is_tanh(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive is jax.lax.tanh_p
+
+
+_states = jax.custom_jvp(_loop, nondiff_argnums=(0,))
+
+
+@_states.defjvp
+def _states_jvp(cell: Cell, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """A change of the weights acts as a change of the gates, which one product gives for all steps."""
+    (gates, weight, first), (dgates, dweight, dfirst) = primals, tangents
+    states, derivative = jax.linearize(lambda g, s: _loop(cell, g, weight, s), gates, first)
+    before = jnp.concatenate([first[0][None], states[0][:-1]]).astype(weight.dtype)
+    return states, derivative(dgates + _filled(linear(before, dweight), gates), dfirst)
