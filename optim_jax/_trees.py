@@ -28,6 +28,11 @@ def squared(x: jax.Array) -> jax.Array:
     return x * jnp.conj(x)
 
 
+def rough_norm(tree: PyTree) -> jax.Array:
+    """The joint L2 norm of all leaves in one pass, and infinite if their squares overflow."""
+    return jnp.sqrt(sum(jnp.sum(squared(widen(x)).real) for x in jax.tree.leaves(tree)))
+
+
 def path_name(path: jax.tree_util.KeyPath) -> str:
     """A leaf's path as users write it: ``conv/kernel``."""
     return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -86,10 +86,10 @@ def adam(
     def first(params: PyTree) -> tuple[PyTree, ...]:
         return zero_count(), zeros(params), zeros(params)
 
-    return as_rule(AdamState, first, step, learning_rate, is_bounded=_is_bounded(b1, b2, eps))
+    return as_rule(AdamState, first, step, learning_rate, is_bounded=is_bounded(b1, b2, eps))
 
 
-def _is_bounded(b1: Any, b2: Any, eps: Any) -> bool:
+def is_bounded(b1: Any, b2: Any, eps: Any) -> bool:
     """Whether no update is over 1e4 times the rate, even where ``v`` underflows."""
     if not all(isinstance(x, int | float) for x in (b1, b2, eps)) or b1**2 >= b2 or eps < 1e-15:
         return False

@@ -11,7 +11,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._sharding import zeros_like
-from optim_jax._transformation import as_transformation
+from optim_jax._transformation import Bound, as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
 
 _Adjust = Callable[[jax.Array], jax.Array]
@@ -39,11 +39,13 @@ def as_rule(
     learning_rate: optax.ScalarOrSchedule,
     lr_decay: Scalar = 0,
     is_bounded: bool = False,
+    largest_step: Bound | None = None,
 ) -> optax.GradientTransformation:
     """Build a rule whose state is its ``count``, its ``last_rate``, and then its history.
 
     ``first(params)`` returns the first history. ``step(grads, state, params, rate)`` returns the
-    updates and then the new history. ``is_bounded`` promises what ``Transformation`` describes.
+    updates and then the new history. ``is_bounded`` promises what ``Transformation`` describes,
+    and ``largest_step`` is its ``largest_update`` at a rate of 1.
     """
 
     def next_rate(state: Any) -> jax.Array:
@@ -57,7 +59,12 @@ def as_rule(
         count = optax.safe_increment(state.count)
         return updates, state_type(count, rate.astype(jnp.float32), *history)
 
-    return as_transformation(init, update, next_rate if is_bounded else None)
+    def largest_update(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+        assert largest_step is not None
+        return abs(next_rate(state)) * largest_step(state, gradient, weights)
+
+    watched = next_rate if is_bounded else None
+    return as_transformation(init, update, watched, largest_step and largest_update)
 
 
 def rate_at(

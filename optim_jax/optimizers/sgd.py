@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._trees import PyTree, Scalar
+from optim_jax._trees import PyTree, Scalar, rough_norm
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import as_rule, per_leaf, zero_count, zeros
 from optim_jax.specs import optimizer
@@ -104,7 +104,11 @@ def sgd(
     def first(params: PyTree) -> tuple[PyTree, ...]:
         return zero_count(), None if _checks.is_off(momentum) else zeros(params)
 
-    return as_rule(SGDState, first, step, learning_rate, lr_decay)
+    def largest_step(state: SGDState, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+        velocity = momentum * rough_norm(state.velocity)
+        return (1 + momentum) * (gradient + weight_decay * weights + velocity)
+
+    return as_rule(SGDState, first, step, learning_rate, lr_decay, largest_step=largest_step)
 
 
 def _check_nesterov(momentum: Scalar, dampening: Scalar) -> None:

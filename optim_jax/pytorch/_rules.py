@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
+from optim_jax._transformation import as_transformation, largest_update_of
 from optim_jax._trees import PyTree, Scalar, path_name, variable_name, widen
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.adam import adam_rule
+from optim_jax.optimizers.adam import adam_rule, is_bounded
 from optim_jax.optimizers.arithmetic import (
     as_rule,
     average,
@@ -143,7 +143,15 @@ def with_shared_options(
             updates = add_weights(updates, -shrink, params)
         return jax.tree.map(like_gradient, updates, grads), new_state
 
-    return as_transformation(init, update)
+    def largest_update(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+        assert bound is not None
+        if decoupled_rate is None:
+            return bound(state, gradient + weight_decay * weights, weights)
+        shrink = abs(rate_at(decoupled_rate, state.count)) * weight_decay
+        return bound(state, gradient, weights) + shrink * weights
+
+    bound = largest_update_of(rule)
+    return as_transformation(init, update, largest_update=bound and largest_update)
 
 
 class AdamState(NamedTuple):
@@ -190,7 +198,11 @@ def adam(
     def first(params: PyTree) -> tuple[PyTree, ...]:
         return zero_count(), zeros(params), zeros(params), zeros(params) if amsgrad else None
 
-    return as_rule(AdamState, first, step, lr)
+    def largest_step(state: AdamState, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isfinite(gradient**2), 1e4, jnp.inf)
+
+    bound = largest_step if is_bounded(b1, b2, eps) else None
+    return as_rule(AdamState, first, step, lr, largest_step=bound)
 
 
 class RMSpropState(NamedTuple):

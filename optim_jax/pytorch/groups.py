@@ -1,11 +1,13 @@
 """Parameter groups, chosen by path."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import optax
 
 from optim_jax._patterns import as_tuple, listing, matches, select
+from optim_jax._transformation import Transformation, largest_update_of
 from optim_jax._trees import PyTree, is_hole, leaf_names, path_name
 
 
@@ -65,4 +67,11 @@ def param_groups(
             raise ValueError(f"no group has {listing(rest)}; add a pattern or a default")
         return partition.init(params)
 
-    return optax.GradientTransformationExtraArgs(init, partition.update)
+    def largest_update(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+        own = {key: part.inner_state for key, part in state.inner_states.items()}
+        return sum(bound(own[key], gradient, weights) for key, bound in bounds.items() if bound)  # type: ignore[return-value]
+
+    bounds = {key: largest_update_of(tx) for key, tx in optimizers.items()}
+    result = Transformation(init, partition.update)
+    result.largest_update = largest_update if all(bounds.values()) else None
+    return result

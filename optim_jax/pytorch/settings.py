@@ -11,6 +11,7 @@ import jax
 import optax
 
 from optim_jax import specs
+from optim_jax._transformation import Transformation, largest_update_of
 from optim_jax._trees import PyTree
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import value_at, zero_count
@@ -86,7 +87,9 @@ def torch_optimizer(**fields: Any) -> Callable[[_Build], _Build]:
                     return grads, state
                 return (at(state.count) if varies else tx).update(grads, state, params, **extra)
 
-            return optax.GradientTransformationExtraArgs(init, update)
+            result = Transformation(init, update)
+            result.largest_update = None if varies else largest_update_of(tx)
+            return result
 
         chosen = cast(_Build, build_with_settings) if "torch" in fields else build
         return specs.optimizer("pytorch.", **fields)(chosen)

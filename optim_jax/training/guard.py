@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_jax._transformation import HIGHEST_RATE
-from optim_jax._trees import PyTree, find, leaf_names
+from optim_jax._transformation import HIGHEST_RATE, Bound
+from optim_jax._trees import PyTree, find, leaf_names, rough_norm
 from optim_jax.distributed.workers import gather
 from optim_jax.errors import DivergenceError
 from optim_jax.lbfgs.state import LBFGSState
@@ -84,6 +84,19 @@ def next_rate(optimizer: optax.GradientTransformation, state: TrainState) -> jax
     rate = getattr(optimizer, "next_rate", None)
     narrow = (w.dtype == jnp.float16 or jnp.iscomplexobj(w) for w in jax.tree.leaves(state.params))
     return None if rate is None or any(narrow) else rate(state.opt_state)
+
+
+def cannot_overflow(
+    bound: Bound, params: optax.Params, opt_state: optax.OptState, gradient: jax.Array, factor: Any
+) -> jax.Array:
+    """Whether an update is sure to leave the weights finite, given its gradient's norm.
+
+    ``bound`` is the optimizer's ``largest_update``, and ``factor`` multiplies its rate.
+    """
+    weights = rough_norm(params)
+    largest = weights + bound(opt_state, gradient, weights) * jnp.maximum(factor, 1)
+    limits = (float(jnp.finfo(w.dtype).max) for w in jax.tree.leaves(params))
+    return largest < min([*limits, float(jnp.finfo(jnp.float32).max)]) / 2
 
 
 def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:

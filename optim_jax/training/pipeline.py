@@ -12,6 +12,7 @@ from optim_jax import _checks
 from optim_jax._branches import rarely, when
 from optim_jax._patterns import with_frozen
 from optim_jax._sharding import like
+from optim_jax._transformation import largest_update_of
 from optim_jax._trees import PyTree
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.errors import OptionError
@@ -263,6 +264,11 @@ class Pipeline:
         is_huge = gradient.usable & jnp.isinf(clipped**2)
         if not self._exchanges:
             is_huge = self._placement.agreed(is_huge)
+        is_safe = None
+        if (bound := largest_update_of(options.optimizer)) is not None:
+            factor = 1 if self._extras.rate_factor is None else self._extras.rate_factor.factor
+            arguments = bound, self._params, state.opt_state, clipped, factor
+            is_safe = partial(guard.cannot_overflow, *arguments)
         (params, opt_state), spoilt = commit(
             update,
             Weights(self._params, state.opt_state),
@@ -271,6 +277,7 @@ class Pipeline:
             is_huge=is_huge,
             checks=guard.next_rate(options.optimizer, state) is None,
             seldom=options.accumulate > 1,
+            is_safe=is_safe,
         )
         flags = jax.tree.unflatten(jax.tree.structure(params), list(spoilt[:-1]))
         flags = with_frozen(jax.tree.map(lambda _: False, state.params), flags)
