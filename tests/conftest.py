@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 
 import jax
 import pytest
@@ -29,6 +30,7 @@ jax.config.update("jax_default_matmul_precision", os.environ["JAX_DEFAULT_MATMUL
 jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks slow the lowering
 jax.config.update("jax_num_cpu_devices", 4)  # for meshes, which the tests lay over CPUs
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
 tune_for_cpu()  # Python would otherwise search all that JAX has cached for garbage, again and again
 
 settings.register_profile(

@@ -69,8 +69,10 @@ def main(coordinator, process, directory, stop_at, sizes):
     gather = jax.experimental.multihost_utils.process_allgather
 
     def gather_little(x, **how):
-        is_text = x.dtype == np.uint8  # each process's position in its batches
-        assert np.size(x) < (200 if is_text else 10), "an array was gathered"
+        if x.dtype == np.uint8:  # each process's position in its batches, and its generators
+            assert len(json.dumps(json.loads(x.tobytes()))) < 20_000
+        else:
+            assert np.size(x) < 10, "an array was gathered"
         return gather(x, **how)
 
     with mock.patch("jax.experimental.multihost_utils.process_allgather", gather_little):
