@@ -8,7 +8,7 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._trees import widen
-from optim_jax.layers import attention, embedding, gelu, linear
+from optim_jax.layers import attention, embedding, gelu, linear, remat
 from optim_jax.models.gpt2_names import FromGPT2
 from optim_jax.models.layers import LayerNorm, Linear
 from optim_jax.models.sharding import on_any_axes
@@ -121,9 +121,8 @@ class GPT(nnx.Module):
         else:
             places = embedding(positions.reshape(ids.shape), places)
         x = self.dropout((embedding(ids, table) + places).astype(table.dtype))
-        run = nnx.remat(_Block.__call__) if self.remat else _Block.__call__
         for block in self.blocks:
-            x = run(block, x, seen)
+            x = _rematerialized(block, x, seen) if self.remat else block(x, seen)
         return widen(linear(self.norm(x), table)).reshape(*tokens.shape, -1)
 
 
@@ -163,6 +162,18 @@ class _Block(nnx.Module):
         packed = self.query_key_value(x).reshape(*x.shape[:2], 3, self.heads, -1)
         query, key, value = (part.swapaxes(1, 2) for part in jnp.unstack(packed, axis=2))
         return attention(query, key, value, seen, is_causal=True).swapaxes(1, 2).reshape(x.shape)
+
+
+def _rematerialized(block: _Block, x: jax.Array, seen: jax.Array | None) -> jax.Array:
+    graph, state = nnx.split(block)
+
+    def run(state: nnx.State, x: jax.Array, seen: jax.Array | None) -> tuple[jax.Array, nnx.State]:
+        copy = nnx.merge(graph, state, copy=True)
+        return copy(x, seen), nnx.state(copy, nnx.RngCount)
+
+    x, counts = remat(run)(state, x, seen)
+    nnx.update(block, counts)  # dropout's stream has moved on
+    return x
 
 
 def _layer_norm(width: int, rngs: nnx.Rngs) -> LayerNorm:

@@ -43,15 +43,17 @@ def stored(compute: Callable[[], jax.Array]) -> jax.Array:
     XLA otherwise repeats cheap arithmetic in each use, may round it differently each time, and
     stores all its inputs instead. On a CPU it ignores a barrier, but not a ``cond``.
     """
-    if _checks.known(surely := jax.lax.optimization_barrier(True)) is not None:
+    if _checks.known(jax.lax.optimization_barrier(True)) is not None:
         return compute()  # outside jit, everything is stored
     compute = jax.jit(compute)
+    return by_platform(partial(apart, compute), lambda: jax.lax.optimization_barrier(compute()))
 
-    def in_a_branch() -> jax.Array:
-        unused = partial(optax.tree.zeros_like, jax.eval_shape(compute))
-        return jax.lax.cond(surely, compute, unused)
 
-    return by_platform(in_a_branch, lambda: jax.lax.optimization_barrier(compute()))
+def apart(fn: Callable[..., T], *args: Any) -> T:
+    """Call ``fn`` in a branch that is always taken, so that XLA merges none of it with the rest."""
+    result = jax.eval_shape(fn, *args)
+    surely = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(surely, fn, lambda *_: optax.tree.zeros_like(result), *args)
 
 
 def when(flag: Any, change: Callable[[T], T], tree: T) -> T:

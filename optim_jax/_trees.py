@@ -1,6 +1,6 @@
 """Small pytree and dtype helpers shared by the whole library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -31,6 +31,16 @@ def squared(x: jax.Array) -> jax.Array:
 def rough_norm(tree: PyTree) -> jax.Array:
     """The joint L2 norm of all leaves in one pass, and infinite if their squares overflow."""
     return jnp.sqrt(sum(jnp.sum(squared(widen(x)).real) for x in jax.tree.leaves(tree)))
+
+
+def are_finite(arrays: Sequence[Any]) -> jax.Array:
+    """For each array, whether all its elements are finite.
+
+    Scaled down, finite elements have a finite sum. A CPU takes that with a library's kernel, where
+    it would compile three of its own for each shape to test the elements.
+    """
+    sums = [jnp.sum(widen(x) * 2.0**-100) for x in arrays]
+    return jnp.isfinite(jnp.array(sums))
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:

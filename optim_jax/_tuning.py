@@ -1,4 +1,4 @@
-"""The settings of the whole process that make training on a CPU faster. This imports no JAX."""
+"""How the process treats memory, which decides much of a CPU's speed. This imports no JAX."""
 
 import ctypes
 import gc
@@ -6,6 +6,7 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _OBJECTS_PER_COLLECTION = 200_000
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def tune_for_cpu() -> None:
@@ -17,6 +18,12 @@ def tune_for_cpu() -> None:
     a good part of importing JAX and of tracing a step. Both last for the rest of the process.
     """
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    """Return to the system what a compilation has freed, in pieces too small for a step to use."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -9,6 +9,7 @@ from optim_jax.layers.normalization import batch_norm, layer_norm, rms_norm
 from optim_jax.layers.pooling import adaptive_avg_pool, avg_pool, max_pool
 from optim_jax.layers.products import linear
 from optim_jax.layers.recurrent import gru, lstm
+from optim_jax.layers.rematerialization import remat
 
 __all__ = [
     "adaptive_avg_pool",
@@ -24,5 +25,6 @@ __all__ = [
     "linear",
     "lstm",
     "max_pool",
+    "remat",
     "rms_norm",
 ]

@@ -1,11 +1,10 @@
 """Softmax cross-entropy that keeps only the logits for its backward pass."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 
 from optim_jax import _checks
+from optim_jax._sharding import mesh_of
 from optim_jax._trees import widen
 from optim_jax.layers.forms import layer
 
@@ -76,7 +75,10 @@ def _of_classes(
     logits: jax.Array, target: jax.Array, own: jax.Array, weights: jax.Array, smoothing: float
 ) -> jax.Array:
     """The loss of each example, whose class has the weight ``own``."""
-    losses = _negative_log_likelihood(logits, target)
+    # XLA writes the gradient over the logits only if both have the shape of the product before.
+    rows = logits.shape[:-1] if mesh_of(logits) else (-1,)
+    flat = logits.reshape(*rows, logits.shape[-1]), target.reshape(rows)
+    losses = _negative_log_likelihood(*flat).reshape(target.shape)
     if not smoothing:
         return own * losses
     # Each class's loss is the target's, plus the amount by which its logit is lower.
@@ -87,26 +89,22 @@ def _of_classes(
 
 @jax.custom_jvp
 def _negative_log_likelihood(logits: jax.Array, target: jax.Array) -> jax.Array:
-    highest, log_sum = _log_sum_exp(logits)
-    chosen = jnp.take_along_axis(logits, target[..., None], axis=-1, mode="clip")
-    return (log_sum - (chosen - highest))[..., 0]
+    shifted, log_sum = _log_softmax(logits)
+    return (log_sum - jnp.take_along_axis(shifted, target[..., None], -1, mode="clip"))[..., 0]
 
 
 @_negative_log_likelihood.defjvp
 def _negative_log_likelihood_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    @partial(jax.checkpoint, prevent_cse=False)
-    def tangent(dlogits: jax.Array, logits: jax.Array, *sums: jax.Array) -> jax.Array:
-        probabilities = jnp.exp(logits - sums[0] - sums[1])
-        is_target = jnp.arange(logits.shape[-1]) == target[..., None]
-        return jnp.sum((probabilities - is_target.astype(logits.dtype)) * dlogits, axis=-1)
-
     logits, target = primals
-    return _negative_log_likelihood(*primals), tangent(tangents[0], logits, *_log_sum_exp(logits))
+    shifted, log_sum = _log_softmax(logits)
+    is_target = jnp.arange(logits.shape[-1]) == target[..., None]
+    slopes = jnp.exp(shifted - log_sum) - is_target.astype(logits.dtype)
+    return _negative_log_likelihood(logits, target), jnp.sum(slopes * tangents[0], axis=-1)
 
 
-def _log_sum_exp(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """In two terms, of which the small one would be lost beside large logits."""
-    highest = jax.lax.stop_gradient(logits).max(-1, keepdims=True)
-    return highest, jnp.log(jnp.exp(logits - highest).sum(-1, keepdims=True))
+def _log_softmax(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two terms whose difference it is. XLA need store only the first."""
+    shifted = logits - jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+    return shifted, jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))

@@ -74,6 +74,9 @@ class ShapeCounter:
         self._seen: dict[str, set[Any]] = defaultdict(set)
         self._has_warned = False
 
+    def __len__(self) -> int:
+        return sum(map(len, self._seen.values()))
+
     def note(self, use: str, batch: PyTree) -> None:
         self._seen[use].add(shapes := tuple(map(jnp.shape, jax.tree.leaves(batch))))
         if len(self._seen[use]) >= _MANY_SHAPES and not self._has_warned:

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from optim_jax._transformation import HIGHEST_RATE, Bound
-from optim_jax._trees import PyTree, find, leaf_names, rough_norm
+from optim_jax._trees import PyTree, are_finite, find, leaf_names, rough_norm
 from optim_jax.distributed.workers import gather
 from optim_jax.errors import DivergenceError
 from optim_jax.lbfgs.state import LBFGSState
@@ -60,8 +60,8 @@ def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax
     """
     weights, shape = jax.tree.flatten(params)
     suspects = [*weights, *shape.flatten_up_to(grads), loss]  # type: ignore[attr-defined]
-    finite = [x is None or jnp.isfinite(x).all() for x in suspects]
-    return jnp.argmin(jnp.array([*finite, False])).astype(jnp.int32)
+    finite = are_finite([0.0 if x is None else x for x in suspects])
+    return jnp.argmin(jnp.append(finite, False)).astype(jnp.int32)
 
 
 def diagnose_model_state(params: optax.Params, flags: jax.Array) -> jax.Array:
@@ -72,11 +72,11 @@ def diagnose_model_state(params: optax.Params, flags: jax.Array) -> jax.Array:
 def newly_nonfinite(old: PyTree, new: PyTree) -> jax.Array:
     """For each array, whether an element is NaN or has become infinite."""
 
-    def leaf(old: jax.Array, new: jax.Array) -> Any:
+    def changes(old: jax.Array, new: jax.Array) -> Any:
         is_inexact = jnp.issubdtype(new.dtype, jnp.inexact)
-        return is_inexact and ~(jnp.isfinite(new) | (old == new)).all()
+        return jnp.where(old == new, 0, new) if is_inexact else 0.0
 
-    return jnp.array(list(map(leaf, jax.tree.leaves(old), jax.tree.leaves(new))), bool)
+    return ~are_finite(list(map(changes, jax.tree.leaves(old), jax.tree.leaves(new))))
 
 
 def next_rate(optimizer: optax.GradientTransformation, state: TrainState) -> jax.Array | None:

@@ -30,7 +30,7 @@ class Programs:
 
     def __init__(self, options: StepOptions, donate: bool) -> None:
         self._options, self._placement, each = options, options.placement, options.placement.map
-        self._donated, self._shapes = (0,) if donate else (), ShapeCounter()
+        self._donated, self.shapes = (0,) if donate else (), ShapeCounter()
         self.init = jax.jit(each(self._first_state, None))
         self.complete = jax.jit(each(under_mesh(options.completed)))
         self.accumulating = jax.jit(each(self._accumulating))
@@ -101,7 +101,7 @@ class Programs:
         return self._placement.start(_strong(self._options.completed(state)))
 
     def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-        self._shapes.note("training", batch)
+        self.shapes.note("training", batch)
         with foreign.matmul_precision(state.opt_state):
             return Pipeline(self._options, state, batch).run()
 
@@ -128,7 +128,7 @@ class Programs:
     def _evaluation(
         self, params: PyTree, model_state: PyTree, epoch: jax.Array, step: jax.Array, batch: PyTree
     ) -> dict[str, Any]:
-        self._shapes.note("evaluation", batch)
+        self.shapes.note("evaluation", batch)
         trace = Trace(False, epoch, step, params, batch)
         outcome = self._options.objective.evaluate(trace, model_state, as_key(key_data(0)))
         return {"loss": outcome.loss, **outcome.metrics}
@@ -137,7 +137,7 @@ class Programs:
     def _prediction(
         self, params: PyTree, model_state: PyTree, epoch: jax.Array, step: jax.Array, batch: PyTree
     ) -> PyTree:
-        self._shapes.note("prediction", batch)
+        self.shapes.note("prediction", batch)
         trace = Trace(False, epoch, step, params, batch)
         return self._options.objective.predict(trace, model_state, as_key(key_data(0)))
 

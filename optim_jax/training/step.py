@@ -17,6 +17,7 @@ from optim_jax._sharding import (
     sharding_of,
 )
 from optim_jax._trees import PyTree
+from optim_jax._tuning import release_freed_memory
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
 from optim_jax.pytorch.results import Imported
@@ -431,12 +432,19 @@ class TrainStep:
         culprit, (latest, skipped) = state.fault.culprit, self._latest
         together = self._placement.workers is not None and jax.process_count() > 1
         if not self.options.halts or together or isinstance(culprit, jax.core.Tracer):
-            return call(state, *batch)  # several processes must raise together, in `check`
+            return self._run(call, state, *batch)  # several processes raise together, in `check`
         # The call may donate the fault. For the state that we returned last, its metrics tell.
         halted = skipped if culprit is latest else guard.has_halted(culprit)
-        result = new, metrics, *_ = call(state, *batch)
+        result = new, metrics, *_ = self._run(call, state, *batch)
         if not isinstance(new.step, jax.core.Tracer):
             self._latest = new.fault.culprit, metrics["skipped"]
             if np.asarray(halted).any():
                 self.check(new)
+        return result
+
+    def _run(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        compiled = len(self._programs.shapes)
+        result = call(*arguments)
+        if len(self._programs.shapes) > compiled:
+            release_freed_memory()
         return result

@@ -212,7 +212,7 @@ def test_against_autocast(dtype):
         theirs = w.grad.numpy() / 1024
         distance = np.linalg.norm(grads[name] - theirs)
         assert distance < 2 * jnp.finfo(dtype).eps * np.linalg.norm(theirs)
-        # Without oneDNN's bfloat16, PyTorch rounds each term of a convolution's input gradient.
-        rounds_alike = name != "table" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        # Without oneDNN's bfloat16, PyTorch rounds the partial sums of a convolution's gradients.
+        rounds_alike = name in ("gain", "head") or torch.ops.mkldnn._is_mkldnn_bf16_supported()
         if dtype == "bfloat16" and rounds_alike:  # so they are far closer than float32 is
             assert distance < np.linalg.norm(wide[name] - theirs) / 3

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from optim_jax import _checks
 from optim_jax._signals import on_signals
-from optim_jax._trees import PyTree, leaf_names
+from optim_jax._trees import PyTree, are_finite, leaf_names
 from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError, Interrupted
 from optim_jax.training import resuming, settings
@@ -266,7 +266,7 @@ def _copy_into(memory: PyTree, tree: PyTree) -> PyTree:
 
 @jax.jit
 def _are_finite(tree: PyTree) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)])
+    return are_finite(jax.tree.leaves(tree))
 
 
 @jax.jit
