@@ -48,8 +48,8 @@ def encoder(sizes: networks.Encoder, w: Weights, ids: jax.Array) -> jax.Array:
     x = layers.embedding(ids, w["tokens.weight"]) + w["positions.weight"]
     for name in (f"layers.{i}" for i in range(sizes.layers)):
         own = (w[f"{name}.self_attn.in_proj_{part}"] for part in ("weight", "bias"))
-        packed = layers.linear(x, *own).reshape(*ids.shape, 3, sizes.heads, -1)
-        heads_first = (part.swapaxes(1, 2) for part in jnp.unstack(packed, axis=2))
+        parts = jnp.split(layers.linear(x, *own), 3, axis=-1)
+        heads_first = (y.reshape(*ids.shape, sizes.heads, -1).swapaxes(1, 2) for y in parts)
         y = layers.attention(*heads_first, (ids != 0)[:, None, None]).swapaxes(1, 2)
         y = layers.linear(y.reshape(x.shape), *_pair(w, f"{name}.self_attn.out_proj"))
         x = layers.layer_norm(x + y, sizes.width, *_pair(w, f"{name}.norm1"))

@@ -159,8 +159,8 @@ class _Block(nnx.Module):
         return x + self.dropout(self.mlp_output(hidden))
 
     def _attend(self, x: jax.Array, seen: jax.Array | None) -> jax.Array:
-        packed = self.query_key_value(x).reshape(*x.shape[:2], 3, self.heads, -1)
-        query, key, value = (part.swapaxes(1, 2) for part in jnp.unstack(packed, axis=2))
+        parts = jnp.split(self.query_key_value(x), 3, axis=-1)
+        query, key, value = (y.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2) for y in parts)
         return attention(query, key, value, seen, is_causal=True).swapaxes(1, 2).reshape(x.shape)
 
 

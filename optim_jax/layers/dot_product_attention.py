@@ -127,7 +127,7 @@ def attend(operands: Operands, dropout: float, is_causal: bool, scale: float | N
 
 
 def _plain(operands: Operands, dropout: float, is_causal: bool, scale: float) -> jax.Array:
-    query, key, value, bias, _ = operands = _ungrouped(operands)
+    query, key, value, bias, sources = _ungrouped(operands)
     scores = widen(query @ key.mT) * scale
     if bias is not None:
         scores += bias.astype(scores.dtype)
@@ -136,7 +136,7 @@ def _plain(operands: Operands, dropout: float, is_causal: bool, scale: float) ->
     weights, total = _exponentials(scores)
     weights /= total
     if dropout:
-        weights *= _dropout_factors(operands, dropout, weights.dtype)
+        weights *= _dropout_factors(sources, dropout, weights.shape[2:], weights.dtype)
     return weights.astype(value.dtype) @ value
 
 
@@ -156,16 +156,17 @@ def _exponentials(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     return numerators, checkpoint_name(jnp.where(total == 0, 1, total), _KEPT)
 
 
-def _dropout_factors(operands: Operands, dropout: float, dtype: jnp.dtype) -> jax.Array:
-    shape = operands.query.shape[2], operands.key.shape[2]
+def _dropout_factors(keys: Any, dropout: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     draw = partial(jax.random.bernoulli, p=1 - dropout, shape=shape)
-    is_kept = jax.vmap(jax.vmap(draw))(operands.dropout_keys)
+    is_kept = jax.vmap(jax.vmap(draw))(keys)
     return is_kept.astype(dtype) * (1 / (1 - dropout) if dropout < 1 else 0)
 
 
 def _on_cpu(operands: Operands, dropout: float, is_causal: bool, scale: float) -> jax.Array:
     query, key, value, bias, keys = _ungrouped(operands)
-    wide = Operands(widen(query) * scale, widen(key), widen(value), bias, keys)
+    # With the positions last, the blocks' gradients are added as they come from their products.
+    across = (jax.lax.optimization_barrier(widen(x).mT) for x in (key, value))
+    wide = Operands(widen(query) * scale, next(across), next(across), bias, keys)
     in_blocks = partial(_in_blocks, dropout=dropout, is_causal=is_causal)
     if key.shape[2] <= _MOST_KEYS_STORED:
         return in_blocks(wide).astype(query.dtype)
@@ -199,28 +200,34 @@ def _in_parts(
 
 
 def _in_blocks(operands: Operands, dropout: float, is_causal: bool) -> jax.Array:
-    """Take the queries in blocks, each with only the keys that it may see."""
-    query, key, value, bias, _ = operands
-    queries, keys = query.shape[2], key.shape[2]
-    factors = _dropout_factors(operands, dropout, query.dtype) if dropout else None
+    """Take the queries in blocks, each with the keys that it may see, which lie along the last axis."""
+    queries, keys = operands.query.shape[2], operands.key.shape[3]
+    factors = None
+    if dropout:
+        factors = _dropout_factors(operands.dropout_keys, dropout, (queries, keys), operands.query.dtype)
+    # An axis of length 1 would keep XLA from multiplying an operand as it lies.
+    single = [axis for axis in (0, 1) if operands.query.shape[axis] == 1]
+    query, key, value, bias, factors = jax.tree.map(
+        partial(jnp.squeeze, axis=tuple(single)), (*operands[:4], factors)
+    )
     blocks = min(max(queries // _LEAST_BLOCK, 1), _MOST_BLOCKS) if is_causal else 1
     results = []
     for start, stop in itertools.pairwise(queries * i // blocks for i in range(blocks + 1)):
         seen = min(stop, keys) if is_causal else keys
         window = partial(_window, queries=slice(start, stop), keys=slice(seen))
-        scores = matmul(query[:, :, start:stop], key[:, :, :seen].mT)
+        scores = matmul(query[..., start:stop, :], key[..., :seen])
         if bias is not None:
             scores += window(bias).astype(scores.dtype)
         if is_causal:
             scores += jnp.where(jnp.tri(stop - start, seen, start, bool), 0.0, -jnp.inf)
         results.append(
-            _mix(scores, value[:, :, :seen], None if factors is None else window(factors))
+            _mix(scores, value[..., :seen].mT, None if factors is None else window(factors))
         )
-    return jnp.concatenate(results, axis=2)
+    return jnp.expand_dims(jnp.concatenate(results, axis=-2), single)
 
 
 def _window(x: jax.Array, queries: slice, keys: slice) -> jax.Array:
-    return x[:, :, queries if x.shape[2] > 1 else slice(1), keys]
+    return x[..., queries if x.shape[-2] > 1 else slice(1), keys]
 
 
 @jax.custom_jvp
