@@ -23,7 +23,8 @@ class ResNet(NamedTuple):
     side: int = 32
 
     def __str__(self) -> str:
-        return f"ResNet of {self.channels[0]} to {self.channels[-1]} channels, batch {self.batch_size} of {self.side} by {self.side}"
+        channels = f"{self.channels[0]} to {self.channels[-1]} channels"
+        return f"ResNet of {channels}, batch {self.batch_size} of {self.side} by {self.side}"
 
     def inputs(self, rng: np.random.Generator) -> np.ndarray:
         return rng.standard_normal((self.batch_size, 3, self.side, self.side), np.float32)
@@ -79,7 +80,8 @@ class Encoder(NamedTuple):
     length: int
 
     def __str__(self) -> str:
-        return f"Encoder, {self.layers} layers of width {self.width}, batch {self.batch_size} by {self.length}"
+        batch = f"batch {self.batch_size} by {self.length}"
+        return f"Encoder, {self.layers} layers of width {self.width}, {batch}"
 
     def inputs(self, rng: np.random.Generator) -> np.ndarray:
         tokens = rng.integers(1, VOCABULARY, size=(self.batch_size, self.length))

@@ -1,4 +1,4 @@
-"""The ResNet, the LSTM and the encoder in ordinary Flax, which ``as_function`` takes as they are."""
+"""The ResNet, the LSTM and the encoder in ordinary Flax (linen), for ``as_function``."""
 
 from typing import Any
 

@@ -35,18 +35,24 @@ def _build(where: str, *args: Any, **kwargs: Any) -> Work:
     return getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args, **kwargs)
 
 
-def real_text(data: Path | None) -> tuple[str, Workload]:
+def _examples(data: Path | None) -> tuple[str, list[Any]]:
     from optim_jax.data.demo import standard_library
     from optim_jax.data.options import FileOptions
     from optim_jax.data.reading import read_examples
+
+    if data is None:
+        return "the built-in docstrings", list(standard_library())
+    return "/".join(data.parts[-2:]), list(read_examples(data, FileOptions()))
+
+
+def real_text(data: Path | None) -> tuple[str, Workload]:
     from optim_jax.text.vocabulary import Vocabulary, frequent_words
 
-    examples = read_examples(data, FileOptions()) if data else standard_library()
+    name, examples = _examples(data)
     texts = [example.text for example in examples]
     vocabulary = Vocabulary(frequent_words(texts, 1000))
     corpus = vocabulary.encode(texts, 1000)
     _, labels = np.unique([example.labels[0] for example in examples], return_inverse=True)
-    name = "/".join(data.parts[-2:]) if data else "the built-in docstrings"
     return name, Workload(np.split(corpus.tokens, corpus.starts[1:-1]), labels, len(vocabulary), 64)
 
 
@@ -122,6 +128,19 @@ def lstm(options: Options) -> Iterator[Race]:
 
 def encoder(options: Options) -> Iterator[Race]:
     return _networks(networks.Encoder, options)
+
+
+def encoding(options: Options) -> Iterator[Race]:
+    name, examples = _examples(options.data)
+    short = [example.text for example in examples[:: -(-len(examples) // 1000)]]
+    long = [" ".join(short[i : i + 12]) for i in range(0, len(short), 12)]
+    for texts, title in (short, f"texts of {name}"), (long, "the same, joined by the dozen"):
+        contenders = {"optim-jax": partial(_build, "encoding.ours", texts)}
+        for size in (8, 32, 128) if texts is long else (32, 128):
+            peer = partial(_build, "encoding.in_transformers", texts, size)
+            contenders[f"PyTorch, sorted, batch {size}"] = peer
+        timings = race(contenders, 2 * options.rounds, 1e-3)
+        yield Race(f"Encoding with MiniLM, {title}", timings, len(texts), "text")
 
 
 def prediction(options: Options) -> Iterator[Race]:
@@ -231,6 +250,6 @@ def large_file(options: Options) -> Iterator[Race]:
         )
 
 
-_ALL = [transformer, resnet, lstm, encoder, epochs, busy, long_rows, prediction, engine]
-_ALL += [vocabulary, rules, small_mlp, loader, launch, large_file]
+_ALL = [transformer, resnet, lstm, encoder, encoding, epochs, busy, long_rows, prediction]
+_ALL += [engine, vocabulary, rules, small_mlp, loader, launch, large_file]
 SUITES = {suite.__name__: suite for suite in _ALL}

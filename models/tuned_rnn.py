@@ -71,6 +71,7 @@ def _weights(cell: Any) -> list[jax.Array] | None:
     if cell.gate_fn is not jax.nn.sigmoid or cell.activation_fn is not jax.nn.tanh:
         return None
     groups = [names.split() for names in _PARTS[type(cell)]]
+    layers: list[list[Any]]
     if isinstance(cell, linen.Module):
         if cell.is_initializing() or not cell.has_variable("params", groups[0][0]):
             return None

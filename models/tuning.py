@@ -76,12 +76,17 @@ _FIELDS: list[tuple[tuple[type, ...], str, Any, Callable[..., Any]]] = [
         convolution.conv_general_dilated,
     ),
     ((linen.Conv,), "conv_general_dilated", None, convolution.conv_general_dilated),
-    *(
-        ((kind,), "attention_fn", default, _tuned_attention(default))
-        for kind, default in [
-            (nnx.MultiHeadAttention, nnx.dot_product_attention),
-            (linen.MultiHeadDotProductAttention, linen.dot_product_attention),
-        ]
+    (
+        (nnx.MultiHeadAttention,),
+        "attention_fn",
+        nnx.dot_product_attention,
+        _tuned_attention(nnx.dot_product_attention),
+    ),
+    (
+        (linen.MultiHeadDotProductAttention,),
+        "attention_fn",
+        linen.dot_product_attention,
+        _tuned_attention(linen.dot_product_attention),
     ),
 ]
 
@@ -97,7 +102,7 @@ def tune_nnx(model: nnx.Module) -> None:
 def tune_linen(
     method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
 ) -> Any:
-    """An interceptor for ``linen.intercept_methods``. A bound layer lasts for only one ``apply``."""
+    """For ``linen.intercept_methods``. The layer that it changes lasts for only one ``apply``."""
     layer = context.module
     if context.method_name == "__call__" and layer.scope is not None:
         _replace_function(layer)

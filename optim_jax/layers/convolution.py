@@ -106,8 +106,8 @@ def _windows(
     else:
         sides: Any = 0 if padding == "valid" else padding
         totals = [2 * side for side in for_each_axis("padding", sides, len(sizes), least=0)]
-    settings = zip(sizes, strides, dilations, totals, strict=True)
-    return tuple(Window(*own, total // 2, total - total // 2) for *own, total in settings)
+    before, after = [n // 2 for n in totals], [n - n // 2 for n in totals]
+    return tuple(map(Window, sizes, strides, dilations, before, after))
 
 
 def _layout(ndim: int) -> jax.lax.ConvDimensionNumbers:

@@ -106,7 +106,7 @@ def _as_bias(mask: jax.Array, scores: tuple[int, ...]) -> jax.Array:
 
 
 def as_rows(x: jax.Array, leading: tuple[int, ...], in_full: bool = False) -> jax.Array:
-    """Merge the ``leading`` axes, which stand before the last three. A shared array keeps one row."""
+    """Merge the ``leading`` axes, before the last three. An array that all share keeps one row."""
     x = x.reshape((1,) * (len(leading) + 3 - x.ndim) + x.shape)
     if in_full or math.prod(x.shape[:-3]) > 1:
         x = jnp.broadcast_to(x, leading + x.shape[-3:])
@@ -118,10 +118,14 @@ def attend(operands: Operands, dropout: float, is_causal: bool, scale: float | N
     """:func:`attention` on checked operands."""
     scale = operands.query.shape[-1] ** -0.5 if scale is None else scale
     settings: dict[str, Any] = {"dropout": dropout, "is_causal": is_causal, "scale": scale}
-    plain = partial(_plain, **settings)
-    special = {"cpu": partial(_on_cpu, **settings)} if all(x.size for x in operands[:3]) else {}
-    if not dropout and (fused := cudnn.kernel_for(*operands[:4], is_causal, scale)):
-        special["cuda"] = lambda operands: fused(*operands[:4])  # type: ignore[assignment]
+    plain: Callable[[Operands], jax.Array] = partial(_plain, **settings)
+    special: dict[str, Any] = (
+        {"cpu": partial(_on_cpu, **settings)} if all(x.size for x in operands[:3]) else {}
+    )
+    if not dropout and operands.value.shape == operands.key.shape:
+        arrays, reference = operands[:4], lambda *arrays: plain(Operands._make([*arrays, None]))
+        if fused := cudnn.kernel_for(reference, *arrays, is_causal=is_causal, scale=scale):
+            special["cuda"] = lambda operands: fused(*operands[:4])
     is_long = operands.key.shape[2] > _MOST_KEYS_STORED
     return by_device(jax.checkpoint(plain) if is_long else plain, operands, **special)
 
@@ -132,7 +136,7 @@ def _plain(operands: Operands, dropout: float, is_causal: bool, scale: float) ->
     if bias is not None:
         scores += bias.astype(scores.dtype)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[2], key.shape[2], dtype=bool), scores, -jnp.inf)
     weights, total = _exponentials(scores)
     weights /= total
     if dropout:
@@ -164,9 +168,9 @@ def _dropout_factors(keys: Any, dropout: float, shape: tuple[int, ...], dtype: A
 
 def _on_cpu(operands: Operands, dropout: float, is_causal: bool, scale: float) -> jax.Array:
     query, key, value, bias, keys = _ungrouped(operands)
-    # With the positions last, the blocks' gradients are added as they come from their products.
-    across = (jax.lax.optimization_barrier(widen(x).mT) for x in (key, value))
-    wide = Operands(widen(query) * scale, next(across), next(across), bias, keys)
+    wide = Operands(widen(query) * scale, widen(key).mT, widen(value).mT, bias, keys)
+    if is_causal:  # stored so, the blocks' gradients are added as they come from their products
+        wide = jax.lax.optimization_barrier(wide)
     in_blocks = partial(_in_blocks, dropout=dropout, is_causal=is_causal)
     if key.shape[2] <= _MOST_KEYS_STORED:
         return in_blocks(wide).astype(query.dtype)
@@ -193,18 +197,25 @@ def _in_parts(
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
     def one(parts: list[Any]) -> jax.Array:
-        return fn(Operands(*(y if x is None else x for x, y in zip(parts, operands, strict=True))))
+        return fn(
+            Operands._make(y if x is None else x for x, y in zip(parts, operands, strict=True))
+        )
 
     y = jnp.moveaxis(jax.lax.map(one, list(map(divided, operands))), 0, axis)
     return y.reshape(*y.shape[:axis], length, *y.shape[axis + 2 :])
 
 
 def _in_blocks(operands: Operands, dropout: float, is_causal: bool) -> jax.Array:
-    """Take the queries in blocks, each with the keys that it may see, which lie along the last axis."""
+    """Take the queries in blocks, each with the keys that it may see.
+
+    The keys and values come with their positions last.
+    """
     queries, keys = operands.query.shape[2], operands.key.shape[3]
     factors = None
     if dropout:
-        factors = _dropout_factors(operands.dropout_keys, dropout, (queries, keys), operands.query.dtype)
+        factors = _dropout_factors(
+            operands.dropout_keys, dropout, (queries, keys), operands.query.dtype
+        )
     # An axis of length 1 would keep XLA from multiplying an operand as it lies.
     single = [axis for axis in (0, 1) if operands.query.shape[axis] == 1]
     query, key, value, bias, factors = jax.tree.map(

@@ -37,8 +37,7 @@ def layer(fn: F) -> F:
     the first result lies as the first argument does for as many dimensions as their sizes agree.
     """
 
-    @functools.partial(jax.jit, static_argnums=(1, 2))
-    def compiled(arrays: list[Any], settings: tuple[Any, ...], structure: Any) -> Any:
+    def traced(arrays: list[Any], settings: tuple[Any, ...], structure: Any) -> Any:
         def call(arrays: list[Any]) -> Any:
             leaves = (y if x is None else x for x, y in zip(arrays, settings, strict=True))
             args, kwargs = jax.tree.unflatten(structure, leaves)
@@ -51,7 +50,8 @@ def layer(fn: F) -> F:
         specs[0] = _leading_spec(jax.tree.leaves(arrays)[0], shapes[0].shape)
         return automatically(call, arrays, specs=jax.tree.unflatten(results, specs))
 
-    compiled.__name__ = fn.__name__
+    traced.__name__ = fn.__name__  # for profiles
+    compiled = jax.jit(traced, static_argnums=(1, 2))
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -169,7 +169,7 @@ def _standardized_jvp(
     centres: bool,
     primals: tuple[jax.Array, jax.Array],
     tangents: tuple[jax.Array, jax.Array],
-) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+) -> tuple[Any, Any]:
     (x, eps), dx = primals, tangents[0]
     y, mean, variance = _standardized(x, eps, axes, centres)
     factor = jax.lax.rsqrt(variance + eps.astype(x.dtype))

@@ -11,7 +11,7 @@ from optim_jax._trees import widen
 from optim_jax.layers.forms import by_device, layer
 from optim_jax.layers.windows import Sizes, Window, for_each_axis, require_room, taps
 
-_MOST_TAPS = 8  # along one axis; a wider window is left to XLA
+_MOST_TAPS = 8  # along one axis; a wider window would make the program too long
 
 
 @layer
@@ -147,23 +147,20 @@ def _windows(
     return windows
 
 
-def _reduced(x: jax.Array, axis: int, window: Window, start: float, combine: object) -> jax.Array:
-    """XLA's own form of a sum or a maximum over the windows."""
-    each = [window if i == axis else Window(1, 1, 1, 0, 0) for i in range(x.ndim)]
-    sizes, strides, dilations, before, after = zip(*each, strict=True)
-    edges = list(zip(before, after, strict=True))
-    return jax.lax.reduce_window(x, start, combine, sizes, strides, edges, None, dilations)
-
-
 def _sum_along(x: jax.Array, axis: int, window: Window) -> jax.Array:
-    plain = functools.partial(_reduced, axis=axis, window=window, start=0.0, combine=jax.lax.add)
+    def plain(x: jax.Array) -> jax.Array:
+        each = [window if i == axis else Window(1, 1, 1, 0, 0) for i in range(x.ndim)]
+        sizes, strides, _, before, after = zip(*each, strict=True)
+        edges = list(zip(before, after, strict=True))
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, edges)
+
     if window.size > _MOST_TAPS:
         return plain(x)
     return by_device(plain, x, cpu=lambda x: functools.reduce(jnp.add, taps(x, axis, window)))
 
 
 def _maximum_along(x: jax.Array, axis: int, window: Window) -> jax.Array:
-    """JAX's own has no derivative with dilation, and no second one in float64."""
+    """XLA's own maximum over windows has no derivative with dilation, and a slow one on a CPU."""
     lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     if window.size <= _MOST_TAPS:
         return functools.reduce(_first_maximum, taps(x, axis, window, lowest))

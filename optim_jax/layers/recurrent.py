@@ -1,7 +1,6 @@
 """LSTM and GRU layers, whose loop holds only the product that cannot be done outside it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -92,9 +91,8 @@ def gru(
 def lstm_states(x: jax.Array, first: State, *weights: Any) -> State:
     """The ``(h, c)`` after each of ``x``'s steps, given :func:`lstm`'s four weights."""
     weight_ih, weight_hh, *biases = weights
-    gates = linear(
-        x, weight_ih, sum(b for b in biases if b is not None) + jnp.zeros(len(weight_ih), x.dtype)
-    )
+    given = [bias for bias in biases if bias is not None]
+    gates = linear(x, weight_ih, sum(given[1:], given[0]) if given else None)
     return _states(_lstm_cell, widen(gates), weight_hh, _loop_state(first, gates))
 
 
@@ -102,7 +100,7 @@ def gru_states(x: jax.Array, first: State, *weights: Any) -> State:
     """The ``(h,)`` after each of ``x``'s steps, given :func:`gru`'s four weights."""
     weight_ih, weight_hh, bias_ih, bias_hh = weights
     reset, update, new = jnp.split(widen(linear(x, weight_ih, bias_ih)), 3, axis=-1)
-    # The reset gate scales only the hidden state's part of the new gate, so the input's stays apart.
+    # The reset gate scales only the hidden state's part of the new gate, not the input's.
     gates = jnp.concatenate([reset, update, jnp.zeros_like(new), new], axis=-1)
     if bias_hh is not None:
         gates += _filled(bias_hh[None, None], gates)
@@ -140,10 +138,8 @@ def _run(
         states = states_of(x[::-1] if reverse else x, first, *weights)
         outputs, last = states[0][::-1] if reverse else states[0], tuple(own[-1] for own in states)
     else:
-        ends, steps = (
-            jnp.asarray(lengths).astype(int)[None, :, None],
-            jnp.arange(len(x))[:, None, None],
-        )
+        ends = jnp.asarray(lengths).astype(int)[None, :, None]
+        steps = jnp.arange(len(x))[:, None, None]
 
         def ordered(values: jax.Array) -> jax.Array:
             if reverse:
@@ -208,7 +204,7 @@ _states = jax.custom_jvp(_loop, nondiff_argnums=(0,))
 
 @_states.defjvp
 def _states_jvp(cell: Cell, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    """A change of the weights acts as a change of the gates, which one product gives for all steps."""
+    """A change of the weights is one of the gates, which one product gives for all steps."""
     (gates, weight, first), (dgates, dweight, dfirst) = primals, tangents
     states, derivative = jax.linearize(lambda g, s: _loop(cell, g, weight, s), gates, first)
     before = jnp.concatenate([first[0][None], states[0][:-1]]).astype(weight.dtype)

@@ -19,6 +19,7 @@ from optim_jax.training.stored import checksum
 
 _TOKENS_AT_ONCE = 1024
 _FEW_TOKENS = 128  # a smaller shape, so that a single text is answered quickly
+_SHORT = 64
 _SAMPLE_TEXTS, _SAMPLE_TOKENS = 128, 64
 
 
@@ -100,9 +101,12 @@ class Encoder:
         return trees, self.config._asdict()
 
     def _encode(self, ids: np.ndarray, lengths: np.ndarray) -> jax.Array:
-        size = _FEW_TOKENS if len(ids) <= _FEW_TOKENS else power_of_two(len(ids), _TOKENS_AT_ONCE)
-        longest = power_of_two(lengths.max(), 16)
-        texts, spare = power_of_two(len(lengths), size // longest), (0, size - len(ids))
+        longest = _row_length(lengths.max())
+        size, most = _room(longest)
+        if len(ids) <= _FEW_TOKENS or len(lengths) == 1:
+            size = max(_FEW_TOKENS, longest)
+        texts = min(power_of_two(len(lengths), size // longest), most)
+        spare = 0, size - len(ids)
         positions = np.pad(positions_in(lengths), spare, constant_values=-1)
         embeddings = self.table[np.pad(ids, spare)]
         return _compiled(self.config)(self._on_device, embeddings, positions, texts, longest)
@@ -112,13 +116,25 @@ class Encoder:
         return jax.device_put(self.params)
 
 
+def _row_length(longest: int) -> int:
+    """The length to which attention pads. Its cost counts for long texts, which get finer steps."""
+    length = power_of_two(longest, 16)
+    return 3 * length // 4 if length > _SHORT and longest <= 3 * length // 4 else length
+
+
+def _room(length: int) -> tuple[int, int]:
+    """The most tokens and texts in a group with such rows."""
+    size = max(_TOKENS_AT_ONCE, 8 * length)
+    return size, 2 * size // length if length <= _SHORT else 5 * size // (4 * length)
+
+
 def _groups(lengths: np.ndarray) -> Iterator[np.ndarray]:
     """The rows by falling length, in groups that the encoder takes at once."""
     order = np.argsort(-lengths, kind="stable")
     ends, start = np.cumsum(lengths[order]), 0
     while start < len(order):
-        room = ends[start] - lengths[order[start]] + _TOKENS_AT_ONCE
-        most = 2 * _TOKENS_AT_ONCE // power_of_two(lengths[order[start]], 16)
+        size, most = _room(_row_length(lengths[order[start]]))
+        room = ends[start] - lengths[order[start]] + size
         stop = max(min(int(np.searchsorted(ends, room, "right")), start + most), start + 1)
         yield order[start:stop]
         start = stop

@@ -15,6 +15,7 @@ from jax.extend import core, linear_util
 from jax.extend.core import primitives
 
 from optim_jax._trees import PyTree
+from optim_jax.layers import cudnn
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _KERNELS = ("pallas_call",)  # their authors have chosen each type
@@ -45,7 +46,7 @@ def autocast(
             return [x for x in results[0][0] if isinstance(x, jax.Array)]
 
         # A default from outside would look like a product's own precision.
-        with jax.default_matmul_precision(None):
+        with jax.default_matmul_precision(None), cudnn.compute_dtype(None if exact_ids else dtype):
             program = jax.make_jaxpr(arrays)()
         constants = zip(program.jaxpr.constvars, program.consts, strict=True)
         kept = {var for var, x in constants if id(x) in exact_ids}
