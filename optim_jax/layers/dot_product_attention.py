@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from optim_jax import _checks
-from optim_jax._trees import widen
+from optim_jax._trees import wide_dtype, widen
 from optim_jax.layers import cudnn
 from optim_jax.layers.forms import by_device, layer
 from optim_jax.layers.products import matmul
 
 _MOST_KEYS_STORED = 256  # with more, the backward pass computes the scores again
-_SCORES_AT_ONCE = 2**22  # on a CPU, when they are computed again
+_SCORES_AT_ONCE = 2**21  # on a CPU, when they are computed again
 _LEAST_BLOCK, _MOST_BLOCKS = 64, 8  # of queries, for which causal attention skips the later keys
 _KEPT = "attention"  # the name of what is stored even then
 
@@ -168,18 +168,18 @@ def _dropout_factors(keys: Any, dropout: float, shape: tuple[int, ...], dtype: A
 
 def _on_cpu(operands: Operands, dropout: float, is_causal: bool, scale: float) -> jax.Array:
     query, key, value, bias, keys = _ungrouped(operands)
-    wide = Operands(widen(query) * scale, widen(key).mT, widen(value).mT, bias, keys)
+    laid = Operands(query * scale, key.mT, value.mT, bias, keys)
     if is_causal:  # stored so, the blocks' gradients are added as they come from their products
-        wide = jax.lax.optimization_barrier(wide)
+        laid = jax.lax.optimization_barrier(laid)
     in_blocks = partial(_in_blocks, dropout=dropout, is_causal=is_causal)
     if key.shape[2] <= _MOST_KEYS_STORED:
-        return in_blocks(wide).astype(query.dtype)
+        return in_blocks(laid).astype(query.dtype)
     # A few heads at a time, whose scores then stay in the processor's cache.
     policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
     again = jax.checkpoint(in_blocks, prevent_cse=False, policy=policy)
     room = _SCORES_AT_ONCE // (query.shape[2] * key.shape[2])
     of_rows = partial(_in_parts, again, axis=1, most=room)
-    return _in_parts(of_rows, wide, axis=0, most=room // query.shape[1]).astype(query.dtype)
+    return _in_parts(of_rows, laid, axis=0, most=room // query.shape[1]).astype(query.dtype)
 
 
 def _in_parts(
@@ -214,7 +214,7 @@ def _in_blocks(operands: Operands, dropout: float, is_causal: bool) -> jax.Array
     factors = None
     if dropout:
         factors = _dropout_factors(
-            operands.dropout_keys, dropout, (queries, keys), operands.query.dtype
+            operands.dropout_keys, dropout, (queries, keys), wide_dtype(operands.query)
         )
     # An axis of length 1 would keep XLA from multiplying an operand as it lies.
     single = [axis for axis in (0, 1) if operands.query.shape[axis] == 1]
@@ -226,7 +226,7 @@ def _in_blocks(operands: Operands, dropout: float, is_causal: bool) -> jax.Array
     for start, stop in itertools.pairwise(queries * i // blocks for i in range(blocks + 1)):
         seen = min(stop, keys) if is_causal else keys
         window = partial(_window, queries=slice(start, stop), keys=slice(seen))
-        scores = matmul(query[..., start:stop, :], key[..., :seen])
+        scores = widen(matmul(query[..., start:stop, :], key[..., :seen]))
         if bias is not None:
             scores += window(bias).astype(scores.dtype)
         if is_causal:
@@ -245,7 +245,8 @@ def _window(x: jax.Array, queries: slice, keys: slice) -> jax.Array:
 def _mix(scores: jax.Array, value: jax.Array, factors: jax.Array | None) -> jax.Array:
     """``(softmax(scores) * factors) @ value``. Only the small result is divided by the total."""
     numerators, total = _exponentials(scores)
-    return (numerators if factors is None else numerators * factors) @ value / total
+    kept = numerators if factors is None else numerators * factors
+    return kept.astype(value.dtype) @ value / total
 
 
 @_mix.defjvp
@@ -253,7 +254,8 @@ def _mix_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.A
     (scores, value, factors), (dscores, dvalue, _) = primals, tangents
     numerators, total = _exponentials(scores)
     changes = numerators * dscores
-    kept, dkept = (x if factors is None else x * factors for x in (numerators, changes))
+    both = (x if factors is None else x * factors for x in (numerators, changes))
+    kept, dkept = (x.astype(value.dtype) for x in both)
     mixed, dmixed = jax.jvp(matmul, (kept, value), (dkept, dvalue))
     y = checkpoint_name(mixed / total, _KEPT)
     return y, (dmixed - y * changes.sum(-1, keepdims=True)) / total

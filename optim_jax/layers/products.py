@@ -13,6 +13,7 @@ from optim_jax.layers.forms import by_device, layer
 
 # From this ratio of a matrix's sides on, storing the transpose of the narrow operand pays.
 _LOPSIDED = 16
+_MANY_ROWS = 512  # with fewer, transposing the weights' gradient costs more than any order gains
 
 
 @layer
@@ -91,6 +92,8 @@ def times_tangent(a: jax.Array, db: jax.Array) -> jax.Array:
     operand. The barriers keep XLA from undoing either.
     """
     barrier: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
+    if a.ndim == 2 and len(a) < _MANY_ROWS:
+        return a @ db
     narrow, wide = sorted(db.shape[-2:])
     stores = a.ndim > 2 or wide >= _LOPSIDED * narrow
     if db.shape[-2] == narrow:

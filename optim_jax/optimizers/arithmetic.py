@@ -11,7 +11,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._sharding import zeros_like
-from optim_jax._transformation import Bound, as_transformation
+from optim_jax._transformation import HIGHEST_RATE, Bound, as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
 
 _Adjust = Callable[[jax.Array], jax.Array]
@@ -61,7 +61,10 @@ def as_rule(
 
     def largest_update(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:
         assert largest_step is not None
-        return abs(next_rate(state)) * largest_step(state, gradient, weights)
+        rate = abs(next_rate(state))  # past the highest, a term of the update may overflow alone
+        return jnp.where(rate <= HIGHEST_RATE, rate, jnp.inf) * largest_step(
+            state, gradient, weights
+        )
 
     watched = next_rate if is_bounded else None
     return as_transformation(init, update, watched, largest_step and largest_update)

@@ -112,11 +112,12 @@ def _spoilt(old: optax.Params, new: optax.Params) -> jax.Array:
 
 
 def _overflows(old: Weights, new: Weights) -> jax.Array:
-    """Whether the optimizer's state has overflowed. L-BFGS looks after its own."""
+    """Whether the part of the optimizer's state that :func:`_select` can undo has overflowed."""
 
     def kept(state: optax.OptState) -> list[Any]:
-        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, LBFGSState))
-        return [node for node in nodes if not isinstance(node, LBFGSState)]
+        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExchangeState | LBFGSState))
+        own = (node for node in nodes if not isinstance(node, LBFGSState))
+        return [kept(node.worker) if isinstance(node, ExchangeState) else node for node in own]
 
     return newly_nonfinite(kept(old.opt_state), kept(new.opt_state)).any()
 

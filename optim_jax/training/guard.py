@@ -19,6 +19,7 @@ from optim_jax.transforms.clipping import Norm
 # A fault's culprit is a place in the list that `describe` builds. This is added to it if the fault
 # has halted the run, and was not merely skipped.
 _HALTED = 2**30
+_HIGHEST_FACTOR = 10  # on the rate, for which an optimizer's bound leaves room
 
 
 class NonFiniteError(DivergenceError):
@@ -94,9 +95,10 @@ def cannot_overflow(
     ``bound`` is the optimizer's ``largest_update``, and ``factor`` multiplies its rate.
     """
     weights = rough_norm(params)
-    largest = weights + bound(opt_state, gradient, weights) * jnp.maximum(factor, 1)
+    largest = weights + bound(opt_state, gradient, weights) * _HIGHEST_FACTOR
     limits = (float(jnp.finfo(w.dtype).max) for w in jax.tree.leaves(params))
-    return largest < min([*limits, float(jnp.finfo(jnp.float32).max)]) / 2
+    limit = min([*limits, float(jnp.finfo(jnp.float32).max)])
+    return (largest < limit / 2) & (factor <= _HIGHEST_FACTOR)
 
 
 def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:

@@ -26,6 +26,7 @@ CASES = {
     "adam": (oj.adam(0.1), {"clip_norm": 1.0}),
     "overflow": (oj.sgd(2.0, momentum=0.5), {"frozen": "f"}),
     "accumulation": (optax.sgd(8.0, momentum=0.5), {"accumulate": 2}),
+    "bounded": (oj.pytorch.SGD(2.0, momentum=0.5, weight_decay=0.1), {}),
     "lbfgs": (oj.lbfgs(0.1, max_iter=2, history_size=2), {}),
     "workers": (oj.downpour(2.0, period=2), {"workers": 6}),
 }

@@ -38,8 +38,8 @@ def bound(library, own, convert=lambda x: x):
 
 case("rows", "linear", [(4, 3, 5)], [(7, 5)], [(7,)])
 case("vector", "linear", [(5,)], [(2, 5)])
-case("wide", "linear", [(4, 2)], [(40, 2)])
-case("narrow", "linear", [(4, 40)], [(1, 40)], [(1,)])
+for inputs, outputs in (2, 40), (40, 1), (3, 4), (4, 3):
+    case(f"{inputs} to {outputs}", "linear", [(512, inputs)], [(outputs, inputs)])
 case("empty", "linear", [(0, 5)], [(2, 5)])
 
 case("exact", "gelu", 4 * normal(4, 9))

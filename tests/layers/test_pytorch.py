@@ -1,4 +1,4 @@
-"""Each layer's values and gradients are PyTorch's in float64, in the CPU's form and the plain one."""
+"""Each layer gives PyTorch's values and gradients in float64, in the CPU's form and the plain."""
 
 import contextlib
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from tests.helpers import assert_close
 from tests.layers.cases import CASES, bound
 from tests.meshes import mesh_of
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
 
 def reference():

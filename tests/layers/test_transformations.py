@@ -65,7 +65,8 @@ def test_on_a_mesh_the_rows_stay_divided(name, kind, x64):
     (fn, weights), mesh = first_result(name), mesh_of(kind)
 
     def divided(i, w):
-        return shard(w, mesh, *["model" if i or "embed" in name else "data"] * (len(w) % 2 == 0))
+        has_rows = "attention" in name or (i == 0 and "embed" not in name)
+        return shard(w, mesh, *["data" if has_rows else "model"] * (len(w) % 2 == 0))
 
     found = jax.jit(with_gradient(fn))(*map(divided, range(len(weights)), weights))
     assert_close(found, jax.jit(with_gradient(fn))(*weights), 1e-11)

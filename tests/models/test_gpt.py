@@ -109,3 +109,17 @@ def test_it_equals_pytorchs_own_transformer_layers(small, x64):
     x = functional.layer_norm(x, (8,), own["norm"]["scale"], own["norm"]["bias"])
     expected = (x @ own["tokens"]["embedding"].T).detach().numpy()
     assert_close(small[0](params, TOKENS), expected, 1e-9)
+
+
+@pytest.mark.slow
+def test_remat_changes_neither_dropout_nor_the_gradient():
+    def gradient(remat):
+        model = GPT(11, layers=2, heads=2, width=8, dropout=0.3, remat=remat, rngs=nnx.Rngs(0))
+        forward, params, _ = as_function(model)
+
+        def loss(params):
+            return (forward(params, TOKENS, key=jax.random.key(1), training=True) ** 2).sum()
+
+        return jax.jit(jax.value_and_grad(loss))(params), model(TOKENS), model(TOKENS)
+
+    assert_close(gradient(True), gradient(False), 1e-6)

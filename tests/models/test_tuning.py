@@ -1,5 +1,6 @@
 """Behind ``as_function``, Flax's layers give their own values and gradients from the tuned ones."""
 
+import re
 from functools import partial
 from unittest import mock
 
@@ -52,7 +53,9 @@ def assert_the_same_from_other_code(model, x, options, is_tuned=True):
             return sum(jnp.sin(own).sum() for own in jax.tree.leaves(y)), y
 
         traced = jax.jit(jax.grad(loss, (0, 1), has_aux=True)).trace(params, x)
-        return traced.lower().compile()(params, x), "optimization_barrier" in str(traced.jaxpr)
+        return traced.lower().compile()(params, x), bool(
+            re.search("platform_index|barrier", str(traced.jaxpr))
+        )
 
     found, has_our_forms = program()
     with (
@@ -157,7 +160,7 @@ def test_what_the_user_has_chosen_stays(make, x64):
         assert_the_same_from_other_code(Linen(make), ROWS, {}, is_tuned=is_cell)
 
 
-def test_the_users_own_modules_are_left_as_they_were():
+def test_the_users_own_modules_are_left_as_they_were(x64):
     model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx_rnn(nnx.GRUCell)(nnx.Rngs(0)))
     dense = linen.Dense(4)
     for forward, params, _ in as_function(model), as_function(linen.Sequential([dense]), ROWS):

@@ -153,3 +153,42 @@ def test_a_gradient_that_would_stop_a_weight_for_good_is_not_finite(tx):
 def test_a_huge_gradient_that_overflows_nothing_is_taken(tx, clip_norm):
     run = oj.Engine(_slope, tx, clip_norm=clip_norm).train(0.0, [np.float32(1e25)])
     assert run.state.params == pytest.approx(-1, rel=1e-5)
+
+
+BOUNDED = {
+    "AdamW": lambda rate: oj.pytorch.AdamW(rate, weight_decay=0.5),
+    "Adam": lambda rate: oj.pytorch.Adam(rate, weight_decay=0.5, amsgrad=True),
+    "SGD": lambda rate: oj.pytorch.SGD(rate, 0.9, nesterov=True, weight_decay=0.5),
+    "groups": lambda rate: oj.pytorch.param_groups({"a": oj.sgd(rate, 2.0)}, oj.pytorch.Adam(rate)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["AdamW", *(pytest.param(x, marks=pytest.mark.slow) for x in [*BOUNDED][1:])]
+)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+def test_an_optimizer_that_bounds_its_update_is_guarded_as_one_that_does_not(name, dtype):
+    """Weights, gradients and rates of all sizes, of which many overflow in the update."""
+    rng, top = np.random.default_rng(0), np.log10(float(jnp.finfo(dtype).max))
+    rates = jnp.array(10 ** rng.uniform(-3, min(top + 3, 38), 200), "f4")
+    tx = BOUNDED[name](lambda count: rates[count % 200])
+    assert tx.largest_update is not None
+
+    def loss(p, x):
+        return sum(jnp.sum((w - jax.lax.stop_gradient(w)) * x) for w in p.values())
+
+    both = tx, optax.GradientTransformation(tx.init, tx.update)
+    steps = [oj.make_train_step(loss, own, nonfinite="skip", donate=False) for own in both]
+    outcomes = set()
+    for count in range(200):
+        w, x = (rng.normal(size=2).clip(-1, 1) * 10 ** rng.uniform(-3, top, 2)).astype(dtype)[
+            :, None
+        ]
+        first = steps[0].init({"a": w, "b": 1 + 0 * w})
+        first = first._replace(opt_state=optax.tree.set(first.opt_state, count=jnp.int32(count)))
+        ours, checked = (step(step(first, x)[0], x)[0] for step in steps)
+        assert_close((ours.skipped, ours.fault), (checked.skipped, checked.fault))
+        assert_close(ours.params, checked.params, rtol=1e-3)
+        assert np.isfinite(jax.tree.leaves(ours.params)).all()
+        outcomes.add(int(ours.skipped))
+    assert {0, 2} <= outcomes
