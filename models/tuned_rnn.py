@@ -9,6 +9,7 @@ from flax import linen, nnx
 from flax.linen.recurrent import flip_sequences
 
 from optim_jax._sharding import mesh_of
+from optim_jax.layers.products import dot_general
 from optim_jax.layers.recurrent import gru_states, lstm_states
 
 # For each cell, the names of the layers that read the input and of those that read the state.
@@ -79,9 +80,15 @@ def _weights(cell: Any) -> list[jax.Array] | None:
         layers = linen.meta.unbox(layers)
     else:
         parts = [[getattr(cell, name) for name in names] for names in groups]
-        if any(type(part) is not nnx.Linear for own in parts for part in own):
+        if not all(_is_plain(part) for own in parts for part in own):
             return None
         layers = [[nnx.to_pure_dict(nnx.state(part)) for part in own] for own in parts]
+    if any(x["kernel"].ndim != 2 for own in layers for x in own):  # other weights in each step
+        return None
     kernels = [jnp.concatenate([x["kernel"] for x in own], axis=1).T for own in layers]
     biases = [[x.get("bias", jnp.zeros_like(x["kernel"][0])) for x in own] for own in layers]
     return [*kernels, *map(jnp.concatenate, biases)]
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) is nnx.Linear and layer.dot_general is dot_general and not layer.precision

@@ -129,7 +129,7 @@ def _convolve(
         feature_group_count=groups,
     )
     result = jax.eval_shape(plain, x, kernel)
-    if not result.size or not is_ordinary(x, kernel) or math.prod(kernel.shape[:-2]) > _MOST_TAPS:
+    if not is_ordinary(x, kernel) or not result.size or math.prod(kernel.shape[:-2]) > _MOST_TAPS:
         return plain(x, kernel)
     copied = {shifts: _copied(x, kernel, result, shifts) for shifts in (False, True)}
     shifts = windows[0].stride == 1 and copied[True] < copied[False]

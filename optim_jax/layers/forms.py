@@ -21,13 +21,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 def by_device(plain: Callable[..., Any], *arrays: Any, **special: Callable[..., Any]) -> Any:
     """Compute ``plain(*arrays)``, or the ``special`` form of the platform that it is compiled for.
 
-    A CPU's forms merge axes and loop over them, so they are not used on a mesh.
+    A CPU's forms merge axes and choose by their sizes, so they need known sizes and no mesh.
     """
-    if mesh_of(arrays) is not None:
+    if mesh_of(arrays) is not None or not has_known_sizes(arrays):
         special.pop("cpu", None)
     if not special:
         return plain(*arrays)
     return jax.lax.platform_dependent(*arrays, default=plain, **special)
+
+
+def has_known_sizes(tree: Any) -> bool:
+    """Whether no size is one of ``jax.export``'s symbols."""
+    sizes = (size for x in jax.tree.leaves(tree) for size in np.shape(x))
+    return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def layer(fn: F) -> F:

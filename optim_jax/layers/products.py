@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from optim_jax.layers.forms import by_device, layer
+from optim_jax.layers.forms import by_device, has_known_sizes, layer
 
 # From this ratio of a matrix's sides on, storing the transpose of the narrow operand pays.
 _LOPSIDED = 16
-_MANY_ROWS = 512  # with fewer, transposing the weights' gradient costs more than any order gains
+_MANY_ROWS, _MANY_FEATURES = 512, 128
 
 
 @layer
@@ -47,13 +47,21 @@ def dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, **option
     meet = [*left, *right] == [*range(lhs.ndim - axes, lhs.ndim), *range(axes)]
     if len(batch) or not meet or not is_ordinary(lhs, rhs, **options):
         return jax.lax.dot_general(lhs, rhs, dimension_numbers, **options)
+    if lhs.ndim <= rhs.ndim == 2 and _is_small(lhs, rhs):  # this is also quicker to trace
+        return jax.lax.dot_general(lhs, rhs, dimension_numbers)
     return _tensordot(lhs, rhs, axes)
+
+
+def _is_small(rows: jax.Array, matrix: jax.Array) -> bool:
+    """Whether no order of the operands gains as much as transposing the gradient costs."""
+    return math.prod(rows.shape[:-1]) < _MANY_ROWS or max(matrix.shape) < _MANY_FEATURES
 
 
 def is_ordinary(lhs: jax.Array, rhs: jax.Array, **options: Any) -> bool:
     """Whether the operands are real numbers of one type, and no option asks for anything."""
     is_real = lhs.dtype == rhs.dtype and jnp.issubdtype(lhs.dtype, jnp.floating)
-    return is_real and bool(lhs.size and rhs.size) and all(x is None for x in options.values())
+    has_elements = has_known_sizes((lhs, rhs)) and lhs.size > 0 and rhs.size > 0
+    return is_real and has_elements and all(x is None for x in options.values())
 
 
 @partial(jax.jit, static_argnums=2)
@@ -92,7 +100,7 @@ def times_tangent(a: jax.Array, db: jax.Array) -> jax.Array:
     operand. The barriers keep XLA from undoing either.
     """
     barrier: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
-    if a.ndim == 2 and len(a) < _MANY_ROWS:
+    if a.ndim == 2 and _is_small(a, db):
         return a @ db
     narrow, wide = sorted(db.shape[-2:])
     stores = a.ndim > 2 or wide >= _LOPSIDED * narrow

@@ -38,7 +38,7 @@ def bound(library, own, convert=lambda x: x):
 
 case("rows", "linear", [(4, 3, 5)], [(7, 5)], [(7,)])
 case("vector", "linear", [(5,)], [(2, 5)])
-for inputs, outputs in (2, 40), (40, 1), (3, 4), (4, 3):
+for inputs, outputs in (2, 128), (128, 1), (9, 128), (128, 9):
     case(f"{inputs} to {outputs}", "linear", [(512, inputs)], [(outputs, inputs)])
 case("empty", "linear", [(0, 5)], [(2, 5)])
 

@@ -1,5 +1,6 @@
 """Behind ``as_function``, Flax's layers give their own values and gradients from the tuned ones."""
 
+import contextlib
 import re
 from functools import partial
 from unittest import mock
@@ -7,11 +8,13 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 
+import optim_jax as oj
 from optim_jax.layers import recurrent
-from optim_jax.models import as_function, tuning
+from optim_jax.models import GPT, as_function, tuning
 from tests.helpers import assert_close
 
 RNG = np.random.default_rng(0)
@@ -72,6 +75,13 @@ def assert_the_same_from_other_code(model, x, options, is_tuned=True):
     )
 
 
+@contextlib.contextmanager
+def counting_loops(expected):
+    with mock.patch.object(recurrent, "_states", wraps=recurrent._states) as loop:
+        yield
+    assert loop.call_count == expected
+
+
 def rnn(cell, **options):
     return lambda: linen.RNN(cell(6, **WIDE), **options)
 
@@ -108,7 +118,8 @@ LINEN = {
 )
 def test_linen(name, x64):
     make, x, options = LINEN[name]
-    assert_the_same_from_other_code(Linen(make), x, options)
+    with counting_loops(2 if name == "both ways" else name.endswith(("lstm", "gru"))):
+        assert_the_same_from_other_code(Linen(make), x, options)
 
 
 def nnx_rnn(cell, **options):
@@ -141,7 +152,8 @@ NNXS = {
 @pytest.mark.parametrize("name", [x if x in ("linear", "gru") else slow(x) for x in NNXS])
 def test_nnx(name, x64):
     make, x, options = NNXS[name]
-    assert_the_same_from_other_code(NNX(make), x, options)
+    with counting_loops(name.endswith(("lstm", "gru"))):
+        assert_the_same_from_other_code(NNX(make), x, options)
 
 
 @pytest.mark.slow
@@ -155,9 +167,8 @@ def test_nnx(name, x64):
     ],
 )
 def test_what_the_user_has_chosen_stays(make, x64):
-    is_cell = not isinstance(make, partial)  # its own linear layers are still tuned
-    with mock.patch.object(recurrent, "_states", side_effect=AssertionError):
-        assert_the_same_from_other_code(Linen(make), ROWS, {}, is_tuned=is_cell)
+    with counting_loops(0):
+        assert_the_same_from_other_code(Linen(make), ROWS, {}, is_tuned=False)
 
 
 def test_the_users_own_modules_are_left_as_they_were(x64):
@@ -167,3 +178,51 @@ def test_the_users_own_modules_are_left_as_they_were(x64):
         jax.eval_shape(forward, params, ROWS)
     assert model.layers[0].dot_general is jax.lax.dot_general
     assert (type(model.layers[1]), dense.dot_general) == (nnx.RNN, None)
+
+
+class Block(linen.Module):
+    @linen.compact
+    def __call__(self, x, _):
+        x += linen.MultiHeadAttention(2)(
+            linen.Conv(4, 3)(x), mask=linen.make_causal_mask(x[..., 0])
+        )
+        return linen.Dense(4)(linen.RNN(linen.GRUCell(3))(x)), None
+
+
+class Stack(linen.Module):
+    def setup(self):
+        axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+        self.blocks = linen.scan(linen.remat(Block), length=2, **axes)()
+        self.last = linen.RNN(linen.LSTMCell(4))
+
+    def __call__(self, x):
+        return self.last(self.blocks(x, None)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"compute_dtype": jnp.bfloat16}, {"workers": 3}])
+def test_scanned_and_rematerialized_blocks_train_as_they_do_untuned(options):
+    x, model = ROWS.astype("f4"), Stack()
+    forward, params, _ = as_function(model, x)
+
+    def change(forward):
+        step = oj.make_train_step(forward, oj.sgd(1.0), criterion=optax.l2_loss, **options)
+        new = step.eval_params(step(step.init(params), (x, x))[0])
+        return np.concatenate(jax.tree.leaves(optax.tree.sub(new, params)), axis=None)
+
+    with mock.patch.object(recurrent, "_states", wraps=recurrent._states) as loop:
+        found = change(forward)
+    assert {call.args[1].shape[-1] for call in loop.call_args_list} == {4 * 3, 4 * 4}
+    expected = change(lambda params, x: model.apply({"params": params}, x))
+    tolerance = 0.03 if "compute_dtype" in options else 1e-5
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_a_model_can_be_exported_for_any_number_of_rows():
+    gpt = GPT(7, layers=1, heads=2, width=8, rngs=nnx.Rngs(0))
+    for model, x in (Stack(), ROWS.astype("f4")), (gpt, np.ones((3, 5), "i4")):
+        forward, params, _ = as_function(model, x)
+        rows = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), *x.shape[1:]), x.dtype)
+        exported = jax.export.export(jax.jit(partial(forward, params)))(rows)
+        assert_close(exported.call(x), jax.jit(forward)(params, x), 1e-5)
