@@ -1,14 +1,18 @@
 """LSTM and GRU layers, whose loop holds only the product that cannot be done outside it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from optim_jax._trees import widen
-from optim_jax.layers.forms import layer
+from optim_jax.layers.forms import by_device, layer
 from optim_jax.layers.products import linear
+
+_MANY_WEIGHTS = 2**18  # from which on a CPU gains by turning the hidden state's product
 
 State: TypeAlias = tuple[jax.Array, ...]  # the hidden state comes first
 Cell: TypeAlias = Callable[[State, jax.Array, jax.Array], State]
@@ -183,13 +187,21 @@ def _filled(part: jax.Array, gates: jax.Array) -> jax.Array:
     return jnp.pad(widen(part), [(0, 0), (0, 0), (0, gates.shape[-1] - part.shape[-1])])
 
 
-def _loop(cell: Cell, gates: jax.Array, weight: jax.Array, first: State) -> State:
+def _states(cell: Cell, gates: jax.Array, weight: jax.Array, first: State) -> State:
+    plain, turned = (partial(_loop, cell, is_turned) for is_turned in (False, True))
+    special = {"cpu": turned} if weight.size >= _MANY_WEIGHTS else {}
+    return by_device(plain, gates, weight, first, **special)
+
+
+def _scan(cell: Cell, is_turned: bool, gates: jax.Array, weight: jax.Array, first: State) -> State:
     kernel = jax.lax.optimization_barrier(weight.T)  # or XLA would transpose it in each step
     # Of a step's own values, the backward pass keeps only those of tanh.
     cell = jax.checkpoint(cell, prevent_cse=False, policy=_is_tanh)
 
     def step(state: State, gates: jax.Array) -> tuple[State, State]:
-        state = cell(state, gates, widen(state[0].astype(kernel.dtype) @ kernel))
+        h = state[0].astype(weight.dtype)
+        product = _turned_product(weight, kernel, h) if is_turned else h @ kernel
+        state = cell(state, gates, widen(product))
         return state, state
 
     return jax.lax.scan(step, first, gates)[1]
@@ -199,13 +211,33 @@ def _is_tanh(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive is jax.lax.tanh_p
 
 
-_states = jax.custom_jvp(_loop, nondiff_argnums=(0,))
+_loop = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
 
 
-@_states.defjvp
-def _states_jvp(cell: Cell, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+@_loop.defjvp
+def _loop_jvp(cell: Cell, is_turned: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """A change of the weights is one of the gates, which one product gives for all steps."""
     (gates, weight, first), (dgates, dweight, dfirst) = primals, tangents
-    states, derivative = jax.linearize(lambda g, s: _loop(cell, g, weight, s), gates, first)
+    with_fixed_weight = partial(_scan, cell, is_turned)
+    states, derivative = jax.linearize(lambda g, s: with_fixed_weight(g, weight, s), gates, first)
     before = jnp.concatenate([first[0][None], states[0][:-1]]).astype(weight.dtype)
     return states, derivative(dgates + _filled(linear(before, dweight), gates), dfirst)
+
+
+@jax.custom_jvp
+def _turned_product(weight: jax.Array, kernel: jax.Array, h: jax.Array) -> jax.Array:
+    """``h @ kernel``, with the weights on the left in both passes. ``kernel`` is ``weight.T``.
+
+    A CPU rearranges a product's right operand each time, which for a few rows takes half the time.
+    """
+    return jax.lax.optimization_barrier(weight @ h.T).T
+
+
+@partial(_turned_product.defjvp, symbolic_zeros=True)
+def _turned_product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (_, kernel, h), (_, dkernel, dh) = primals, tangents
+    terms = [] if isinstance(dkernel, SymbolicZero) else [h @ dkernel]
+    if not isinstance(dh, SymbolicZero):
+        turned = jnp.tensordot(kernel, jax.lax.optimization_barrier(dh.T), (0, 0))
+        terms.append(jax.lax.optimization_barrier(turned).T)
+    return _turned_product(*primals), sum(terms[1:], terms[0])

@@ -130,6 +130,8 @@ for kind, gates in ("lstm", 4), ("gru", 3):
     LENGTHS = np.array([5, 1, 3, 4])
     case("usual", kind, [(4, 5, 2)], *WEIGHTS, batch_first=True)
     case("one step", kind, [(1, 4, 2)], *WEIGHTS[:2], state=FIRST)
+    LARGE = [(gates * 300, 2)], normal(gates * 300, 300) / 17
+    case("large", kind, [(3, 4, 2)], *LARGE)
     case("reverse", kind, [(5, 4, 2)], *WEIGHTS, reverse=True)
     case("lengths", kind, [(5, 4, 2)], *WEIGHTS, state=FIRST, lengths=LENGTHS)
     case("packed reverse", kind, [(6, 4, 2)], *WEIGHTS, state=FIRST, lengths=LENGTHS, reverse=True)

@@ -38,7 +38,7 @@ def with_gradient(fn):
     "name",
     [
         pytest.param(x, marks=pytest.mark.slow)
-        for x in (*FIRST, "attention-long", "attention-bias", "conv-depthwise")
+        for x in (*FIRST, "attention-long", "attention-bias", "conv-depthwise", "gru-large")
     ],
 )
 def test_first_and_second_derivatives_in_both_modes_are_finite_differences(name, x64):
