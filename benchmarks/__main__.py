@@ -12,22 +12,24 @@ from pathlib import Path
 
 from benchmarks import machine, report
 from benchmarks.harness import race
-from benchmarks.suites import SUITES, Options
+from benchmarks.suites import GROUPS, SUITES, Options
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(GROUPS | SUITES)}; by default all"
+    )
     parser.add_argument("--data", type=Path, help="labelled texts; by default the built-in ones")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="replace the manual's table and chart")
+    parser.add_argument("--write", action="store_true", help="replace the manual's figures")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - SUITES.keys():
+    if unknown := set(arguments.suites) - SUITES.keys() - GROUPS.keys():
         parser.error(f"there is no suite {min(unknown)!r}")
-    if arguments.write and arguments.suites:
-        parser.error("--write replaces the whole table, so it runs all suites")
+    if arguments.write and set(arguments.suites) - GROUPS.keys():
+        parser.error(f"--write replaces a whole table: name {' or '.join(GROUPS)}, or nothing")
     if importlib.util.find_spec("torch") is None:
         parser.error('the peers need PyTorch: pip install ".[torch]"')
 
@@ -44,26 +46,26 @@ def main() -> None:
     name = f"{os.cpu_count()} cores of {_processor()}" if device == "cpu" else device
     versions = ", ".join(f"{x} {importlib.metadata.version(x)}" for x in ("jax", "optax", "torch"))
     limits = race({"products": machine.products, "memory": machine.memory}, 9)
-    lines = [
+    header = [
         f"Measured on {name}, with {versions}. At best the machine multiplied matrices at "
         f"{machine.FLOPS / min(limits['products'].seconds) / 1e9:,.0f} GFLOP/s and streamed memory "
         f"at {machine.BYTES / min(limits['memory'].seconds) / 1e9:,.0f} GB/s.",
         "",
         *report.HEADER,
     ]
-    print(*lines, sep="\n", flush=True)
-    races = []
-    for suite in arguments.suites or SUITES:
-        for result in SUITES[suite](options):
-            races.append(result)
-            lines += report.rows(result)
-            print(*report.rows(result), sep="\n", flush=True)
-    if arguments.write:
-        page = DOCS / "benchmarks.md"
-        before, _, after = page.read_text(encoding="utf-8").split("<!-- measured -->\n")
-        table = "\n".join(lines) + "\n"
-        page.write_text("<!-- measured -->\n".join([before, table, after]), encoding="utf-8")
-        report.draw(races, name, DOCS / "benchmarks.png")
+    print(*header, sep="\n", flush=True)
+    for group in arguments.suites or GROUPS:
+        races, lines = [], list(header)
+        for suite in GROUPS.get(group) or [SUITES[group]]:
+            for result in suite(options):
+                races.append(result)
+                lines += report.rows(result)
+                print(*report.rows(result), sep="\n", flush=True)
+        if arguments.write:
+            page, mark = DOCS / "benchmarks.md", f"<!-- {group} -->\n"
+            before, _, after = page.read_text(encoding="utf-8").split(mark)
+            page.write_text(mark.join([before, "\n".join(lines) + "\n", after]), encoding="utf-8")
+            report.draw(races, name, DOCS / f"benchmarks-{group}.png")
 
 
 def _ask(code: str) -> str:

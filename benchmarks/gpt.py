@@ -59,8 +59,11 @@ class Shape(NamedTuple):
         }
 
 
-ON_CPU = Shape(256, 128, 4, 4, 128, 8, bfloat16=False)
-ON_ACCELERATOR = Shape(50_304, 1024, 12, 12, 768, 8, bfloat16=True)
+ON_CPU = [
+    Shape(256, 128, 4, 4, 128, 8, bfloat16=False),
+    Shape(256, 1024, 4, 4, 128, 2, bfloat16=False),
+]
+ON_ACCELERATOR = [Shape(50_304, 1024, 12, 12, 768, 8, bfloat16=True)]
 
 
 def in_jax(shape: Shape, *, ours: bool) -> Work:

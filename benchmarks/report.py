@@ -1,5 +1,6 @@
 """Races as a Markdown table and as a chart."""
 
+import re
 import statistics
 import textwrap
 from pathlib import Path
@@ -45,7 +46,7 @@ def draw(races: list[Race], machine: str, path: Path) -> None:
 
     bars = {}
     for race in races:
-        peers = [x for x in race.timings if any(lib in x.lower() for lib in ("torch", "optax"))]
+        peers = [x for x in race.timings if re.search("torch|^(flax . )?optax", x.lower())]
         if peers:
             fastest = min(peers, key=lambda name: ratio(race, name))
             bars[textwrap.fill(race.title, 42)] = ratio(race, fastest), fastest

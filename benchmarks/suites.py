@@ -94,15 +94,15 @@ def long_rows(options: Options) -> Iterator[Race]:
 
 
 def transformer(options: Options) -> Iterator[Race]:
-    shape = gpt.ON_ACCELERATOR if options.accelerator else gpt.ON_CPU
-    contenders = {
-        "optim-jax": partial(gpt.in_jax, shape, ours=True),
-        "Flax + Optax": partial(gpt.in_jax, shape, ours=False),
-        "PyTorch eager": partial(_build, "gpt_torch.train", shape),
-        "torch.compile": partial(_build, "gpt_torch.train", shape, compiled=True),
-    }
-    timings = race(contenders, 3 * options.rounds, 3e-2 if shape.bfloat16 else 1e-3)
-    yield Race(str(shape), timings, gpt.STEPS, "step")
+    for shape in gpt.ON_ACCELERATOR if options.accelerator else gpt.ON_CPU:
+        contenders = {
+            "optim-jax": partial(gpt.in_jax, shape, ours=True),
+            "Our GPT, with plain Optax": partial(gpt.in_jax, shape, ours=False),
+            "PyTorch eager": partial(_build, "gpt_torch.train", shape),
+            "torch.compile": partial(_build, "gpt_torch.train", shape, compiled=True),
+        }
+        timings = race(contenders, 3 * options.rounds, 3e-2 if shape.bfloat16 else 1e-3)
+        yield Race(str(shape), timings, gpt.STEPS, "step")
 
 
 def _networks(kind: type, options: Options) -> Iterator[Race]:
@@ -250,6 +250,12 @@ def large_file(options: Options) -> Iterator[Race]:
         )
 
 
-_ALL = [transformer, resnet, lstm, encoder, encoding, epochs, busy, long_rows, prediction]
-_ALL += [engine, vocabulary, rules, small_mlp, loader, launch, large_file]
-SUITES = {suite.__name__: suite for suite in _ALL}
+# Each group is one table and one chart of the manual.
+GROUPS = {
+    "networks": [transformer, resnet, lstm, encoder, encoding],
+    "training": [
+        *(epochs, busy, long_rows, prediction, engine, vocabulary, rules),
+        *(small_mlp, loader, launch, large_file),
+    ],
+}
+SUITES = {suite.__name__: suite for group in GROUPS.values() for suite in group}

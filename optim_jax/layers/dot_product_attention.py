@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from optim_jax import _checks
+from optim_jax._branches import apart
 from optim_jax._trees import wide_dtype, widen
 from optim_jax.layers import cudnn
-from optim_jax.layers.forms import by_device, layer
+from optim_jax.layers.forms import WithDerivative, by_device, layer
 from optim_jax.layers.products import matmul
 
 _MOST_KEYS_STORED = 256  # with more, the backward pass computes the scores again
@@ -119,9 +120,9 @@ def attend(operands: Operands, dropout: float, is_causal: bool, scale: float | N
     scale = operands.query.shape[-1] ** -0.5 if scale is None else scale
     settings: dict[str, Any] = {"dropout": dropout, "is_causal": is_causal, "scale": scale}
     plain: Callable[[Operands], jax.Array] = partial(_plain, **settings)
-    special: dict[str, Any] = (
-        {"cpu": partial(_on_cpu, **settings)} if all(x.size for x in operands[:3]) else {}
-    )
+    special: dict[str, Callable[[Operands], jax.Array]] = {}
+    if all(x.size for x in operands[:3]):
+        special["cpu"] = partial(_on_cpu, **settings)
     if not dropout and operands.value.shape == operands.key.shape:
         arrays, reference = operands[:4], lambda *arrays: plain(Operands._make([*arrays, None]))
         if fused := cudnn.kernel_for(reference, *arrays, is_causal=is_causal, scale=scale):
@@ -188,8 +189,8 @@ def _in_parts(
     """Apply ``fn`` in a loop to equal parts of an axis, of up to ``most`` places each."""
     length = operands.query.shape[axis]
     size = max(n for n in range(1, max(min(most, length), 1) + 1) if length % n == 0)
-    if size == length and axis:
-        return fn(operands)
+    if size == length:  # outside a loop or a branch, XLA would store the scores after all
+        return fn(operands) if axis else apart(fn, operands)
 
     def divided(x: jax.Array | None) -> jax.Array | None:
         if x is None or x.shape[axis] != length:
@@ -197,9 +198,8 @@ def _in_parts(
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
     def one(parts: list[Any]) -> jax.Array:
-        return fn(
-            Operands._make(y if x is None else x for x, y in zip(parts, operands, strict=True))
-        )
+        pairs = zip(parts, operands, strict=True)
+        return fn(Operands._make(shared if own is None else own for own, shared in pairs))
 
     y = jnp.moveaxis(jax.lax.map(one, list(map(divided, operands))), 0, axis)
     return y.reshape(*y.shape[:axis], length, *y.shape[axis + 2 :])
@@ -231,9 +231,7 @@ def _in_blocks(operands: Operands, dropout: float, is_causal: bool) -> jax.Array
             scores += window(bias).astype(scores.dtype)
         if is_causal:
             scores += jnp.where(jnp.tri(stop - start, seen, start, bool), 0.0, -jnp.inf)
-        results.append(
-            _mix(scores, value[..., :seen].mT, None if factors is None else window(factors))
-        )
+        results.append(_mix(scores, value[..., :seen].mT, jax.tree.map(window, factors)))
     return jnp.expand_dims(jnp.concatenate(results, axis=-2), single)
 
 
@@ -241,7 +239,7 @@ def _window(x: jax.Array, queries: slice, keys: slice) -> jax.Array:
     return x[..., queries if x.shape[-2] > 1 else slice(1), keys]
 
 
-@jax.custom_jvp
+@WithDerivative
 def _mix(scores: jax.Array, value: jax.Array, factors: jax.Array | None) -> jax.Array:
     """``(softmax(scores) * factors) @ value``. Only the small result is divided by the total."""
     numerators, total = _exponentials(scores)

@@ -30,6 +30,31 @@ def by_device(plain: Callable[..., Any], *arrays: Any, **special: Callable[..., 
     return jax.lax.platform_dependent(*arrays, default=plain, **special)
 
 
+class WithDerivative:
+    """As ``jax.custom_jvp``, but the rule multiplies at the precision that was set for the call.
+
+    JAX traces a rule later, when a ``jax.default_matmul_precision`` around the call has ended.
+    """
+
+    def __init__(self, fn: Callable[..., Any], nondiff_argnums: tuple[int, ...] = ()) -> None:
+        self._fn, self._nondiff_argnums = fn, nondiff_argnums
+
+    def defjvp(self, rule: F, symbolic_zeros: bool = False) -> F:
+        self._rule, self._symbolic_zeros = rule, symbolic_zeros
+        return rule
+
+    def __call__(self, *args: Any) -> Any:
+        precision = jax.default_matmul_precision.value
+
+        def rule(*args: Any) -> Any:
+            with jax.default_matmul_precision(precision):
+                return self._rule(*args)
+
+        fn = jax.custom_jvp(self._fn, self._nondiff_argnums)
+        fn.defjvp(rule, self._symbolic_zeros)
+        return fn(*args)
+
+
 def has_known_sizes(tree: Any) -> bool:
     """Whether no size is one of ``jax.export``'s symbols."""
     sizes = (size for x in jax.tree.leaves(tree) for size in np.shape(x))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from optim_jax.layers.forms import by_device, has_known_sizes, layer
+from optim_jax.layers.forms import WithDerivative, by_device, has_known_sizes, layer
 
 # From this ratio of a matrix's sides on, storing the transpose of the narrow operand pays.
 _LOPSIDED = 16
@@ -77,7 +77,7 @@ def _tensordot(lhs: jax.Array, rhs: jax.Array, axes: int) -> jax.Array:
     return by_device(plain, lhs, rhs, cpu=flat)
 
 
-@jax.custom_jvp
+@WithDerivative
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """``a @ b`` on a CPU, for two matrices or two equal stacks of them."""
     return a @ b

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from optim_jax._trees import widen
-from optim_jax.layers.forms import by_device, layer
+from optim_jax.layers.forms import WithDerivative, by_device, layer
 from optim_jax.layers.products import linear
 
 _MANY_WEIGHTS = 2**18  # from which on a CPU gains by turning the hidden state's product
@@ -211,7 +211,7 @@ def _is_tanh(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive is jax.lax.tanh_p
 
 
-_loop = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
+_loop = WithDerivative(_scan, nondiff_argnums=(0, 1))
 
 
 @_loop.defjvp
@@ -224,7 +224,7 @@ def _loop_jvp(cell: Cell, is_turned: bool, primals: Any, tangents: Any) -> tuple
     return states, derivative(dgates + _filled(linear(before, dweight), gates), dfirst)
 
 
-@jax.custom_jvp
+@WithDerivative
 def _turned_product(weight: jax.Array, kernel: jax.Array, h: jax.Array) -> jax.Array:
     """``h @ kernel``, with the weights on the left in both passes. ``kernel`` is ``weight.T``.
 

@@ -125,7 +125,12 @@ class _Narrowing:
         return self._parameter("rule", program), *rest
 
     def _exactly(self, equation: core.JaxprEqn, exact: set[core.Var]) -> core.JaxprEqn:
-        """An equation that reads an exact value. Only a plain call is looked into."""
+        """An equation that reads an exact value. Only calls and branches are looked into."""
+        if equation.primitive is primitives.cond_p:
+            flags, branches = _among(exact, equation.invars[1:]), equation.params["branches"]
+            exact.update(equation.outvars)
+            own = (self.rewrite(x, _chosen(x.jaxpr.invars, flags)) for x in branches)
+            return _with(equation, branches=tuple(own))
         if equation.primitive not in _CALLS:
             exact.update(equation.outvars)
             if equation.primitive.name in _PRODUCTS and equation.params["precision"] is None:

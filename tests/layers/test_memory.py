@@ -37,3 +37,8 @@ def test_four_layers_at_a_long_context_hold_less_than_the_scores_of_one():
 
 def test_remat_keeps_little_more_than_one_block():
     assert scratch(layers=6, remat=True) < 0.4 * scratch(layers=6)
+
+
+def test_the_scores_are_not_kept_for_one_row_and_one_head_either():
+    scores = 4 * 2048**2
+    assert scratch(context=2048, rows=1, heads=1, layers=8) < 4 * scores

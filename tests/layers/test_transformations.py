@@ -163,3 +163,18 @@ X = np.ones((2, 3, 4), "f4")
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["linear-128 to 9", "attention-causal", "gru-large"])
+def test_a_precision_that_is_set_for_the_call_holds_for_the_gradient(name):
+    fn, weights = first_result(name)
+
+    def loss(*weights):
+        with jax.default_matmul_precision("highest"):
+            return fn(*weights).sum()
+
+    with jax.default_matmul_precision("default"):
+        text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*weights).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert len(products) >= 3
+    assert all("HIGHEST" in line for line in products)

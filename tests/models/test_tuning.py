@@ -226,3 +226,14 @@ def test_a_model_can_be_exported_for_any_number_of_rows():
         rows = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), *x.shape[1:]), x.dtype)
         exported = jax.export.export(jax.jit(partial(forward, params)))(rows)
         assert_close(exported.call(x), jax.jit(forward)(params, x), 1e-5)
+
+
+def test_a_product_that_depends_on_a_full_precision_input_has_it_on_a_tpu():
+    x = ROWS.astype("f4")
+    forward, params, _ = as_function(linen.Dense(4), x)
+    options = {"compute_dtype": jnp.bfloat16, "full_precision": True, "criterion": optax.l2_loss}
+    step = oj.make_train_step(forward, oj.sgd(1.0), **options)
+    state = jax.eval_shape(step.init, params)
+    text = jax.export.export(step.jitted, platforms=["tpu"])(state, (x, x)).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert [("HIGHEST" in line, "bf16" in line) for line in products] == [(True, False)] * 2
