@@ -76,13 +76,16 @@ def ours(call: Call, backward: bool) -> Work:
     oj.tune_for_cpu()
 
     def forward(*arrays: Any) -> Any:
-        return jax.tree.leaves(getattr(oj.layers, call.ours)(*call.filled(arrays)))[0]
+        return jax.tree.leaves(getattr(oj.layers, call.ours)(*call.filled(arrays), **options))[0]
 
     def both(*arrays: Any) -> Any:
         y, pull = jax.vjp(forward, *arrays)
         return pull(y)
 
-    fn, arrays = jax.jit(both if backward else forward), jax.device_put(call.arrays())
+    first, *rest = call.arrays()
+    options = {"channels_last": True} if first.shape == IMAGES else {}
+    arrays = jax.device_put([np.moveaxis(first, 1, -1) if options else first, *rest])
+    fn = jax.jit(both if backward else forward)
     return _work(lambda: jax.block_until_ready(fn(*arrays)))
 
 
@@ -123,9 +126,7 @@ def _work(once: Any) -> Work:
 
 
 def main() -> None:
-    print(
-        "| Layer | Forward, ms | PyTorch's over ours | With the gradients, ms | PyTorch's over ours |"
-    )
+    print("| Layer | Forward, ms | PyTorch over ours | With gradients, ms | PyTorch over ours |")
     print("|---|--:|--:|--:|--:|")
     for title, call in LAYERS.items():
         cells = [title]

@@ -39,7 +39,7 @@ def conv(
         padding: The zeros on either side of an axis, or ``"same"`` or ``"valid"``.
         dilation: The distance between a window's elements.
         groups: The number of parts into which the input and output channels are divided.
-        channels_last: The channels of ``x`` and of the result come last, which is a little faster.
+        channels_last: The channels of ``x`` and of the result come last.
 
     Returns:
         The result, with its axes in the order of ``x``'s.

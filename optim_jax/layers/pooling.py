@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_jax._trees import widen
-from optim_jax.layers.forms import by_device, layer
+from optim_jax.layers.forms import layer
 from optim_jax.layers.windows import Sizes, Window, for_each_axis, require_room, taps
 
 _MOST_TAPS = 8  # along one axis; a wider window would make the program too long
@@ -148,15 +148,10 @@ def _windows(
 
 
 def _sum_along(x: jax.Array, axis: int, window: Window) -> jax.Array:
-    def plain(x: jax.Array) -> jax.Array:
-        each = [window if i == axis else Window(1, 1, 1, 0, 0) for i in range(x.ndim)]
-        sizes, strides, _, before, after = zip(*each, strict=True)
-        edges = list(zip(before, after, strict=True))
-        return jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, edges)
-
-    if window.size > _MOST_TAPS:
-        return plain(x)
-    return by_device(plain, x, cpu=lambda x: functools.reduce(jnp.add, taps(x, axis, window)))
+    each = [window if i == axis else Window(1, 1, 1, 0, 0) for i in range(x.ndim)]
+    sizes, strides, _, before, after = zip(*each, strict=True)
+    edges = list(zip(before, after, strict=True))
+    return jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, edges)
 
 
 def _maximum_along(x: jax.Array, axis: int, window: Window) -> jax.Array:
