@@ -17,7 +17,7 @@ from optim_jax.text.batches import Batcher
 from optim_jax.text.vocabulary import Corpus, Vocabulary
 
 
-def _classifier(load: Workload) -> Classifier:
+def classifier_of(load: Workload) -> Classifier:
     labels = [str(i) for i in range(load.labels.max() + 1)]
     words = Vocabulary([f"w{i}" for i in range(3, load.vocabulary)])
     return Classifier(labels, words, preset("original").model, 1000, jax.device_put(load.weights()))
@@ -30,7 +30,7 @@ def prepare(load: Workload, *, lazy: bool = False) -> tuple[Engine, TrainState, 
     settings = preset("original").changed(
         clip_norm=CLIP, bfloat16=load.bfloat16, lazy_embeddings=lazy
     )
-    classifier = _classifier(load)
+    classifier = classifier_of(load)
     engine = build_engine(classifier, optimizer_of(settings), settings.training, len(batcher))
     return engine, engine.step.init(classifier.params), batcher
 
@@ -57,7 +57,7 @@ def train(load: Workload, *, bare: bool = False, lazy: bool = False) -> Work:
 
 def predict(load: Workload) -> Work:
     """From strings, so that tokenizing is timed too; the peers start from ids."""
-    classifier = _classifier(load)
+    classifier = classifier_of(load)
     texts = [" ".join(f"w{i}" for i in row[1:-1]) for row in load.rows]
 
     def run() -> float:
