@@ -24,15 +24,19 @@ class Fingerprint(NamedTuple):
         checksum: Of its shapes, and of all that is not floating point.
         has_integers: Whether there are integers among that.
         sums: A weighted sum and the norm of each floating-point array.
+        shards: A checksum of which parts this process holds of arrays that span several, or 0.
     """
 
     rows: int | None
     checksum: int
     has_integers: bool
     sums: tuple[tuple[float, float], ...]
+    shards: int = 0
 
     def matches(self, other: "Fingerprint", by_integers: bool = False) -> bool:
         """Whether two batches are the same. ``by_integers`` lets those decide, if there are any."""
+        if self.shards != other.shards:  # on another mesh, the process sees other rows
+            return self.rows == other.rows
         if self.checksum != other.checksum or len(self.sums) != len(other.sums):
             return False
         pairs = zip(self.sums, other.sums, strict=True)
@@ -42,13 +46,12 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(batch: PyTree) -> Fingerprint:
     """Of a sample of each array, number and text in ``batch``."""
-    rows = None
+    leaves = _leaves(batch)
+    rows = next((len(x) for x in leaves if np.ndim(x)), None)
     checksum = 0
     has_integers = False
     sums = []
-    for array in _arrays(batch):
-        if rows is None and array.ndim:
-            rows = len(array)
+    for array in map(_local, leaves):
         checksum = zlib.crc32(repr(array.shape).encode(), checksum)
         is_small = array.size <= _SAMPLE
         sample = array.ravel() if is_small else array.flat[(_SPREAD * array.size).astype(int)]
@@ -59,13 +62,15 @@ def fingerprint(batch: PyTree) -> Fingerprint:
             has_integers = True
             sample = sample.astype(np.int64)
         checksum = zlib.crc32(sample.tobytes(), checksum)
-    return Fingerprint(rows, checksum, has_integers, tuple(sums))
+    spanning = (x for x in leaves if isinstance(x, jax.Array) and not x.is_fully_addressable)
+    parts = "".join(str(shard.index) for x in spanning for shard in x.addressable_shards)
+    return Fingerprint(rows, checksum, has_integers, tuple(sums), zlib.crc32(parts.encode()))
 
 
 def format_4_checksum(batch: PyTree) -> int:
     """What format 4 stored in the place of a fingerprint."""
     total = 0
-    for array in _arrays(batch):
+    for array in map(_local, _leaves(batch)):
         total = zlib.crc32(array.flat[:: array.size // 4096 + 1].tobytes(), total)
     return total
 
@@ -76,11 +81,11 @@ def _sums(sample: np.ndarray) -> tuple[float, float]:
     return float(values @ _WEIGHTS[: len(values)]), float(values @ values) ** 0.5
 
 
-def _arrays(batch: PyTree) -> list[np.ndarray]:
+def _leaves(batch: PyTree) -> list[Any]:
     batch = on_host(batch) if is_foreign(batch) else batch
     kinds = np.ndarray, np.generic, jax.Array, int, float, str, bytes
-    arrays = (_local(x) for x in jax.tree.leaves(batch) if isinstance(x, kinds))
-    return [array for array in arrays if array.dtype != object]
+    leaves = (x for x in jax.tree.leaves(batch) if isinstance(x, kinds))
+    return [x for x in leaves if isinstance(x, jax.Array) or np.asarray(x).dtype != object]
 
 
 def _local(x: Any) -> np.ndarray:
