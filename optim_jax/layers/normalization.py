@@ -43,7 +43,7 @@ def layer_norm(
     [-1.0, 1.0]
     """
     axes = _last_axes(x, normalized_shape)
-    y = _standardized(widen(x), jnp.asarray(eps), axes, True)[0]
+    y = _standardized(widen(x), jnp.asarray(eps), None, None, axes, True)[0]
     return _affine(y, weight, bias, axes).astype(x.dtype)
 
 
@@ -67,7 +67,9 @@ def rms_norm(
     """
     axes, wide = _last_axes(x, normalized_shape), widen(x)
     floor = jnp.asarray(jnp.finfo(wide.dtype).eps if eps is None else eps)
-    return _affine(_standardized(wide, floor, axes, False)[0], weight, None, axes).astype(x.dtype)
+    return _affine(
+        _standardized(wide, floor, None, None, axes, False)[0], weight, None, axes
+    ).astype(x.dtype)
 
 
 @layer
@@ -111,7 +113,8 @@ def batch_norm(
     if training:
         if count < 2:
             raise ValueError(f"training needs more than one value for each channel, got {x.shape}")
-        y, mean, variance = _standardized(wide, jnp.asarray(eps), tuple(range(x.ndim - 1)), True)
+        axes = tuple(range(x.ndim - 1))
+        y, mean, variance = _standardized(wide, jnp.asarray(eps), weight, bias, axes, True)
         running_mean = _moved(running_mean, mean, momentum)
         running_var = _moved(running_var, variance * (count / (count - 1)), momentum)
     elif running_mean is None or running_var is None:
@@ -119,7 +122,8 @@ def batch_norm(
     else:
         centred = _affine(wide, None, -running_mean, last)
         y = _affine(centred, jax.lax.rsqrt(widen(running_var) + eps), None, last)
-    y = _affine(y, weight, bias, last).astype(x.dtype)
+        y = _affine(y, weight, bias, last)
+    y = y.astype(x.dtype)
     return BatchNormResult(
         y if channels_last else jnp.moveaxis(y, -1, 1), running_mean, running_var
     )
@@ -152,27 +156,39 @@ def _affine(
     return y
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+@partial(jax.custom_jvp, nondiff_argnums=(4, 5))
 def _standardized(
-    x: jax.Array, eps: jax.Array, axes: tuple[int, ...], centres: bool
+    x: jax.Array,
+    eps: jax.Array,
+    weight: jax.Array | None,
+    bias: jax.Array | None,
+    axes: tuple[int, ...],
+    centres: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """``x`` standardized over ``axes``, with its mean and variance there."""
+    """``x`` standardized over ``axes``, with its mean and variance there.
+
+    ``weight`` and ``bias`` are batch norm's, for a last axis that is not among the ``axes``.
+    """
     mean = x.mean(axes, keepdims=True) if centres else jnp.zeros([], x.dtype)
     centred = x - mean
     variance = jnp.mean(centred * centred, axes, keepdims=True)
-    return centred * jax.lax.rsqrt(variance + eps.astype(x.dtype)), mean, variance
+    y = centred * jax.lax.rsqrt(variance + eps.astype(x.dtype))
+    return _affine(y, weight, bias, (x.ndim - 1,)), mean, variance
 
 
 @_standardized.defjvp
 def _standardized_jvp(
-    axes: tuple[int, ...],
-    centres: bool,
-    primals: tuple[jax.Array, jax.Array],
-    tangents: tuple[jax.Array, jax.Array],
+    axes: tuple[int, ...], centres: bool, primals: Any, tangents: Any
 ) -> tuple[Any, Any]:
-    (x, eps), dx = primals, tangents[0]
-    y, mean, variance = _standardized(x, eps, axes, centres)
+    """In this form the weight's and the bias's gradients are the two sums that ``x``'s needs."""
+    (x, eps, weight, _), (dx, _, dweight, dbias) = primals, tangents
+    results = _, mean, variance = _standardized(x, eps, *primals[2:], axes, centres)
+    last, centred = (x.ndim - 1,), x - mean
     factor = jax.lax.rsqrt(variance + eps.astype(x.dtype))
-    dmean = dx.mean(axes, keepdims=True) if centres else jnp.zeros_like(mean)
-    along = jnp.mean(dx * y, axes, keepdims=True)
-    return (y, mean, variance), (factor * (dx - dmean - y * along), dmean, 2 * along / factor)
+    scaled = dx * _affine(factor, weight, None, last)
+    slope = _affine(-factor * jnp.mean(scaled * centred, axes, keepdims=True), None, dweight, last)
+    dy, dmean = scaled + centred * (factor * slope), jnp.zeros_like(mean)
+    if centres:
+        dy += _affine(-scaled.mean(axes, keepdims=True), None, dbias, last)
+        dmean = dx.mean(axes, keepdims=True)
+    return results, (dy, dmean, 2 * jnp.mean(dx * centred, axes, keepdims=True))
