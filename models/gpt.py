@@ -34,7 +34,7 @@ class GPT(nnx.Module):
         width: The size of a token's vector.
         dropout: Dropout on the embeddings and on what each layer adds to them.
         remat: Keep only each block's input for the backward pass, and compute the rest again. That
-            takes about a third more time, and far less memory.
+            costs one more forward pass, and saves most of the memory.
         rngs: The source of the initial weights and of dropout.
 
     >>> model = GPT(256, context=8, layers=1, heads=2, width=16, rngs=nnx.Rngs(0))
