@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import gpt, machine, mlp, networks, updates
+from benchmarks import gpt, imported, machine, mlp, networks, updates
 from benchmarks.harness import Timing, Work, race
 from benchmarks.workload import Workload, synthetic
 
@@ -128,6 +128,16 @@ def lstm(options: Options) -> Iterator[Race]:
 
 def encoder(options: Options) -> Iterator[Race]:
     return _networks(networks.Encoder, options)
+
+
+def imported_models(options: Options) -> Iterator[Race]:
+    for name, model in imported.MODELS.items():
+        contenders = {
+            "optim-jax, imported": partial(imported.ours, name),
+            "PyTorch eager": partial(imported.in_torch, name),
+        }
+        timings = race(contenders, 3 * options.rounds, 1e-2 if options.accelerator else 2e-3)
+        yield Race(name, timings, model.steps, "step")
 
 
 def encoding(options: Options) -> Iterator[Race]:
@@ -253,6 +263,7 @@ def large_file(options: Options) -> Iterator[Race]:
 # Each group is one table and one chart of the manual.
 GROUPS = {
     "networks": [transformer, resnet, lstm, encoder, encoding],
+    "imported": [imported_models],
     "training": [
         *(epochs, busy, long_rows, prediction, engine, vocabulary, rules),
         *(small_mlp, loader, launch, large_file),

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from optim_jax import layers, pytorch
+from optim_jax._padding import Padding
 from optim_jax._tuning import tune_for_cpu
 from optim_jax.comparison.compare import compare
 from optim_jax.comparison.results import Comparison

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from optim_jax import _checks
 from optim_jax._branches import apart
+from optim_jax._random import bernoulli
 from optim_jax._trees import wide_dtype, widen
 from optim_jax.layers import cudnn
 from optim_jax.layers.forms import WithDerivative, by_device, layer
@@ -162,7 +163,7 @@ def _exponentials(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _dropout_factors(keys: Any, dropout: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    draw = partial(jax.random.bernoulli, p=1 - dropout, shape=shape)
+    draw = partial(bernoulli, p=1 - dropout, shape=shape)
     is_kept = jax.vmap(jax.vmap(draw))(keys)
     return is_kept.astype(dtype) * (1 / (1 - dropout) if dropout < 1 else 0)
 

@@ -53,7 +53,7 @@ def lstm(
     """
     weights = weight_ih, weight_hh, bias_ih, bias_hh
     first = _first_state(x, weights, state or (None, None), 4, batch_first)
-    outputs, (h, c) = _run(lstm_states, x, weights, first, lengths, reverse, batch_first)
+    outputs, (h, c) = over_steps(lstm_states, x, weights, first, lengths, reverse, batch_first)
     return outputs, (h, c)
 
 
@@ -88,7 +88,7 @@ def gru(
     """
     weights = weight_ih, weight_hh, bias_ih, bias_hh
     first = _first_state(x, weights, (state,), 3, batch_first)
-    outputs, (h,) = _run(gru_states, x, weights, first, lengths, reverse, batch_first)
+    outputs, (h,) = over_steps(gru_states, x, weights, first, lengths, reverse, batch_first)
     return outputs, h
 
 
@@ -97,7 +97,7 @@ def lstm_states(x: jax.Array, first: State, *weights: Any) -> State:
     weight_ih, weight_hh, *biases = weights
     given = [bias for bias in biases if bias is not None]
     gates = linear(x, weight_ih, sum(given[1:], given[0]) if given else None)
-    return _states(_lstm_cell, widen(gates), weight_hh, _loop_state(first, gates))
+    return _states(lstm_cell, widen(gates), weight_hh, _loop_state(first, gates))
 
 
 def gru_states(x: jax.Array, first: State, *weights: Any) -> State:
@@ -126,7 +126,7 @@ def _first_state(
     return tuple(jnp.zeros((rows, size), x.dtype) if own is None else own for own in given)
 
 
-def _run(
+def over_steps(
     states_of: Callable[..., State],
     x: jax.Array,
     weights: tuple[Any, ...],
@@ -135,7 +135,10 @@ def _run(
     reverse: bool,
     batch_first: bool,
 ) -> tuple[jax.Array, State]:
-    """The outputs and the last state. A row runs on past its length, and that part is dropped."""
+    """The outputs and the last state of a layer whose ``states_of`` is like :func:`lstm_states`.
+
+    A row runs on past its length, and that part is dropped.
+    """
     x = x.swapaxes(0, 1) if batch_first else x
     dtype = jnp.result_type(x, weights[0])
     if lengths is None:
@@ -169,7 +172,7 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5  # XLA has a fast tanh, but divides in its own sigmoid
 
 
-def _lstm_cell(state: State, gates: jax.Array, product: jax.Array) -> State:
+def lstm_cell(state: State, gates: jax.Array, product: jax.Array) -> State:
     entry, forget, new, output = jnp.split(gates + product, 4, axis=-1)
     c = _sigmoid(forget) * state[1] + _sigmoid(entry) * jnp.tanh(new)
     return _sigmoid(output) * jnp.tanh(c), c

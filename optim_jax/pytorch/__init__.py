@@ -10,8 +10,12 @@ from optim_jax.pytorch.conversion.files import load
 from optim_jax.pytorch.groups import param_groups
 from optim_jax.pytorch.layout import after_flatten, before_unflatten, conv_transpose
 from optim_jax.pytorch.lbfgs import LBFGS
+from optim_jax.pytorch.modules.forward import Forward
+from optim_jax.pytorch.modules.output import Output
+from optim_jax.pytorch.modules.run import ImportedModel
 from optim_jax.pytorch.muon import Muon
 from optim_jax.pytorch.nadam import NAdam
+from optim_jax.pytorch.operations.rules import register_op
 from optim_jax.pytorch.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
 from optim_jax.pytorch.radam import RAdam
 from optim_jax.pytorch.rprop import Rprop

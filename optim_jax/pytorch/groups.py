@@ -1,6 +1,6 @@
 """Parameter groups, chosen by path."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -54,7 +54,7 @@ def param_groups(
     def labels(params: optax.Params) -> PyTree:
         return jax.tree.map_with_path(lambda path, _: label(path_name(path)), params)
 
-    partition = optax.partition(optimizers, labels)
+    whole = partition(optimizers, labels)
 
     def init(params: optax.Params) -> optax.OptState:
         # Frozen parameters are holes, and a pattern may still name them.
@@ -65,13 +65,23 @@ def param_groups(
         rest = [name for name in leaf_names(params) if label(name) == "default"]
         if rest and default is None:
             raise ValueError(f"no group has {listing(rest)}; add a pattern or a default")
-        return partition.init(params)
+        return whole.init(params)
+
+    result = Transformation(init, whole.update)
+    result.largest_update = whole.largest_update
+    return result
+
+
+def partition(
+    optimizers: Mapping[str, optax.GradientTransformation], labels: Callable[[PyTree], PyTree]
+) -> Transformation:
+    """As ``optax.partition``, with a ``largest_update`` if each of the optimizers has one."""
 
     def largest_update(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:
         own = {key: part.inner_state for key, part in state.inner_states.items()}
         return sum(bound(own[key], gradient, weights) for key, bound in bounds.items() if bound)  # type: ignore[return-value]
 
     bounds = {key: largest_update_of(tx) for key, tx in optimizers.items()}
-    result = Transformation(init, partition.update)
+    result = Transformation(*optax.partition(optimizers, labels))
     result.largest_update = largest_update if all(bounds.values()) else None
     return result

@@ -8,14 +8,16 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._patterns import Patterns
+from optim_jax._patterns import Patterns, as_tuple, select
 from optim_jax._trees import PyTree, path_name
-from optim_jax.pytorch.conversion.continuing import Start, continued
+from optim_jax.pytorch.conversion.continuing import Start, continued, leaving_out, without_stored_zeros
 from optim_jax.pytorch.conversion.matching import Layout
 from optim_jax.pytorch.conversion.run import MatchedModel, MatchedOptimizers
 from optim_jax.pytorch.conversion.sources import checkpoint_of
 from optim_jax.pytorch.conversion.view import addends_in
 from optim_jax.pytorch.conversion.weights import export_weights, import_weights
+from optim_jax.pytorch.modules.forward import Forward
+from optim_jax.pytorch.modules.run import ImportedModel, Origin
 from optim_jax.pytorch.results import Exported, Imported
 
 
@@ -23,7 +25,8 @@ def from_torch(
     model: Any,
     optimizer: Any = None,
     *,
-    params: optax.Params,
+    params: optax.Params = None,
+    example: Any = None,
     tx: optax.GradientTransformation | None = None,
     model_state: PyTree = None,
     frozen: Patterns = (),
@@ -37,8 +40,12 @@ def from_torch(
     steps_per_epoch: int | None = None,
     max_norm: float | None = None,
 ) -> Imported:
-    """Continue a PyTorch run: convert its weights, and build its optimizer with its state.
+    """Continue a PyTorch run: bring its model over, and build its optimizer with its state.
 
+    With an ``example``, the model itself becomes the function ``forward``, whose outputs and
+    gradients are compared with PyTorch's on that example. It is not changed.
+
+    With ``params`` instead, its weights go into a model that you have written in JAX.
     Parameters are matched by name. ``fc.weight`` is ``fc/kernel``, with its axes in Flax's order,
     or else ``fc/embedding`` or ``fc/scale``; ``running_mean`` and ``running_var`` are ``mean`` and
     ``var``. Attention and recurrent layers go into Flax's own. Whatever is missing, left over, of
@@ -51,6 +58,9 @@ def from_torch(
         optimizer: The optimizer, its ``state_dict`` or that one's path, or a list of several.
             Without any, only weights are converted.
         params: A pytree that gives the paths, shapes and dtypes of the result.
+        example: An input of the live ``model``: a tensor, a tuple of arguments or a dict of
+            keywords. It goes with none of ``params``, ``model_state``, ``rename``, ``layouts`` and
+            ``ignore``.
         tx: An optimizer of your own, built from ``optim_jax.pytorch``, which may be chained and
             wrapped. Without it, one is built with PyTorch's groups, settings and schedule.
         model_state: Like ``params``, for running statistics and other buffers.
@@ -66,7 +76,8 @@ def from_torch(
         ignore: Patterns for names on either side that are not converted.
         step: The number of steps taken, for schedules. SGD, Muon and LBFGS do not record it.
         may_differ: Settings in which the optimizer or the model departs from PyTorch on purpose,
-            such as ``"lr"`` or ``"epsilon"``.
+            such as ``"lr"`` or ``"epsilon"``. With an ``example``, ``"outputs"`` and
+            ``"gradients"`` leave out those comparisons.
         scheduler: The scheduler, its ``state_dict`` or that one's path, or a list of several. It
             may also be a schedule, or a list of one for each group.
         steps_per_epoch: The number of updates for each step of the scheduler, or for each epoch
@@ -76,7 +87,8 @@ def from_torch(
     Returns:
         A named tuple of ``params``, ``opt_state``, ``model_state`` and ``step``, which also has
         the attribute ``tx``. ``Engine.train`` and ``TrainStep.init`` take it whole. The ``init``
-        of its ``tx`` gives ``opt_state``, so that any loop goes on with the run.
+        of its ``tx`` gives ``opt_state``, so that any loop goes on with the run. With an
+        ``example`` it is an :class:`ImportedModel`, which also has ``forward`` and ``write_back``.
 
     >>> weights = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([3.0])}
     >>> params = {"fc": {"kernel": np.zeros((2, 1)), "bias": np.zeros(1)}}
@@ -91,24 +103,56 @@ def from_torch(
             "max_norm= is for a tx that is built here; chain clip_grad_norm into yours"
         )
     step = None if step is None else int(step)
-    matched = MatchedModel(model, params, model_state, rename, layouts, ignore, may_differ)
-    leaves = import_weights(matched.weights, matched.links, matched.leaves)
-    params, model_state = (
-        jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], tree)
-        for tree in (params, model_state)
-    )
-    checkpoint = checkpoint_of(matched.source, optimizer)
-    if not checkpoint.optimizers:
-        if any(x is not None for x in (tx, scheduler, steps_per_epoch, max_norm)):
-            raise ValueError("tx, scheduler, steps_per_epoch and max_norm need an optimizer")
-        return Imported(params, None, model_state, step)
+    if (params is None) == (example is None):
+        raise ValueError(
+            "pass either example= with an input of the model, to train it as it is, or params= "
+            "with the weights of one that is written in JAX"
+        )
+    forward = None
+    if example is None:
+        matched = MatchedModel.ported(model, params, model_state, rename, layouts, ignore, may_differ)
+        leaves = import_weights(matched.weights, matched.links, matched.leaves)
+        params, model_state = (
+            jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], tree)
+            for tree in (params, model_state)
+        )
+    elif model_state is not None or rename or layouts or ignore:
+        raise ValueError("model_state, rename, layouts and ignore go with params=, not example=")
+    else:
+        forward, params, model_state, matched = _module(model, example, may_differ)
+        frozen = sorted({*forward.frozen, *select("frozen", frozen, params)})
 
-    optimizers = MatchedOptimizers(matched, checkpoint, params, frozen, names)
-    steps = None if steps_per_epoch is None else int(steps_per_epoch)
-    tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm)
-    result = Imported(params, opt_state, model_state, step)
-    result.tx = continued(tx, Start(opt_state, model_state, step))
+    checkpoint, opt_state = checkpoint_of(matched.source, optimizer), None
+    if checkpoint.optimizers:
+        optimizers = MatchedOptimizers(matched, checkpoint, params, frozen, names)
+        steps = None if steps_per_epoch is None else int(steps_per_epoch)
+        tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm)
+        if forward is not None:
+            tx, opt_state = leaving_out(tx, list(frozen)), without_stored_zeros(opt_state)
+        tx = continued(tx, Start(opt_state, model_state, step))
+    elif any(x is not None for x in (tx, scheduler, steps_per_epoch, max_norm)):
+        raise ValueError("tx, scheduler, steps_per_epoch and max_norm need an optimizer")
+
+    result = (Imported if forward is None else ImportedModel)(params, opt_state, model_state, step)
+    result.tx = tx
+    if forward is not None:
+        origin = Origin(matched.source, checkpoint.optimizers, scheduler, frozen, names)
+        vars(result).update(forward=forward, origin=origin)
     return result
+
+
+def _module(
+    model: Any, example: Any, may_differ: Patterns
+) -> tuple[Forward, optax.Params, PyTree, MatchedModel]:
+    if not hasattr(model, "named_modules"):
+        raise ValueError(f"example= needs the live torch.nn.Module, got a {type(model).__name__}")
+    from optim_jax.pytorch.modules import importing  # this imports PyTorch
+
+    model, changed = importing.unwrapped(model), as_tuple("may_differ", may_differ)
+    forward, params, model_state = importing.import_module(model, example, changed)
+    others = [name for name in changed if name not in importing.CHECKS]
+    matched = MatchedModel.unchanged(model, params | (model_state or {}), others)
+    return forward, params, model_state, matched
 
 
 def to_torch(
@@ -163,7 +207,7 @@ def to_torch(
     wants_state = any(x is not None for x in (optimizer, tx, opt_state, scheduler))
     if wants_state and (tx is None or opt_state is None):
         raise ValueError(needs)
-    matched = MatchedModel(model, params, model_state, rename, layouts, ignore, may_differ)
+    matched = MatchedModel.ported(model, params, model_state, rename, layouts, ignore, may_differ)
     weights = export_weights(matched.weights, matched.links, matched.leaves, addends_in(opt_state))
     if tx is None:
         return Exported(weights, None)

@@ -15,7 +15,7 @@ from optim_jax.pytorch.conversion.tensors import is_tensor, to_numpy
 
 _TARGETS = ("labels", "label", "targets", "target", "y")
 _MANY_SHAPES = 8
-MANY_SHAPES_WARNING = f"the batches have had {_MANY_SHAPES} shapes"
+MANY_SHAPES_WARNING = "the batches have had many shapes"
 _NUMPY = (np.ndarray, np.generic)
 
 
@@ -70,7 +70,8 @@ class BatchForm(NamedTuple):
 class ShapeCounter:
     """Warns once if batches of many shapes are compiled for. Only tracing calls it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_padded: bool) -> None:
+        self._many = _MANY_SHAPES * (3 if is_padded else 1)
         self._seen: dict[str, set[Any]] = defaultdict(set)
         self._has_warned = False
 
@@ -79,11 +80,12 @@ class ShapeCounter:
 
     def note(self, use: str, batch: PyTree) -> None:
         self._seen[use].add(shapes := tuple(map(jnp.shape, jax.tree.leaves(batch))))
-        if len(self._seen[use]) >= _MANY_SHAPES and not self._has_warned:
+        if len(self._seen[use]) >= self._many and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"{MANY_SHAPES_WARNING} in {use}, the latest being {listing(map(str, shapes))}, "
-                "and each needs a compilation. Pad them to a few sizes, such as multiples of 32",
+                f"and each of the {self._many} needs a compilation. Pad them to a few sizes, as "
+                "pad=optim_jax.Padding(...) does",
                 stacklevel=2,
             )
 

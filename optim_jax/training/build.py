@@ -6,9 +6,11 @@ from typing import Any, Literal
 import jax
 import optax
 
+from optim_jax._patterns import spread
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
 from optim_jax.optimizers import evaluation
+from optim_jax.pytorch.modules.forward import Forward
 from optim_jax.training.averaging import Average
 from optim_jax.training.batches import BatchForm
 from optim_jax.training.events import TracedHook
@@ -46,6 +48,7 @@ def make_train_step(
     average: Average | None = None,
     loss_scale: LossScale | bool = False,
     adjustable_rate: bool = False,
+    pad: Callable[[PyTree], PyTree] | Literal[False] | None = None,
 ) -> TrainStep:
     """Build a jitted step: gradient, then penalties, noise, clipping and the optimizer.
 
@@ -58,7 +61,8 @@ def make_train_step(
             whichever of these it names: ``key``, new for each step; ``training``; and
             ``model_state``, in which case it returns ``(result, new_model_state)``. A loss that
             is a mean over something other than rows, such as tokens, gives their number as the
-            metric ``examples``, which is the batch's weight among others.
+            metric ``examples``, which is the batch's weight among others. An imported
+            PyTorch model that returns its own loss serves as it is.
         optimizer: Any Optax optimizer. One that takes a closure, such as L-BFGS, is given it.
         criterion: ``criterion(output, targets)``, a loss for the batch or for each example. With
             it ``fn(params, inputs)`` is the model, and a batch is ``(inputs, targets)``,
@@ -103,6 +107,9 @@ def make_train_step(
         loss_scale: True or a :class:`LossScale` for dynamic loss scaling, which float16 needs. An
             overflow is then a skipped step, whatever ``nonfinite`` says.
         adjustable_rate: Let ``step.scale_rate`` change the optimizer's rate.
+        pad: A :class:`Padding`, or another function that gives batches one of a few shapes before
+            they reach compiled code. By default an imported model's own ``padding`` is used, unless
+            a criterion would see the added tokens. False turns that off.
 
     Returns:
         A :class:`TrainStep`. Call its ``init`` once, and then the step itself on each batch.
@@ -119,8 +126,15 @@ def make_train_step(
     objective = Objective(
         fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision, form
     )
+    if isinstance(fn, Forward):
+        chosen = spread("frozen", frozen, dict.fromkeys(fn.parameters, 0), False)
+        frozen = chosen | dict.fromkeys(fn.frozen, True)
+        if pad is None and fn.padding and (criterion is None or not fn.padding.widens_output):
+            pad = fn.padding
+    if pad and not callable(pad):
+        raise TypeError(f"pad must be a function, such as Padding({pad!r})")
     placement = OneWorker() if workers is None else WorkerAxis(workers)
     stages = l1, l2, noise, clip_norm, frozen, lazy or {}, accumulate, nonfinite == "raise"
     scaling = LossScale() if loss_scale is True else loss_scale or None
-    extras = eval_params, average, scaling, adjustable_rate
+    extras = eval_params, average, scaling, adjustable_rate, pad or None
     return TrainStep(StepOptions(objective, optimizer, placement, *stages, *extras), donate)

@@ -199,6 +199,7 @@ class Loop:
     def _grouped(self, batches: Iterable[PyTree]) -> Iterator[Stack | PyTree]:
         """The batches, in stacks if that was asked for, or if it pays and nothing can tell."""
         run, size, batches = self._run, self._plan.steps_per_call, self._sampled(batches)
+        batches = map(self._step.pad, batches)
         if size == 1:
             return batches
         if size is not None:

@@ -11,11 +11,13 @@ import optax
 
 from optim_jax._patterns import spread
 from optim_jax._trees import PyTree, widen
+from optim_jax.pytorch.modules.forward import Forward
 from optim_jax.training.autocast import autocast
 from optim_jax.training.batches import BatchForm
 from optim_jax.training.counting import RowCounter, stated_count
 from optim_jax.training.events import TRACED_EVENTS, Replace, Trace, TracedHook, check_event
 from optim_jax.training.measures import OWN_COUNT, Counts, Measured, Metric, Tally, over_batch
+from optim_jax.training.own_loss import own_loss
 from optim_jax.training.pairing import call_paired
 
 _OFFERED = ("key", "model_state", "training")
@@ -45,13 +47,16 @@ class Objective:
     ) -> None:
         for event in hooks:
             check_event(event, traced=True)
-        if metrics and criterion is None:
+        has_own_loss = isinstance(fn, Forward) and criterion is None
+        if metrics and criterion is None and not has_own_loss:
             raise ValueError("metrics need a criterion; a loss function returns (loss, metrics)")
         if form != BatchForm() and criterion is None:
             raise ValueError("target and ignore_index need a criterion")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype!r}")
-        self.fn, self.criterion, self.metrics, self.hooks = fn, criterion, metrics, hooks
+        self._model = fn if has_own_loss or criterion is not None else None
+        self.fn = own_loss(fn, metrics) if isinstance(fn, Forward) and has_own_loss else fn
+        self.criterion, self.metrics, self.hooks = criterion, metrics, hooks
         self.compute_dtype, self.full_precision, self.form = compute_dtype, full_precision, form
         self.keywords = _wanted_keywords(fn)
         self._rows = RowCounter()
@@ -59,20 +64,19 @@ class Objective:
 
     def evaluate(self, trace: Trace, model_state: PyTree, key: jax.Array) -> Outcome:
         """The forward pass and the criterion."""
-        output, (model_state, metrics) = self._forward(
-            trace, model_state, key, self._inputs(trace.batch)
-        )
+        output, (model_state, metrics) = self._forward(trace, model_state, key)
         loss, metrics, _ = self._criterion(dataclasses.replace(trace, output=output), metrics)
         return Outcome(loss, metrics, model_state)
 
     def predict(self, trace: Trace, model_state: PyTree, key: jax.Array) -> PyTree:
         """The model's output, for a batch that may lack its targets."""
-        if self.criterion is None:
+        if self._model is None:
             raise ValueError(
                 "only a model can predict, and a loss function is none: give Engine the model and "
                 "criterion=, or pass model="
             )
-        return self._forward(trace, model_state, key, self.form.inputs(trace.batch))[0]
+        output, _ = self._call(self._model, trace, model_state, key, self.form.inputs(trace.batch))
+        return self._after_forward(trace, output, {})[0]
 
     def differentiate(
         self,
@@ -92,7 +96,7 @@ class Objective:
 
         def forward(trainable: optax.Params) -> tuple[PyTree, Any]:
             at = dataclasses.replace(trace, params=with_frozen(trainable))
-            return self._forward(at, model_state, key, self._inputs(trace.batch))
+            return self._forward(at, model_state, key)
 
         def criterion(output: PyTree, trainable: optax.Params) -> tuple[jax.Array, Any]:
             at = dataclasses.replace(trace, output=output, params=with_frozen(trainable))
@@ -117,29 +121,38 @@ class Objective:
         trace, metrics = self._fire("backward", trace, metrics)
         return Outcome(loss, metrics, new_model_state), trace.grads
 
-    def _inputs(self, batch: PyTree) -> PyTree:
-        return batch if self.criterion is None else self.form.parts(batch).inputs
-
-    def _forward(
-        self, trace: Trace, model_state: PyTree, key: jax.Array, inputs: PyTree
-    ) -> tuple[PyTree, Any]:
-        offered = {"key": key, "model_state": model_state, "training": trace.training}
-        fn = self.fn
-        if self.compute_dtype is not None:
-            fn = autocast(fn, self.compute_dtype, self._exact(inputs))
-        output = fn(trace.params, inputs, **{name: offered[name] for name in self.keywords})
-        if "model_state" in self.keywords:
-            if not (isinstance(output, tuple) and len(output) == 2):
-                raise TypeError("a function that takes model_state returns (result, model_state)")
-            output, new = output
-            model_state = jax.tree.map(lambda n, old: n.astype(old.dtype), new, model_state)
+    def _forward(self, trace: Trace, model_state: PyTree, key: jax.Array) -> tuple[PyTree, Any]:
+        inputs = trace.batch if self.criterion is None else self.form.parts(trace.batch).inputs
+        output, model_state = self._call(self.fn, trace, model_state, key, inputs)
         metrics: dict[str, Any] = {}
         if self.criterion is None:
             output, metrics = _loss_and_metrics(output)
+        output, metrics = self._after_forward(trace, output, metrics)
+        return output, (model_state, metrics)
+
+    def _call(
+        self, fn: Callable[..., Any], trace: Trace, model_state: PyTree, key: Any, inputs: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """The function's result, and the model state after it."""
+        offered = {"key": key, "model_state": model_state, "training": trace.training}
+        keywords = _wanted_keywords(fn)
+        if self.compute_dtype is not None:
+            fn = autocast(fn, self.compute_dtype, self._exact(inputs))
+        output = fn(trace.params, inputs, **{name: offered[name] for name in keywords})
+        if "model_state" not in keywords:
+            return output, model_state
+        if not (isinstance(output, tuple) and len(output) == 2):
+            raise TypeError("a function that takes model_state returns (result, model_state)")
+        output, new = output
+        return output, jax.tree.map(lambda n, old: n.astype(old.dtype), new, model_state)
+
+    def _after_forward(
+        self, trace: Trace, output: PyTree, metrics: dict[str, Any]
+    ) -> tuple[PyTree, dict[str, Any]]:
         if self.compute_dtype is not None:
             output = jax.tree.map(_widened, output)
         trace, metrics = self._fire("forward", dataclasses.replace(trace, output=output), metrics)
-        return trace.output, (model_state, metrics)
+        return trace.output, metrics
 
     def _exact(self, inputs: PyTree) -> list[jax.Array]:
         """The arrays that ``full_precision`` names."""
@@ -179,7 +192,7 @@ class Objective:
             whole = trace.batch if self.criterion is None else trace.output
             examples = jnp.float32(self._rows.count(whole, losses, targets))
 
-        for name, metric in self.metrics.items():
+        for name, metric in self.metrics.items() if self.criterion is not None else ():
             source = f"the metric {name!r}"
             value = call_paired(metric, trace.output, targets, source)
             mean = over_batch(value, weights, source, self.form.ignore_index)

@@ -39,6 +39,7 @@ class StepOptions:
     average: Average | None
     loss_scale: LossScale | None
     adjustable_rate: bool
+    pad: Callable[[PyTree], PyTree] | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.average, Average | None):

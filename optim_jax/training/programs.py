@@ -9,10 +9,10 @@ import optax
 
 from optim_jax._patterns import with_frozen
 from optim_jax._sharding import like, like_weights, pin, under_mesh
-from optim_jax._trees import PyTree, find
+from optim_jax._trees import PyTree
 from optim_jax.errors import OptionError
 from optim_jax.optimizers import evaluation
-from optim_jax.pytorch.conversion.continuing import Continued
+from optim_jax.pytorch.conversion.continuing import Continued, parts_like
 from optim_jax.training import foreign
 from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.batches import ShapeCounter
@@ -30,7 +30,7 @@ class Programs:
 
     def __init__(self, options: StepOptions, donate: bool) -> None:
         self._options, self._placement, each = options, options.placement, options.placement.map
-        self._donated, self.shapes = (0,) if donate else (), ShapeCounter()
+        self._donated, self.shapes = (0,) if donate else (), ShapeCounter(options.pad is not None)
         self.init = jax.jit(each(self._first_state, None))
         self.complete = jax.jit(each(under_mesh(options.completed)))
         self.accumulating = jax.jit(each(self._accumulating))
@@ -151,20 +151,15 @@ def _first_opt_state(
     state = foreign.init(optimizer.init, params)
     if imported is None:
         return state
-
-    def shapes(tree: PyTree) -> Any:
-        return jax.tree.structure(tree), list(map(jnp.shape, jax.tree.leaves(tree)))
-
-    wanted = shapes(imported)
-
-    def fits(node: Any) -> bool:
-        return shapes(node) == wanted
-
-    if len(find(state, fits)) != 1:
+    if len(parts := parts_like(state, imported)) != 1:
         raise OptionError(
             "the imported run's optimizer state does not fit this step: give the step run.tx as "
             "its optimizer, and the same frozen= as from_torch. To start afresh, pass run.params"
         )
+
+    def fits(node: Any) -> bool:
+        return node is parts[0]
+
     return jax.tree.map(lambda node: imported if fits(node) else node, state, is_leaf=fits)
 
 

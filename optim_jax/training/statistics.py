@@ -1,6 +1,7 @@
 """Measuring batch statistics afresh, as ``torch.optim.swa_utils.update_bn`` does."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ def batch_statistics(
     paths, structure = jax.tree.flatten_with_path(model_state)
     leaves = [jnp.asarray(leaf) for _, leaf in paths]
     names = [variable_name(path) for path, _ in paths]
-    places = [i for i, name in enumerate(names) if name.rpartition("/")[2] in _NAMES]
+    places = [i for i, name in enumerate(names) if re.split("[./]", name)[-1] in _NAMES]
     if not places:
         raise ValueError(f"the model state has no mean or var, but {leaf_names(model_state)}")
 

@@ -136,7 +136,18 @@ class TrainStep:
         """
         check_integers(batch)
         state = self.adopt(state)
-        return self._watched(self.jitted, state, self._placement.split(batch, state))
+        return self._watched(self.jitted, state, self._placement.split(self.pad(batch), state))
+
+    def pad(self, batch: PyTree) -> PyTree:
+        """Apply the option ``pad``. Every method that takes one batch does so by itself.
+
+        Args:
+            batch: Any batch.
+
+        Returns:
+            The batch as the compiled code gets it.
+        """
+        return batch if self.options.pad is None else self.options.pad(batch)
 
     def flush(self, state: TrainState, batch: PyTree = None) -> tuple[TrainState, dict[str, Any]]:
         """Update with the batches that wait under ``accumulate``, as at the end of an epoch.
@@ -155,7 +166,7 @@ class TrainStep:
             return self._watched(self._flush, state, None)
         if batch is None:
             raise ValueError("Sophia needs a batch for its Hessian: give flush the last one")
-        return self._watched(self._flush, state, self._placement.split(batch, state))
+        return self._watched(self._flush, state, self._placement.split(self.pad(batch), state))
 
     def scan(
         self, state: TrainState, batches: PyTree, steps: int | None = None
@@ -211,6 +222,7 @@ class TrainStep:
             The loss, ``examples`` and your own metrics, as arrays on the device.
         """
         check_integers(batch)
+        batch = self.pad(batch)
         return self._programs.evaluate(params, model_state, np.int32(epoch), np.int32(step), batch)
 
     def predict(
@@ -222,7 +234,7 @@ class TrainStep:
         epoch: int = 0,
         step: int = 0,
     ) -> PyTree:
-        """Run the model on one batch in evaluation mode. The step must have a criterion.
+        """Run the model on one batch in evaluation mode. The step must have a model.
 
         Args:
             params: As in :meth:`evaluate`.
@@ -235,6 +247,8 @@ class TrainStep:
             The model's output, on the device.
         """
         check_integers(batch)
+        if not getattr(self.options.pad, "widens_output", False):
+            batch = self.pad(batch)
         return self._programs.predict(params, model_state, np.int32(epoch), np.int32(step), batch)
 
     def model_state_after(

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax._patterns import listing
+from optim_jax._transformation import Transformation, largest_update_of
 from optim_jax._trees import PyTree, leaf_names, path_name
 from optim_jax.pytorch.clipping import clip_grad_norm
 from optim_jax.pytorch.conversion.links import Link, unchanged
 from optim_jax.pytorch.conversion.saved import Entry, is_ambiguous_adam, spec_of
 from optim_jax.pytorch.conversion.tensors import plain
 from optim_jax.pytorch.conversion.view import view_name, with_view
+from optim_jax.pytorch.groups import partition
 from optim_jax.specs import OptimizerSpec
 
 _FROZEN = "frozen"
@@ -67,9 +69,19 @@ def build(
             others = dict.fromkeys(optimizers, optax.identity())
             stages.insert(0, optax.partition(others | {_FROZEN: optimizers[_FROZEN]}, label_tree))
     tx, *more = optimizers.values()
-    tx = optax.partition(optimizers, label_tree) if more else tx
-    tx = optax.chain(*stages, tx) if stages else tx
+    tx = partition(optimizers, label_tree) if more else tx
+    tx = _after(stages, tx) if stages else tx
     return with_view(tx, list(seen.values())) if seen else tx
+
+
+def _after(
+    stages: Sequence[optax.GradientTransformation], tx: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """Chain ``tx`` after stages that make no gradient larger, so that its bound still holds."""
+    result = Transformation(*optax.chain(*stages, tx))
+    if (bound := largest_update_of(tx)) is not None:
+        result.largest_update = lambda state, *norms: bound(state[-1], *norms)
+    return result
 
 
 def without_padding_rows(

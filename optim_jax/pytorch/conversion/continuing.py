@@ -1,14 +1,17 @@
 """The transformation whose ``init`` gives the state of a converted run."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optim_jax._patterns import listing
+from optim_jax._patterns import listing, with_frozen
 from optim_jax._sharding import like
-from optim_jax._trees import PyTree, path_name
+from optim_jax._transformation import Transformation
+from optim_jax._trees import PyTree, find, path_name
 from optim_jax.pytorch.settings import is_listening
 
 
@@ -70,3 +73,45 @@ def continued(tx: optax.GradientTransformation, start: Start) -> Continued:
     result.imported = start
     result.inner = tx
     return result
+
+
+def leaving_out(
+    tx: optax.GradientTransformation, frozen: Sequence[str]
+) -> optax.GradientTransformation:
+    """Keep the ``frozen`` keys of a flat dict from ``tx``, whether or not the step has done so."""
+    inner = optax.with_extra_args_support(tx)
+
+    def rest(tree: PyTree) -> PyTree:
+        return tree and tree | dict.fromkeys(frozen)
+
+    def update(grads: optax.Updates, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        if (value_fn := extra.get("value_fn")) is not None:
+            extra["value_fn"] = lambda own, **more: value_fn(with_frozen(params, own), **more)
+        if "grad" in extra:
+            extra["grad"] = rest(extra["grad"])
+        updates, state = inner.update(rest(grads), state, rest(params), **extra)
+        return updates | optax.tree.zeros_like({name: grads[name] for name in frozen}), state
+
+    result = Transformation(lambda params: tx.init(rest(params)), update)
+    vars(result).update(getattr(tx, "__dict__", {}))
+    return result if frozen else tx
+
+
+def without_stored_zeros(state: optax.OptState) -> optax.OptState:
+    """A new optimizer's zeros would take twice the model's memory, beside the step's own copy."""
+
+    def leaf(x: jax.Array) -> Any:
+        is_zero = x.ndim and not np.asarray(x).any()
+        return np.broadcast_to(np.zeros([], x.dtype), x.shape) if is_zero else x
+
+    return jax.tree.map(leaf, state)
+
+
+def parts_like(state: optax.OptState, imported: optax.OptState) -> list[optax.OptState]:
+    """The parts of ``state``, which may be a chain's, with the form of an ``imported`` one."""
+
+    def form(tree: PyTree) -> Any:
+        return jax.tree.structure(tree), list(map(jnp.shape, jax.tree.leaves(tree)))
+
+    wanted = form(imported)
+    return find(state, lambda node: form(node) == wanted)

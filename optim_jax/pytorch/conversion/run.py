@@ -1,5 +1,6 @@
 """A PyTorch run, matched to the leaves here, and the way of its optimizers to either side."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,22 +19,37 @@ from optim_jax.pytorch.conversion import (
     weights,
 )
 from optim_jax.pytorch.conversion.checkpoint import Checkpoint
-from optim_jax.pytorch.conversion.matching import Layout, match
+from optim_jax.pytorch.conversion.links import Link, unchanged
+from optim_jax.pytorch.conversion.matching import Layout, Matching, match
 from optim_jax.pytorch.conversion.ordering import parameter_names
 from optim_jax.pytorch.conversion.saved import read_entries
 from optim_jax.pytorch.conversion.states import export_state, import_state
 from optim_jax.pytorch.conversion.view import with_addends
 
 
+@dataclasses.dataclass(frozen=True)
 class MatchedModel:
     """A model in any of its forms, with the link of each of its tensors.
 
     Attributes:
+        source: The live model, its ``state_dict`` or its checkpoint.
+        weights: Its tensors by their names.
+        leaves: The arrays here by their paths.
+        modules: The live modules whose layers Flax's stand for.
+        matching: The links between the ``weights`` and the ``leaves``.
         may_differ: The settings that the caller changes, less those of the layers.
     """
 
-    def __init__(
-        self,
+    source: Any
+    weights: Mapping[str, Any]
+    leaves: dict[str, Any]
+    modules: Mapping[str, Any]
+    matching: Matching
+    may_differ: Sequence[str]
+
+    @classmethod
+    def ported(
+        cls,
         model: Any,
         params: optax.Params,
         model_state: PyTree,
@@ -41,30 +57,45 @@ class MatchedModel:
         layouts: Mapping[str, Layout] | None,
         ignore: Patterns,
         may_differ: Patterns,
-    ) -> None:
-        self.source = sources.opened(model)
-        self.weights = sources.weights_of(self.source)
-        self.leaves = weights.leaves_of(params, model_state)
-        rename, config = rename or {}, sources.config_of(model)
-        self.modules = modules = sources.modules_of(self.source)
-        options = self.leaves, rename, layouts or {}, ignore, modules
+    ) -> "MatchedModel":
+        """Match a model with one that was rewritten in JAX, by the names of their weights."""
+        source = sources.opened(model)
+        theirs, leaves = sources.weights_of(source), weights.leaves_of(params, model_state)
+        rename, config, modules = rename or {}, sources.config_of(model), sources.modules_of(source)
+        options = leaves, rename, layouts or {}, ignore, modules
         try:
-            self.matching = match(self.weights, *options)
+            matching = match(theirs, *options)
         except ValueError as error:
             # params and rename may follow the names in a Trainer's files, or the live model's.
-            if not (renamed := trainer.as_in_module(self.source, self.weights)):
+            if not (renamed := trainer.as_in_module(source, theirs)):
                 raise
             try:
-                self.matching = match(renamed, *options)
+                matching = match(renamed, *options)
             except ValueError as second:
                 # The shorter list of faults is for the names that the caller had in mind.
                 raise min(error, second, key=lambda x: len(str(x))) from None
-            self.weights = renamed
-        self.links = self.matching.links
+            theirs = renamed
         changed = as_tuple("may_differ", may_differ)
-        agreement.check(modules, config, self.links, self.leaves, rename, changed)
+        agreement.check(modules, config, matching.links, leaves, rename, changed)
         own = [*agreement.SETTINGS, *(rename.config if isinstance(rename, ports.Renaming) else ())]
-        self.may_differ = [name for name in changed if name not in own]
+        return cls(source, theirs, leaves, modules, matching, [x for x in changed if x not in own])
+
+    @classmethod
+    def unchanged(
+        cls, model: Any, leaves: dict[str, Any], may_differ: Sequence[str] = ()
+    ) -> "MatchedModel":
+        """Match a live model with ``leaves`` that have its own names and shapes."""
+        every = *model.named_parameters(), *model.named_buffers()
+        theirs = {name: x for name, x in every if name in leaves}
+        odd = [k for k, x in leaves.items() if k not in theirs or theirs[k].shape != x.shape]
+        if odd:
+            raise ValueError(f"the model has no tensor of the name and the shape of {listing(odd)}")
+        links = {k: Link(tuple(x.shape), {k: unchanged}, x.is_complex()) for k, x in theirs.items()}
+        return cls(model, theirs, leaves, {}, Matching(links, set(), set()), may_differ)
+
+    @property
+    def links(self) -> dict[str, Link]:
+        return self.matching.links
 
     def parameter_shapes(self, params: optax.Params) -> dict[str, tuple[int, ...]]:
         """The tensors that may be parameters, with only the first name of a tied one."""

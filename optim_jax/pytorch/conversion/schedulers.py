@@ -67,6 +67,12 @@ def epoch_of(state: Mapping[str, Any]) -> int:
     return epochs.pop()
 
 
+def is_of_transformers(state: Mapping[str, Any]) -> bool:
+    """Whether it is a live schedule from Transformers, all of which count updates."""
+    functions = [getattr(x, "func", x) for x in state.get("lr_lambdas", [None])]
+    return all(getattr(x, "__module__", None) == "transformers.optimization" for x in functions)
+
+
 def fractional_epoch(state: Mapping[str, Any]) -> float | None:
     """The epoch of a scheduler that the loop moves as in ``step(epoch + i / n)``, or else None."""
     if isinstance(epoch := plain(state.get("last_epoch")), float):

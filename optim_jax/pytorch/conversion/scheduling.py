@@ -145,6 +145,7 @@ def _pace(state: Mapping[str, Any], progress: Progress) -> tuple[int, int, int]:
     epoch = schedulers.epoch_of(state)
     step = _step_without_count(epoch, progress) if progress.step is None else progress.step
     steps = progress.steps_per_epoch or _evident_pace(epoch, step, progress)
+    steps = steps or (1 if not step and schedulers.is_of_transformers(state) else None)
     # A run may be saved before or after scheduler.step().
     fits = steps is not None and epoch in (step // steps, (step - 1) // steps)
     if steps == 1:
