@@ -19,7 +19,7 @@ def tune_for_cpu() -> None:
     """
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if _HAS_GLIBC:
-        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30):
+        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
             ctypes.CDLL(None).mallopt(option, value)
 
 

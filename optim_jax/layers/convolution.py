@@ -15,6 +15,8 @@ from optim_jax.layers.windows import Sizes, Window, for_each_axis, require_room,
 
 # Past these, the copies cost too much memory and the program gets too long.
 _MOST_COPIES, _MOST_TAPS = 8, 64
+# With up to so many places for each output channel, the kernel is the costlier array to rearrange.
+_FEW_PLACES = 2
 
 
 @layer
@@ -61,7 +63,7 @@ def conv(
     require_room(windows, images.shape[1:-1])
     dtype = jnp.result_type(x, weight)
     kernel = jnp.moveaxis(weight, (0, 1), (-1, -2)).astype(dtype)
-    y = _convolve(images.astype(dtype), kernel, windows, groups)
+    y = _convolve(images.astype(dtype), kernel, windows, groups, outputs_first=True)
     if bias is not None:
         y += bias.reshape((1,) * (axes + 1) + (len(weight),))
     y = y if channels_last else jnp.moveaxis(y, -1, 1)
@@ -116,10 +118,15 @@ def _layout(ndim: int) -> jax.lax.ConvDimensionNumbers:
     return jax.lax.ConvDimensionNumbers(images, (ndim - 1, ndim - 2, *range(ndim - 2)), images)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@partial(jax.jit, static_argnums=(2, 3, 4))
 def _convolve(
-    x: jax.Array, kernel: jax.Array, windows: tuple[Window, ...], groups: int
+    x: jax.Array,
+    kernel: jax.Array,
+    windows: tuple[Window, ...],
+    groups: int,
+    outputs_first: bool = False,
 ) -> jax.Array:
+    """``outputs_first`` says that ``kernel`` is the transpose of an array in PyTorch's layout."""
     plain = partial(
         jax.lax.conv_general_dilated,
         window_strides=[window.stride for window in windows],
@@ -133,7 +140,9 @@ def _convolve(
         return plain(x, kernel)
     copied = {shifts: _copied(x, kernel, result, shifts) for shifts in (False, True)}
     shifts = windows[0].stride == 1 and copied[True] < copied[False]
-    if groups == 1 and copied[shifts] <= _MOST_COPIES * (x.size + result.size):
+    if groups == 1 and outputs_first and result.size <= _FEW_PLACES * kernel.shape[-1] ** 2:
+        form = partial(_with_stored_kernel, windows=windows)
+    elif groups == 1 and copied[shifts] <= _MOST_COPIES * (x.size + result.size):
         form = partial(_as_product, windows=windows, shifts=shifts)
     elif groups == x.shape[-1]:
         form = partial(_depthwise, windows=windows)
@@ -173,6 +182,16 @@ def _as_product(
         taps(part, 1, windows[0])[i] for i, part in enumerate(jnp.split(y, len(kernel), -1))
     )
     return sum(rest, first)
+
+
+def _with_stored_kernel(x: jax.Array, kernel: jax.Array, windows: tuple[Window, ...]) -> jax.Array:
+    """As :func:`_as_product`, with each window's elements in the order of PyTorch's weight."""
+    weight, parts = jnp.moveaxis(kernel, (-1, -2), (0, 1)), [x]
+    for axis, window in enumerate(windows, 1):
+        parts = [tap for part in parts for tap in taps(part, axis, window)]
+    patches = jnp.stack(parts, axis=-1)
+    y = patches.reshape(-1, len(parts) * x.shape[-1]) @ weight.reshape(len(weight), -1).T
+    return y.reshape(*patches.shape[:-2], -1)
 
 
 def _depthwise(x: jax.Array, kernel: jax.Array, windows: tuple[Window, ...]) -> jax.Array:

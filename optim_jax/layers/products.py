@@ -14,6 +14,7 @@ from optim_jax.layers.forms import WithDerivative, by_device, has_known_sizes, l
 # From this ratio of a matrix's sides on, storing the transpose of the narrow operand pays.
 _LOPSIDED = 16
 _MANY_ROWS, _MANY_FEATURES = 512, 128
+_MANY_WEIGHTS = 2**20  # from which transposing the gradient costs more than any order gains
 
 
 @layer
@@ -100,9 +101,9 @@ def times_tangent(a: jax.Array, db: jax.Array) -> jax.Array:
     operand. The barriers keep XLA from undoing either.
     """
     barrier: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
-    if a.ndim == 2 and _is_small(a, db):
-        return a @ db
     narrow, wide = sorted(db.shape[-2:])
+    if a.ndim == 2 and (_is_small(a, db) or narrow == wide or db.size >= _MANY_WEIGHTS):
+        return a @ db
     stores = a.ndim > 2 or wide >= _LOPSIDED * narrow
     if db.shape[-2] == narrow:
         return (barrier(a.mT).mT if stores else a) @ barrier(db)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -44,8 +45,13 @@ def require_room(windows: Sequence[Window], lengths: Sequence[int]) -> None:
 
 def taps(x: jax.Array, axis: int, window: Window, fill: float = 0) -> list[jax.Array]:
     """For each place in the window, what it sees as the window slides along ``axis``."""
-    span = (window.count(x.shape[axis]) - 1) * window.stride + 1
-    edges = [(window.before, window.after, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+    count, stride = window.count(x.shape[axis]), window.stride
+    turns = count + (window.reach - 1) // stride
+    edge = window.before, turns * stride - x.shape[axis] - window.before, 0
+    edges = [edge if i == axis else (0, 0, 0) for i in range(x.ndim)]
     padded = jax.lax.pad(x, np.array(fill, x.dtype), edges)
-    starts = range(0, window.reach, window.dilation)
-    return [jax.lax.slice_in_dim(padded, i, i + span, window.stride, axis) for i in starts]
+    # The gradient of a slice with a stride is slow, so each remainder gets an array of its own.
+    shape = *x.shape[:axis], turns, stride, *x.shape[axis + 1 :]
+    phases = [padded] if stride == 1 else jnp.unstack(padded.reshape(shape), axis=axis + 1)
+    starts = (divmod(i, stride) for i in range(0, window.reach, window.dilation))
+    return [jax.lax.slice_in_dim(phases[j], i, i + count, axis=axis) for i, j in starts]

@@ -10,6 +10,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._patterns import Patterns, as_tuple, select
 from optim_jax._trees import PyTree, path_name
+from optim_jax._tuning import release_freed_memory
 from optim_jax.pytorch.conversion.continuing import Start, continued, leaving_out, without_stored_zeros
 from optim_jax.pytorch.conversion.matching import Layout
 from optim_jax.pytorch.conversion.run import MatchedModel, MatchedOptimizers
@@ -129,6 +130,7 @@ def from_torch(
         tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm)
         if forward is not None:
             tx, opt_state = leaving_out(tx, list(frozen)), without_stored_zeros(opt_state)
+            release_freed_memory()
         tx = continued(tx, Start(opt_state, model_state, step))
     elif any(x is not None for x in (tx, scheduler, steps_per_epoch, max_norm)):
         raise ValueError("tx, scheduler, steps_per_epoch and max_norm need an optimizer")

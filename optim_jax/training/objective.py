@@ -47,15 +47,15 @@ class Objective:
     ) -> None:
         for event in hooks:
             check_event(event, traced=True)
-        has_own_loss = isinstance(fn, Forward) and criterion is None
-        if metrics and criterion is None and not has_own_loss:
+        self._has_own_loss = isinstance(fn, Forward) and criterion is None
+        if metrics and criterion is None and not self._has_own_loss:
             raise ValueError("metrics need a criterion; a loss function returns (loss, metrics)")
         if form != BatchForm() and criterion is None:
             raise ValueError("target and ignore_index need a criterion")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype!r}")
-        self._model = fn if has_own_loss or criterion is not None else None
-        self.fn = own_loss(fn, metrics) if isinstance(fn, Forward) and has_own_loss else fn
+        self._model = fn if self._has_own_loss or criterion is not None else None
+        self.fn = own_loss(fn, metrics) if isinstance(fn, Forward) and criterion is None else fn
         self.criterion, self.metrics, self.hooks = criterion, metrics, hooks
         self.compute_dtype, self.full_precision, self.form = compute_dtype, full_precision, form
         self.keywords = _wanted_keywords(fn)
@@ -114,7 +114,8 @@ class Objective:
         grads = _times(grads, None if scale is None else 1 / scale)
         if self.hooks.get("forward_criterion"):  # such a hook may add a term in the weights
             grads = optax.tree.add(grads, direct)
-        if is_empty is not None:
+        # An imported model's own cross-entropy of nothing has no gradient as it is.
+        if is_empty is not None and not self._has_own_loss:
             grads = jax.tree.map(lambda g: jnp.where(is_empty, 0, g), grads)
         # For complex weights JAX's gradient is the conjugate of the direction of ascent.
         trace = dataclasses.replace(trace, grads=jax.tree.map(jnp.conj, grads))

@@ -1,17 +1,19 @@
 """Comparing a model's graphs with PyTorch itself, on the example."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim_jax._patterns import listing
 from optim_jax._trees import path_name
+from optim_jax._tuning import release_freed_memory
 from optim_jax.pytorch.conversion.tensors import to_numpy
 from optim_jax.pytorch.modules.arguments import Arguments
 from optim_jax.pytorch.modules.export import as_pytree, bound, dtype_of
@@ -29,15 +31,19 @@ Arrays = dict[str, np.ndarray]
 
 
 class Observed(NamedTuple):
-    """What one call in PyTorch gave.
+    """What a call in PyTorch gave.
 
     Attributes:
         values: The outputs, and the buffers afterwards.
-        gradients: For each parameter that has one, that of a fixed random sum of the outputs.
-        functions: The ``torch.autograd.Function`` classes on the way to those.
+        unsteady: Those of them that a second call changed.
+        trained: In training, the parameters that a backward pass from any output would reach.
+        gradients: For each of those, the gradient of the :func:`_slopes`' sum.
+        functions: The ``torch.autograd.Function`` classes on the way.
     """
 
     values: Arrays
+    unsteady: list[str]
+    trained: list[str]
     gradients: Arrays
     functions: list[str]
 
@@ -49,49 +55,50 @@ def check(
     weights: Mapping[str, Any],
     training: bool,
     may_differ: Collection[str],
-) -> set[str]:
+) -> list[str]:
     """Raise if ``graph`` differs from the model, in an output, a buffer or in training a gradient.
 
     Returns:
         In training, the parameters to which PyTorch gives a gradient.
     """
-    theirs, again = _observed(snapshot, arguments, training, calls=2)
-    trained = set(theirs.gradients)
+    slopes = _slopes(graph) if training and "gradients" not in may_differ else {}
+    tolerance, mode = tolerance_of(graph), "training" if training else "evaluation"
+    theirs = _observed(snapshot, arguments, training, slopes, tolerance)
+    release_freed_memory()
     if set(CHECKS) <= set(may_differ):
-        return trained
-    inputs = arguments.signature(arguments.example)[1]
-    wanted = () if "gradients" in may_differ else trained
-    values, gradients = _evaluated(graph, inputs, weights, wanted)
-    tolerance = tolerance_of(graph)
-    mode = "training" if training else "evaluation"
+        return theirs.trained
+    if theirs.unsteady and "outputs" not in may_differ:
+        raise ValueError(
+            f"in {mode}, a second call of the model changes {listing(theirs.unsteady)}, so it "
+            "keeps a state that is no buffer. Make that one with register_buffer, or an input"
+        )
 
-    def errors(values: Arrays, gradients: Arrays) -> Iterator[tuple[str, str, float, float]]:
+    def errors(values: Arrays, gradients: Arrays) -> dict[tuple[str, str], float]:
+        found = {}
         for name in () if "outputs" in may_differ else theirs.values:
             own = values.get(name, weights.get(name))
-            yield "outputs", name, difference(own, theirs.values[name]), tolerance
+            found["outputs", name] = difference(own, theirs.values[name])
         sizes = {name: _norm(x) for name, x in theirs.gradients.items()}
         floor = tolerance * max(sizes.values(), default=0)  # some are nothing but rounding
-        for name in wanted:
-            error = _norm(gradients[name] - theirs.gradients[name]) / (sizes[name] + floor or 1)
-            if (np.isfinite(gradients[name]) != np.isfinite(theirs.gradients[name])).any():
-                error = math.inf
-            yield "gradients", name, error, max(tolerance, _LEAST_GRADIENT_TOLERANCE)
+        for name, x in theirs.gradients.items():
+            is_alike = np.array_equal(np.isfinite(gradients[name]), np.isfinite(x))
+            error = _norm(gradients[name] - x) / (sizes[name] + floor or 1)
+            found["gradients", name] = error if is_alike else math.inf
+        return found
 
-    changed = [k for k, x in again.values.items() if difference(x, theirs.values[k]) > tolerance]
-    if changed and "outputs" not in may_differ:
-        raise ValueError(
-            f"in {mode}, a second call of the model changes {listing(changed)}, so it keeps a state "
-            "that is no buffer. Make that a buffer with register_buffer, or an input"
-        )
-    failed = {(kind, name): x for kind, name, x, most in errors(values, gradients) if x > most}
+    inputs = arguments.signature(arguments.example)[1]
+    found = errors(*_evaluated(graph, inputs, weights, theirs.gradients, slopes))
+    most = {"outputs": tolerance, "gradients": max(tolerance, _LEAST_GRADIENT_TOLERANCE)}
+    failed = {key: error for key, error in found.items() if error > most[key[0]]}
+    release_freed_memory()
     if failed:  # perhaps the model is so ill-conditioned that PyTorch differs from itself as much
-        (shaken,) = _observed(snapshot, arguments, training, shake=4 * graph.epsilon())
-        noise = {(kind, name): x for kind, name, x, _ in errors(shaken.values, shaken.gradients)}
+        shaken = _observed(snapshot, arguments, training, slopes, None, 4 * graph.epsilon())
+        noise = errors(shaken.values, shaken.gradients)
         failed = {k: x for k, x in failed.items() if x == math.inf or x > _NOISE_FACTOR * noise[k]}
     for kind in CHECKS:
         if own := {name: error for (which, name), error in failed.items() if which == kind}:
             raise ValueError(_message(kind, own, mode, theirs.functions))
-    return trained
+    return theirs.trained
 
 
 def tolerance_of(graph: Graph) -> float:
@@ -113,72 +120,99 @@ def _message(kind: str, errors: dict[str, float], mode: str, functions: list[str
 
 def outputs_of(snapshot: Snapshot, arguments: Arguments, inputs: Any) -> Arrays:
     """PyTorch's outputs for ``inputs`` in evaluation, by their names."""
-    with snapshot.installed(False, lambda x: x), SameDraws(), _WithoutFastPath():
-        args, kwargs = arguments.for_torch(inputs)
-        return {k: to_numpy(x) for k, x in _named(as_pytree(snapshot.model(*args, **kwargs))).items()}
+    with snapshot.installed(False, lambda x: x), torch.no_grad():
+        return {name: _view(x) for name, x in _call(snapshot, arguments, inputs).items()}
+
+
+def _call(snapshot: Snapshot, arguments: Arguments, inputs: Any) -> dict[str, torch.Tensor]:
+    """The outputs of the installed model, from the snapshot's own buffers."""
+    for name, x in snapshot.buffers.items():
+        snapshot.model.get_buffer(name).data = x.clone()
+    args, kwargs = arguments.for_torch(inputs)
+    with SameDraws(), _WithoutFastPath():
+        return _named(as_pytree(snapshot.model(*args, **kwargs)))
 
 
 def _observed(
-    snapshot: Snapshot, arguments: Arguments, training: bool, calls: int = 1, shake: float = 0
-) -> list[Observed]:
-    """Call the model, each time with the same buffers. ``shake`` is relative noise on its weights."""
+    snapshot: Snapshot,
+    arguments: Arguments,
+    training: bool,
+    slopes: Arrays,
+    tolerance: float | None,
+    shake: float = 0,
+) -> Observed:
+    """Call the model on the example, with relative noise of size ``shake`` on its parameters.
+
+    With a ``tolerance``, a model that has changed its attributes is called once more.
+    """
 
     def shaken(x: torch.Tensor) -> torch.Tensor:
         return x * (1 + shake * torch.randn_like(x)) if shake and x.is_floating_point() else x
 
-    results: list[Observed] = []
-    with snapshot.installed(training, shaken) as tensors:
-        model = snapshot.model
-        parameters = {k: tensors[k] for k in snapshot.parameters if tensors[k].requires_grad}
-        for _ in range(calls):
-            for name, x in snapshot.buffers.items():
-                model.get_buffer(name).data = x.clone()
-            args, kwargs = arguments.for_torch(arguments.example)
-            with SameDraws(), _WithoutFastPath():
-                outputs = _named(as_pytree(model(*args, **kwargs)))
-            buffers = {name: model.get_buffer(name) for name in snapshot.buffers}
-            values = {name: to_numpy(x) for name, x in (outputs | buffers).items()}
-            ends = {name: x for name, x in outputs.items() if x.requires_grad}
-            if results or not (training and ends and parameters):
-                results.append(Observed(values, {}, []))
-                continue
-            functions = _custom_functions(ends.values())
-            slopes = [torch.tensor(_slopes(k, x.shape)).to(x.dtype) for k, x in ends.items()]
-            with SameDraws():  # a checkpointed part is computed again
-                found = torch.autograd.grad(
-                    list(ends.values()), list(parameters.values()), slopes, allow_unused=True
-                )
-            pairs = zip(parameters, found, strict=True)
-            gradients = {name: to_numpy(x) for name, x in pairs if x is not None}
-            results.append(Observed(values, gradients, functions))
-    return results
+    with snapshot.installed(training, shaken) as tensors, torch.set_grad_enabled(training):
+        before = _attributes(snapshot.model)
+        outputs = _call(snapshot, arguments, arguments.example)
+        buffers = {name: snapshot.model.get_buffer(name) for name in snapshot.buffers}
+        values = {name: _view(x) for name, x in (outputs | buffers).items()}
+        nodes = _backward_nodes(outputs.values())
+        own = {name: tensors[name] for name in snapshot.parameters if tensors[name].requires_grad}
+        own = {name: x for name, x in own.items() if get_gradient_edge(x).node in nodes}
+        functions = (x for x in nodes if isinstance(x, torch.autograd.function.BackwardCFunction))
+        names = sorted({x.name().removesuffix("Backward") for x in functions})
+        gradients = _gradients(outputs, own, slopes) if slopes and own else {}
+        del outputs, nodes
+        unsteady = []
+        if tolerance is not None and _attributes(snapshot.model).keys() != before.keys():
+            with torch.no_grad():
+                again = _call(snapshot, arguments, arguments.example)
+            unsteady = [k for k, x in again.items() if difference(_view(x), values[k]) > tolerance]
+    return Observed(values, unsteady, list(own), gradients, names)
+
+
+def _attributes(model: torch.nn.Module) -> dict[Any, Any]:
+    """The modules' attributes, under keys that change when one is replaced or a list grows."""
+    every = (x for module in model.modules() for x in vars(module).values())
+    return {(i, id(x), isinstance(x, list) and len(x)): x for i, x in enumerate(every)}
+
+
+def _gradients(outputs: dict[str, Any], parameters: dict[str, Any], slopes: Arrays) -> Arrays:
+    terms = (outputs[name].real * torch.from_numpy(x) for name, x in slopes.items())
+    if not (total := sum(term.sum() for term in terms)).requires_grad:
+        return {}
+    with SameDraws():  # a checkpointed part is computed again
+        found = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
+    return dict(zip(parameters, map(_view, found), strict=True))
 
 
 def _evaluated(
-    graph: Graph, inputs: list[Any], weights: Mapping[str, Any], wanted: Collection[str]
+    graph: Graph,
+    inputs: list[Any],
+    weights: Mapping[str, Any],
+    wanted: Collection[str],
+    slopes: Arrays,
 ) -> tuple[Arrays, Arrays]:
     """The graph's outputs and new buffers, and the gradients of the ``wanted`` parameters."""
 
-    @jax.jit
-    def evaluate(own: Any, others: Any, inputs: Any, slopes: Any) -> Any:
-        def total(own: Any) -> tuple[Any, Any]:
-            results = graph(inputs, others | own, _key(), keeps_all=True)
-            outputs = _named(results.output)
-            terms = (jnp.sum(outputs[name].real * x) for name, x in slopes.items())
-            return sum(terms, 0.0), (outputs | results.buffers, results.conditions)
+    def total(own: Any, others: Any, inputs: Any, slopes: Any) -> tuple[Any, Any]:
+        results = graph(inputs, others | own, _key(), keeps_all=True)
+        outputs = _named(results.output)
+        terms = (jnp.sum(outputs[name].real * x) for name, x in slopes.items())
+        return sum(terms, 0.0), (outputs | results.buffers, results.conditions)
 
-        return jax.grad(total, has_aux=True)(own)
-
-    outputs = _named(graph.results.output) if wanted else {}
-    inexact = {k: x for k, x in outputs.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
-    slopes = {name: _slopes(name, x.shape) for name, x in inexact.items()}
     with jax.default_matmul_precision("highest"):
-        gradients, (values, conditions) = evaluate(
+        gradients, (values, conditions) = jax.jit(jax.grad(total, has_aux=True))(
             {name: weights[name] for name in wanted}, dict(weights), inputs, slopes
         )
     if unmet := [message for message, flag in conditions.items() if not flag]:
         raise ValueError(f"the example does not meet the condition: {listing(unmet)}")
-    return values, {name: to_numpy(x).conj() for name, x in gradients.items()}
+    return values, {name: _view(x).conj() for name, x in gradients.items()}
+
+
+def _view(x: Any) -> np.ndarray:
+    """As ``to_numpy``, but with no copy of the usual type, which may be a model's size."""
+    if torch.is_tensor(x):
+        return x.numpy(force=True) if x.dtype == torch.float32 and not x.is_sparse else to_numpy(x)
+    return np.asarray(x) if x.dtype == np.float32 else to_numpy(x)
 
 
 def _key() -> jax.Array:
@@ -190,14 +224,18 @@ def _named(output: Any) -> dict[str, Any]:
     return {f"the output {path_name(path)}".strip(): x for path, x in leaves}
 
 
-def _slopes(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """The weights of an output's elements in the sum whose gradient is compared."""
-    rng = np.random.default_rng(list(name.encode()))
-    return rng.standard_normal(shape, np.float32) / np.float32(max(math.prod(shape), 1) ** 0.5)
+def _slopes(graph: Graph) -> Arrays:
+    """Weights for a sum of the outputs: of the model's own loss, or else at random of them all."""
+    rng, loss, result = np.random.default_rng(0), graph.results.loss, {}
+    for name, x in _named(graph.results.output).items():
+        if jnp.issubdtype(x.dtype, jnp.inexact) and loss in (None, x):
+            size = np.float32(max(math.prod(x.shape), 1) ** 0.5)
+            result[name] = np.asarray(rng.standard_normal(x.shape, np.float32) / size)
+    return result
 
 
 def _norm(x: np.ndarray) -> float:
-    return float(np.linalg.norm(np.where(np.isfinite(x), x, 0).ravel()))
+    return float(np.linalg.norm(x if np.isfinite(x).all() else x[np.isfinite(x)]))
 
 
 def difference(ours: Any, theirs: np.ndarray) -> float:
@@ -209,7 +247,7 @@ def difference(ours: Any, theirs: np.ndarray) -> float:
     sample = sample[np.isfinite(sample) & (sample > 0)]
     usual, worst = np.median(sample) if sample.size else 1.0, 0.0
     for start in range(0, len(theirs), _AT_ONCE):
-        a, b = (to_numpy(x[start : start + _AT_ONCE]) * 1.0 for x in (ours, theirs))
+        a, b = (_view(x[start : start + _AT_ONCE]) * 1.0 for x in (ours, theirs))
         with np.errstate(all="ignore"):
             is_same = (a == b) | (np.isnan(a) & np.isnan(b))
             errors = np.where(is_same, 0, np.abs(a - b) / (np.abs(b) + usual))
@@ -217,14 +255,13 @@ def difference(ours: Any, theirs: np.ndarray) -> float:
     return worst
 
 
-def _custom_functions(outputs: Any) -> list[str]:
-    seen, waiting = set(), [x.grad_fn for x in outputs]
+def _backward_nodes(outputs: Any) -> set[Any]:
+    seen, waiting = set(), [get_gradient_edge(x).node for x in outputs if x.requires_grad]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    custom = (x for x in seen if isinstance(x, torch.autograd.function.BackwardCFunction))
-    return sorted({x.name().removesuffix("Backward") for x in custom})
+    return seen
 
 
 class _WithoutFastPath(torch.overrides.TorchFunctionMode):

@@ -30,6 +30,7 @@ from optim_jax.pytorch.modules.arguments import Arguments, Signature
 from optim_jax.pytorch.modules.exportable import exportable
 from optim_jax.pytorch.modules.graph import Graph, Operation, Results, Scores, Value
 from optim_jax.pytorch.modules.output import Output
+from optim_jax.pytorch.modules.pruning import pruned
 from optim_jax.pytorch.modules.snapshot import Snapshot
 from optim_jax.pytorch.operations.rules import Rule, rule_for
 
@@ -222,7 +223,7 @@ def _graph_of(program: Any, names: Mapping[str, str], structure: Any) -> Graph:
         conditions[f"{message} ({node.name} in {_module(node)})"] = condition
     loss = _own_loss(output)
     results = _with_values(Results(output, buffers, conditions, loss, _scores(loss)))
-    return Graph(inputs, weights, constants, list(map(_operation, calls)), results)
+    return Graph(inputs, weights, constants, pruned(list(map(_operation, calls)), results), results)
 
 
 def _own_loss(output: PyTree) -> Node | None:
@@ -298,7 +299,7 @@ def _operation(node: Node) -> Operation:
     assert rule is not None
     args, kwargs = torch.fx.node.map_aggregate((args, kwargs), _argument)
     args, kwargs = _with_tuples(args), {name: _with_tuples(x) for name, x in kwargs.items()}
-    return Operation(rule, args, kwargs, _results(node), f"{node.target} in {_module(node)}")
+    return Operation(str(node.target), rule, args, kwargs, _results(node), _module(node))
 
 
 def _argument(x: Any) -> Any:

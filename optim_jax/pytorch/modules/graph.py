@@ -29,13 +29,14 @@ class Value:
 
 
 class Operation(NamedTuple):
-    """One call of a rule. ``place`` names it and its module, for errors."""
+    """One call of a rule, for the overload of this ``name``, in this ``module`` of the model."""
 
+    name: str
     rule: Rule
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Value]
-    place: str
+    module: str
 
 
 @jax.tree_util.register_dataclass
@@ -127,7 +128,8 @@ def _evaluate(
                 args, kwargs = read((operation.args, operation.kwargs))
                 results = apply(operation.rule, args, kwargs, operation.results, draws)
             except (ValueError, TypeError, KeyError, ArithmeticError, NotImplementedError) as error:
-                raise ValueError(f"cannot evaluate {operation.place}: {error}") from error
+                place = f"{operation.name} in {operation.module}"
+                raise ValueError(f"cannot evaluate {place}: {error}") from error
             arrays.update(results)
     return read(graph.results)
 
