@@ -35,7 +35,7 @@ def main() -> None:
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the device
     # What the command sets for itself, every contender gets.
-    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
     os.environ.pop("JAX_DEFAULT_MATMUL_PRECISION", None)  # PyTorch is set to match the default
     device = _ask("import jax; print(jax.devices()[0].device_kind)")
     if device != "cpu":

@@ -135,7 +135,7 @@ def main() -> None:
         parser.error(local_ray.NOT_ISOLATED)
     jax.config.update("jax_platforms", "cpu")  # the cluster that this starts has no GPU
     # What the command sets for itself, the actors get too.
-    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
     oj.tune_for_cpu()
     jax.config.update("jax_num_cpu_devices", WORKERS)
     with local_ray.cluster() as address:

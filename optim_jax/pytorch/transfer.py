@@ -11,7 +11,12 @@ from optim_jax import _checks
 from optim_jax._patterns import Patterns, as_tuple, select
 from optim_jax._trees import PyTree, path_name
 from optim_jax._tuning import release_freed_memory
-from optim_jax.pytorch.conversion.continuing import Start, continued, leaving_out, without_stored_zeros
+from optim_jax.pytorch.conversion.continuing import (
+    Start,
+    continued,
+    leaving_out,
+    without_stored_zeros,
+)
 from optim_jax.pytorch.conversion.matching import Layout
 from optim_jax.pytorch.conversion.run import MatchedModel, MatchedOptimizers
 from optim_jax.pytorch.conversion.sources import checkpoint_of
@@ -111,7 +116,9 @@ def from_torch(
         )
     forward = None
     if example is None:
-        matched = MatchedModel.ported(model, params, model_state, rename, layouts, ignore, may_differ)
+        matched = MatchedModel.ported(
+            model, params, model_state, rename, layouts, ignore, may_differ
+        )
         leaves = import_weights(matched.weights, matched.links, matched.leaves)
         params, model_state = (
             jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], tree)
@@ -148,7 +155,7 @@ def _module(
 ) -> tuple[Forward, optax.Params, PyTree, MatchedModel]:
     if not hasattr(model, "named_modules"):
         raise ValueError(f"example= needs the live torch.nn.Module, got a {type(model).__name__}")
-    from optim_jax.pytorch.modules import importing  # this imports PyTorch
+    from optim_jax.pytorch.tracing import importing  # this imports PyTorch
 
     model, changed = importing.unwrapped(model), as_tuple("may_differ", may_differ)
     forward, params, model_state = importing.import_module(model, example, changed)

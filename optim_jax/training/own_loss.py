@@ -16,7 +16,9 @@ from optim_jax.training.measures import OWN_COUNT, Counts, Metric, over_batch
 def own_loss(forward: Forward, metrics: Mapping[str, Metric]) -> Callable[..., Any]:
     """If the loss is a cross-entropy, its targets are the batch's examples, and the ``metrics``'."""
 
-    def loss(params: PyTree, batch: PyTree, *, model_state: PyTree, key: Any, training: bool) -> Any:
+    def loss(
+        params: PyTree, batch: PyTree, *, model_state: PyTree, key: Any, training: bool
+    ) -> Any:
         results = forward.results(params, batch, model_state, key, training)
         if results.loss is None:
             raise ValueError(

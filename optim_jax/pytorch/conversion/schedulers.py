@@ -67,10 +67,11 @@ def epoch_of(state: Mapping[str, Any]) -> int:
     return epochs.pop()
 
 
-def is_of_transformers(state: Mapping[str, Any]) -> bool:
-    """Whether it is a live schedule from Transformers, all of which count updates."""
+def usual_pace(state: Mapping[str, Any]) -> int | None:
+    """1 for a live schedule from Transformers, all of which count updates. Others do not tell."""
     functions = [getattr(x, "func", x) for x in state.get("lr_lambdas", [None])]
-    return all(getattr(x, "__module__", None) == "transformers.optimization" for x in functions)
+    modules = {getattr(x, "__module__", None) for x in functions}
+    return 1 if modules == {"transformers.optimization"} else None
 
 
 def fractional_epoch(state: Mapping[str, Any]) -> float | None:

@@ -143,9 +143,10 @@ def _gliding(schedule: optax.Schedule, steps: int, lead: int) -> optax.Schedule:
 def _pace(state: Mapping[str, Any], progress: Progress) -> tuple[int, int, int]:
     """The step, the updates for each of the scheduler's steps, and by how many it is ahead."""
     epoch = schedulers.epoch_of(state)
+    if not (epoch or progress.step or progress.steps_per_epoch):
+        progress = progress._replace(steps_per_epoch=schedulers.usual_pace(state))
     step = _step_without_count(epoch, progress) if progress.step is None else progress.step
     steps = progress.steps_per_epoch or _evident_pace(epoch, step, progress)
-    steps = steps or (1 if not step and schedulers.is_of_transformers(state) else None)
     # A run may be saved before or after scheduler.step().
     fits = steps is not None and epoch in (step // steps, (step - 1) // steps)
     if steps == 1:

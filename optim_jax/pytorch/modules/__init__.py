@@ -1,1 +1,1 @@
-"""A PyTorch module as a pure JAX function: its graph is exported, and evaluated with JAX."""
+"""An imported PyTorch module: its graphs, the pure function that evaluates them, and its run."""

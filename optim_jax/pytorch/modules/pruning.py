@@ -60,7 +60,9 @@ def pruned(operations: list[Operation], results: PyTree) -> list[Operation]:
             own = [at(value, position) for value in operation.results]
             operation = operation._replace(args=tuple(args), results=own)
         elif (position := _selected(operation)) and (operation.args[0], position) in cut:
-            operation = operation._replace(args=(cut[operation.args[0], position], position.axis, 0))
+            operation = operation._replace(
+                args=(cut[operation.args[0], position], position.axis, 0)
+            )
         result.append(operation)
     return result
 

@@ -1,5 +1,6 @@
 """The run of an imported model, and its way back into the user's own objects."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 
 from optim_jax._patterns import Patterns, listing
-from optim_jax._trees import PyTree
+from optim_jax._trees import PyTree, mean_of
 from optim_jax.distributed.workers import gather
 from optim_jax.pytorch.conversion import sources, tensors
 from optim_jax.pytorch.conversion.checkpoint import Checkpoint
@@ -103,9 +104,12 @@ def _of_one_worker(state: Any) -> tuple[PyTree, PyTree, PyTree]:
     parts = state.params, state.model_state, state.opt_state
     if not np.ndim(state.step):
         return parts
-    if not all((np.asarray(x) == np.asarray(x)[0]).all() for x in jax.tree.leaves(parts[:2])):
+    parts = jax.device_get(parts)
+    workers = [jax.tree.map(operator.itemgetter(i), parts) for i in range(len(state.step))]
+    params, _, opt_state = workers[0]
+    if not all(jax.tree.all(jax.tree.map(np.array_equal, x[0], params)) for x in workers):
         raise ValueError(
             "each worker has a model of its own. Take their common one from "
             "step.eval_model(state), and pass its weights and model_state="
         )
-    return jax.tree.map(lambda x: np.asarray(x)[0], parts)
+    return params, mean_of([x[1] for x in workers]), opt_state

@@ -20,7 +20,9 @@ _AS_IN_NUMPY = """
     tanh trunc bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift
     floor_divide gcd lcm
 """
-_PROMOTING: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()}
+_PROMOTING: dict[str, Callable[..., Any]] = {
+    name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()
+}
 _PROMOTING |= {
     "__and__": jnp.bitwise_and,
     "__or__": jnp.bitwise_or,

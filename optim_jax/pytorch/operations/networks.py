@@ -81,7 +81,9 @@ def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, var: Any, *settings:
 
 
 @rule("_native_batch_norm_legit_no_training")
-def batch_norm_in_evaluation(x: Array, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Array:
+def batch_norm_in_evaluation(
+    x: Array, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any
+) -> Array:
     return layers.batch_norm(x, mean, var, weight, bias, False, *rest).output
 
 
@@ -208,9 +210,7 @@ _binary_cross_entropy.defjvps(
 
 
 @rule("optim_jax::ctc_loss")
-def ctc_loss(
-    log_probs: Array, targets: Array, frames: Array, lengths: Array, blank: int
-) -> Array:
+def ctc_loss(log_probs: Array, targets: Array, frames: Array, lengths: Array, blank: int) -> Array:
     """Each row's loss, which is infinite if no alignment exists.
 
     Optax normalizes the ``log_probs`` once more, which gives PyTorch's gradient: that for logits.

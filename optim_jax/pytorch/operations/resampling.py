@@ -85,10 +85,20 @@ def _maxima(x: Array, windows: Sequence[np.ndarray]) -> tuple[Array, Array]:
 
 @_for_each_rank("max_pool{}d_with_indices", takes_result=True)
 def max_pool_with_indices(
-    axes: int, x: Array, size: Any, stride: Any, padding: Any, dilation: Any, _: bool, *, result: Any
+    axes: int,
+    x: Array,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    _: bool,
+    *,
+    result: Any,
 ) -> tuple[Array, Array]:
     windows = []
-    each = (for_each_axis("size", own, axes, 0) for own in (size, stride or size, padding, dilation))
+    each = (
+        for_each_axis("size", own, axes, 0) for own in (size, stride or size, padding, dilation)
+    )
     for length, count, width, step, side, gap in zip(
         x.shape[2:], result.shape[-axes:], *each, strict=True
     ):
@@ -177,7 +187,9 @@ def interpolate(mode: str, x: Array, _: Any, *settings: Any, result: Any) -> Arr
     dtype = np.float64 if x.dtype == jnp.float64 and not mode.startswith("nearest") else np.float32
     for axis in range(2, x.ndim):
         length, count = x.shape[axis], result.shape[axis]
-        places, weights = _samples(mode, length, count, factors and factors[axis - 2], aligns, dtype)
+        places, weights = _samples(
+            mode, length, count, factors and factors[axis - 2], aligns, dtype
+        )
         if np.array_equal(places.ravel(), np.arange(length).repeat(count // length)):
             x = jnp.repeat(x, count // length, axis)
         elif places.shape[1] > 1 and length * count <= _LARGEST_MATRIX:
@@ -225,7 +237,9 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, aligns: bool) ->
         share = place - low
         if mode == 2:
             distances = share + 1, share, 1 - share, 2 - share
-            pairs = [(within(low + i, length), _cubic(d, -0.75)) for i, d in enumerate(distances, -1)]
+            pairs = [
+                (within(low + i, length), _cubic(d, -0.75)) for i, d in enumerate(distances, -1)
+            ]
         else:
             pairs = [(jnp.round(place), 1)] if mode else [(low, 1 - share), (low + 1, share)]
         return [(i.astype(int), weight * ((i >= 0) & (i < length))) for i, weight in pairs]

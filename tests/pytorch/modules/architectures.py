@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tests.pytorch.modules.vision import vision_models
+
 ROWS, LENGTH, WORDS = 4, 10, 50
 
 
@@ -18,7 +20,9 @@ class Case(NamedTuple):
 
 def tokens(labels="tokens", rows=ROWS, length=LENGTH):
     ids = torch.randint(3, WORDS, (rows, length))
-    lengths = torch.randint(length // 2, length + 1, (rows, 1)).index_fill(0, torch.tensor(0), length)
+    lengths = torch.randint(length // 2, length + 1, (rows, 1)).index_fill(
+        0, torch.tensor(0), length
+    )
     mask = torch.arange(length) < lengths
     batch = {"input_ids": ids.masked_fill(~mask, 1), "attention_mask": mask.long()}
     if labels == "tokens":
@@ -40,7 +44,12 @@ def gpt2(dropout=0.0, **more):
     return Case(hugging_face("GPT2LMHeadModel", **sizes | rates | ids | more), tokens)
 
 
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -67,7 +76,11 @@ def roberta():
 def t5():
     sizes = {"vocab_size": WORDS, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2}
     model = hugging_face(
-        "T5ForConditionalGeneration", **sizes, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0
+        "T5ForConditionalGeneration",
+        **sizes,
+        num_heads=2,
+        dropout_rate=0.0,
+        decoder_start_token_id=0,
     )
     return Case(model, lambda: tokens() | {"labels": tokens(length=6)["labels"]})
 
@@ -75,7 +88,8 @@ def t5():
 def vit():
     model = hugging_face("ViTForImageClassification", image_size=16, patch_size=4, **SIZES)
     return Case(
-        model, lambda: {"pixel_values": torch.randn(ROWS, 3, 16, 16), "labels": torch.randint(2, (ROWS,))}
+        model,
+        lambda: {"pixel_values": torch.randn(ROWS, 3, 16, 16), "labels": torch.randint(2, (ROWS,))},
     )
 
 
@@ -91,9 +105,8 @@ def whisper():
 
 
 def resnet18():
-    from tests.pytorch.modules.vision import torchvision
 
-    model = torchvision().models.resnet18(num_classes=5)
+    model = vision_models().resnet18(num_classes=5)
     return Case(model, lambda: (torch.randn(8, 3, 64, 64), torch.randint(5, (8,))), "classes")
 
 
@@ -106,7 +119,9 @@ class UNet(nn.Module):
             return nn.Sequential(conv, nn.GroupNorm(2, outputs), nn.SiLU(inplace=True))
 
         self.down = nn.ModuleList([block(3, 4), block(4, 8), block(8, 16)])
-        self.up = nn.ModuleList([nn.ConvTranspose2d(16, 8, 2, 2), nn.ConvTranspose2d(8, 4, 3, 2, 1, 1)])
+        self.up = nn.ModuleList(
+            [nn.ConvTranspose2d(16, 8, 2, 2), nn.ConvTranspose2d(8, 4, 3, 2, 1, 1)]
+        )
         self.merge = nn.ModuleList([block(16, 8), block(8, 4)])
         self.head = nn.Conv2d(4, 3, 1)
 
@@ -135,7 +150,9 @@ class Tagger(nn.Module):
 
     def forward(self, ids, lengths):
         rnn = nn.utils.rnn
-        packed = rnn.pack_padded_sequence(self.words(ids), lengths.cpu(), True, enforce_sorted=False)
+        packed = rnn.pack_padded_sequence(
+            self.words(ids), lengths.cpu(), True, enforce_sorted=False
+        )
         return self.tags(rnn.pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0])
 
 
@@ -176,4 +193,17 @@ def transformer():
     return Case(Translator(), batch, "classes")
 
 
-TWELVE = [gpt2, llama, bert, distilbert, roberta, t5, vit, whisper, resnet18, unet, tagger, transformer]
+TWELVE = [
+    gpt2,
+    llama,
+    bert,
+    distilbert,
+    roberta,
+    t5,
+    vit,
+    whisper,
+    resnet18,
+    unet,
+    tagger,
+    transformer,
+]

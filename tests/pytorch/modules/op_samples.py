@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from optim_jax.pytorch.modules.arguments import Arguments
-from optim_jax.pytorch.modules.check import SameDraws
-from optim_jax.pytorch.modules.export import Graphs
-from optim_jax.pytorch.modules.snapshot import Snapshot
+from optim_jax.pytorch.tracing.arguments import Arguments
+from optim_jax.pytorch.tracing.check import SameDraws
+from optim_jax.pytorch.tracing.export import Graphs
+from optim_jax.pytorch.tracing.snapshot import Snapshot
 
 
 @functools.cache

@@ -47,8 +47,15 @@ def exportable(model: nn.Module) -> Iterator[None]:
             module.register_forward_pre_hook(_not_causal("tgt_is_causal", 6), with_kwargs=True)
         elif getattr(module, "num_batches_tracked", None) is not None and module.momentum is None:
             _average_by_count(module)
+    before = dict(model.named_buffers(remove_duplicate=False))
     with _Functions():
         yield
+    # The export forgets that a submodule has assigned to a buffer. One of a new shape is a cache.
+    now = dict(model.named_buffers(remove_duplicate=False))
+    assigned = {k: x for k, x in now.items() if k in before and x is not before[k]}
+    for name, value in [(name, x.detach().clone()) for name, x in assigned.items()]:
+        if value.shape == before[name].shape:
+            before[name].copy_(value)
 
 
 def _not_causal(name: str, position: int) -> Callable[..., Any]:

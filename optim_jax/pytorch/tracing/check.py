@@ -15,17 +15,14 @@ from optim_jax._patterns import listing
 from optim_jax._trees import path_name
 from optim_jax._tuning import release_freed_memory
 from optim_jax.pytorch.conversion.tensors import to_numpy
-from optim_jax.pytorch.modules.arguments import Arguments
-from optim_jax.pytorch.modules.export import as_pytree, bound, dtype_of
 from optim_jax.pytorch.modules.graph import Graph, Value, apply
-from optim_jax.pytorch.modules.snapshot import Snapshot
 from optim_jax.pytorch.operations.rules import Draws, rule_for
+from optim_jax.pytorch.tracing.arguments import Arguments
+from optim_jax.pytorch.tracing.export import as_pytree, bound, dtype_of
+from optim_jax.pytorch.tracing.snapshot import Snapshot
 
 CHECKS = ("outputs", "gradients")
-# A unit whose input rounds to the other side of a kink changes a gradient by far more than it does
-# an output.
-_LEAST_GRADIENT_TOLERANCE = 1e-2
-_NOISE_FACTOR = 10
+_LEAST_GRADIENT_TOLERANCE = 1e-3
 _AT_ONCE = 2**20
 Arrays = dict[str, np.ndarray]
 
@@ -91,10 +88,13 @@ def check(
     most = {"outputs": tolerance, "gradients": max(tolerance, _LEAST_GRADIENT_TOLERANCE)}
     failed = {key: error for key, error in found.items() if error > most[key[0]]}
     release_freed_memory()
-    if failed:  # perhaps the model is so ill-conditioned that PyTorch differs from itself as much
-        shaken = _observed(snapshot, arguments, training, slopes, None, 4 * graph.epsilon())
-        noise = errors(shaken.values, shaken.gradients)
-        failed = {k: x for k, x in failed.items() if x == math.inf or x > _NOISE_FACTOR * noise[k]}
+    # PyTorch may differ from itself as much, if the model is ill-conditioned or a unit lies at a
+    # kink. One of two opposite changes of the weights takes such a unit across.
+    for shake in tolerance / 4, -tolerance / 4:
+        if failed:
+            shaken = _observed(snapshot, arguments, training, slopes, None, shake)
+            noise = errors(shaken.values, shaken.gradients)
+            failed = {key: x for key, x in failed.items() if x == math.inf or x > 2 * noise[key]}
     for kind in CHECKS:
         if own := {name: error for (which, name), error in failed.items() if which == kind}:
             raise ValueError(_message(kind, own, mode, theirs.functions))
@@ -107,7 +107,9 @@ def tolerance_of(graph: Graph) -> float:
 
 
 def _message(kind: str, errors: dict[str, float], mode: str, functions: list[str]) -> str:
-    worst = listing(f"{name} by {errors[name]:.2g}" for name in sorted(errors, key=errors.__getitem__)[::-1][:5])
+    worst = listing(
+        f"{name} by {errors[name]:.2g}" for name in sorted(errors, key=errors.__getitem__)[::-1][:5]
+    )
     message = f"in {mode}, the {kind} here differ from PyTorch's, relative to their size: {worst}. "
     if kind == "gradients":
         custom = f"of {listing(functions)}" if functions else "of a torch.autograd.Function"
@@ -147,12 +149,20 @@ def _observed(
     """
 
     def shaken(x: torch.Tensor) -> torch.Tensor:
-        return x * (1 + shake * torch.randn_like(x)) if shake and x.is_floating_point() else x
+        if not shake or not x.is_floating_point():
+            return x
+        return x * (1 + shake * torch.randn(x.shape, dtype=x.dtype, generator=generator))
 
+    generator = torch.Generator().manual_seed(0)
     with snapshot.installed(training, shaken) as tensors, torch.set_grad_enabled(training):
         before = _attributes(snapshot.model)
         outputs = _call(snapshot, arguments, arguments.example)
-        buffers = {name: snapshot.model.get_buffer(name) for name in snapshot.buffers}
+        buffers = {
+            name: x
+            for name, old in snapshot.buffers.items()
+            if (x := snapshot.model.get_buffer(name)).shape == old.shape
+            or name in snapshot.persistent
+        }
         values = {name: _view(x) for name, x in (outputs | buffers).items()}
         nodes = _backward_nodes(outputs.values())
         own = {name: tensors[name] for name in snapshot.parameters if tensors[name].requires_grad}
@@ -171,7 +181,8 @@ def _observed(
 
 def _attributes(model: torch.nn.Module) -> dict[Any, Any]:
     """The modules' attributes, under keys that change when one is replaced or a list grows."""
-    every = (x for module in model.modules() for x in vars(module).values())
+    every = [x for module in model.modules() for x in vars(module).values()]
+    every += [value for x in every if isinstance(x, dict) for value in x.values()]
     return {(i, id(x), isinstance(x, list) and len(x)): x for i, x in enumerate(every)}
 
 

@@ -26,13 +26,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from optim_jax._patterns import listing
 from optim_jax._trees import PyTree
 from optim_jax.pytorch.conversion.tensors import to_numpy
-from optim_jax.pytorch.modules.arguments import Arguments, Signature
-from optim_jax.pytorch.modules.exportable import exportable
 from optim_jax.pytorch.modules.graph import Graph, Operation, Results, Scores, Value
 from optim_jax.pytorch.modules.output import Output
 from optim_jax.pytorch.modules.pruning import pruned
-from optim_jax.pytorch.modules.snapshot import Snapshot
 from optim_jax.pytorch.operations.rules import Rule, rule_for
+from optim_jax.pytorch.tracing.arguments import Arguments, Signature
+from optim_jax.pytorch.tracing.exportable import exportable
+from optim_jax.pytorch.tracing.snapshot import Snapshot
 
 _aten = torch.ops.aten
 _ASSERTIONS = ("aten._assert_async.", "aten._assert_scalar.")
@@ -65,6 +65,7 @@ class Graphs:
             args, kwargs = self._arguments.filled(signature, tensors)
             with exportable(model), _without_python_draws():
                 leaves, structure = jax.tree.flatten(as_pytree(model(*args, **kwargs)))
+                leaves = [x.clone() for x in leaves]  # one may be a buffer that changes on leaving
             structures.append(structure)
             return leaves
 
@@ -107,7 +108,9 @@ def as_pytree(output: Any) -> PyTree:
         return Output(as_pytree(fields | dict(output if isinstance(output, Mapping) else {})))
     if isinstance(output, Mapping):
         return {key: as_pytree(x) for key, x in output.items()}
-    if isinstance(output, tuple | list) and not isinstance(output, torch.nn.utils.rnn.PackedSequence):
+    if isinstance(output, tuple | list) and not isinstance(
+        output, torch.nn.utils.rnn.PackedSequence
+    ):
         parts = map(as_pytree, output)
         if hasattr(output, "_fields"):
             return type(output)(*parts)
@@ -242,7 +245,9 @@ def _scores(loss: Node | None) -> Scores | None:
         loss = loss.args[0]
     if loss is None or loss.target is not _aten.cross_entropy_loss.default:
         return None
-    logits, targets, weight, reduction, ignore_index, _ = bound(loss.target, loss.args, loss.kwargs)[0]
+    logits, targets, weight, reduction, ignore_index, _ = bound(
+        loss.target, loss.args, loss.kwargs
+    )[0]
     is_mean_over_classes = reduction == 1 and not targets.meta["val"].is_floating_point()
     return Scores(logits, targets, weight, ignore_index) if is_mean_over_classes else None
 

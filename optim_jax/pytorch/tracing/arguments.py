@@ -111,7 +111,9 @@ def _has_arrays(tree: Any) -> bool:
 def _is_alike(one: Any, other: Any) -> bool:
     if not (_is_array(one) and _is_array(other)):
         return False
-    return one.ndim == other.ndim and ("float" in _dtype_name(one)) == ("float" in _dtype_name(other))
+    return one.ndim == other.ndim and ("float" in _dtype_name(one)) == (
+        "float" in _dtype_name(other)
+    )
 
 
 def _plain(inputs: Any) -> Any:

@@ -10,13 +10,13 @@ from torch import nn
 
 from optim_jax._patterns import listing
 from optim_jax.pytorch.conversion import tensors
-from optim_jax.pytorch.modules import check
-from optim_jax.pytorch.modules.arguments import Arguments
-from optim_jax.pytorch.modules.check import CHECKS as CHECKS
-from optim_jax.pytorch.modules.export import Graphs, dtype_of
 from optim_jax.pytorch.modules.forward import Forward, StatefulForward, Weights
-from optim_jax.pytorch.modules.padding import padding_for
-from optim_jax.pytorch.modules.snapshot import Snapshot
+from optim_jax.pytorch.tracing import check
+from optim_jax.pytorch.tracing.arguments import Arguments
+from optim_jax.pytorch.tracing.check import CHECKS as CHECKS
+from optim_jax.pytorch.tracing.export import Graphs, dtype_of
+from optim_jax.pytorch.tracing.padding import padding_for
+from optim_jax.pytorch.tracing.snapshot import Snapshot
 
 Arrays = dict[str, jax.Array]
 
@@ -55,7 +55,11 @@ def import_module(
     unused = {name for name in frozen if snapshot.parameters[name].requires_grad}
     constants = {name: tensors.to_numpy(x) for name, x in buffers.items() if name not in kept}
     weights = Weights(
-        tuple(params), frozen, unused - set(training.weights.values()), tuple(model_state), constants
+        tuple(params),
+        frozen,
+        unused - set(training.weights.values()),
+        tuple(model_state),
+        constants,
     )
     padding = padding_for(snapshot, arguments, check.tolerance_of(evaluation))
     forward = (StatefulForward if model_state else Forward)(graphs, weights, padding)

@@ -11,9 +11,9 @@ import numpy as np
 from optim_jax._padding import Padding, padded_to
 from optim_jax._trees import PyTree
 from optim_jax.pytorch.conversion.tensors import is_tensor, to_numpy
-from optim_jax.pytorch.modules import check
-from optim_jax.pytorch.modules.arguments import Arguments
-from optim_jax.pytorch.modules.snapshot import Snapshot
+from optim_jax.pytorch.tracing import check
+from optim_jax.pytorch.tracing.arguments import Arguments
+from optim_jax.pytorch.tracing.snapshot import Snapshot
 
 _MASK = "attention_mask"
 _TRIAL_ROWS, _TRIAL_PLACES = 2, 3

@@ -1,0 +1,1 @@
+"""From a live PyTorch module to its graphs. These files alone import PyTorch."""
