@@ -75,7 +75,7 @@ class Padding:
 
 
 def padded_to(x: Any, length: int, value: Any) -> Any:
-    """``x`` with at least ``length`` places on its second axis. On the host, that compiles nothing."""
+    """``x`` with at least ``length`` places on its second axis. NumPy compiles nothing."""
     if x.shape[1] >= length:
         return x
     edges = [(0, length - n if axis == 1 else 0) for axis, n in enumerate(x.shape)]

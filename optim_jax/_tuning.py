@@ -14,8 +14,9 @@ def tune_for_cpu() -> None:
 
     XLA allocates a step's scratch memory anew on each call. Above 32 MB glibc maps fresh pages for
     it every time, and faulting them in can take a third of the step. This has glibc keep freed
-    memory instead, until the next step is compiled. It also has Python look for garbage less often, which otherwise takes
-    a good part of importing JAX and of tracing a step. Both last for the rest of the process.
+    memory instead, and return it only when a step is compiled. It also has Python look for garbage
+    less often, which otherwise takes a good part of importing JAX and of tracing a step. Both last
+    for the rest of the process.
     """
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if _HAS_GLIBC:

@@ -17,6 +17,7 @@ def code_of(page):
 def marks_of(page):
     signs = {"import torch": "torch", "train_on_ray": "ray", "oj.compare": "slow", "GPT(": "slow"}
     signs |= {"oj.minimize": "slow", "SaveToNumPy": "slow", "ignite": "frameworks"}
+    signs |= {"transformers": "frameworks"}
     return [getattr(pytest.mark, mark) for sign, mark in signs.items() if sign in code_of(page)]
 
 

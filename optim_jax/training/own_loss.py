@@ -14,7 +14,7 @@ from optim_jax.training.measures import OWN_COUNT, Counts, Metric, over_batch
 
 
 def own_loss(forward: Forward, metrics: Mapping[str, Metric]) -> Callable[..., Any]:
-    """If the loss is a cross-entropy, its targets are the batch's examples, and the ``metrics``'."""
+    """If the loss is a cross-entropy, its targets count as examples, and ``metrics`` get them."""
 
     def loss(
         params: PyTree, batch: PyTree, *, model_state: PyTree, key: Any, training: bool

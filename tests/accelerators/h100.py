@@ -51,9 +51,12 @@ class Program(NamedTuple):
         return {"conds": self.text.count(" conditional("), "loops": len(unknown)}
 
     def copies_of(self, tree, at_least=4096):
-        """The shapes of those of its copies that are of one of ``tree``'s larger arrays."""
+        """The shapes of those of its copies that are of one of ``tree``'s larger arrays.
+
+        A copy of a broadcast only fills a new array, such as a gradient with zeros.
+        """
         shapes = {x.shape for x in jax.tree.leaves(tree) if math.prod(x.shape) >= at_least}
-        found = re.findall(r"= \(?f32\[([\d,]+)\]\S*.* copy(?:-start)?\(", self.text)
+        found = re.findall(r"= \(?f32\[([\d,]+)\]\S*.* copy(?:-start)?\((?!%broadcast)", self.text)
         return [x for x in (tuple(map(int, text.split(","))) for text in found) if x in shapes]
 
 

@@ -9,7 +9,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import optim_jax as oj
-from optim_jax._random import threefry
+from optim_jax._random import bernoulli, threefry
 from optim_jax.transforms.penalties import penalty
 from tests.helpers import assert_close, descend
 
@@ -100,6 +100,12 @@ def test_noise_is_gaussian_fresh_and_annealed_by_epoch():
         draws += noise
         assert stats.kstest(np.array(noise[0]) * np.sqrt(epoch) / 2, "norm").pvalue > 1e-3
     assert np.abs(np.corrcoef(draws) - np.eye(10)).max() < 0.03
+
+
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
+def test_dropout_has_jaxs_own_draws(kind):
+    key = jax.random.key(3, impl=kind)
+    assert (bernoulli(key, 0.9, (7, 300)) == jax.random.bernoulli(key, 0.9, (7, 300))).all()
 
 
 def test_the_generators_bits_are_jaxs_threefry():

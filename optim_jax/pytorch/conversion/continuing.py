@@ -10,7 +10,7 @@ import optax
 
 from optim_jax._patterns import listing, with_frozen
 from optim_jax._sharding import like
-from optim_jax._transformation import Transformation
+from optim_jax._transformation import Transformation, largest_update_of
 from optim_jax._trees import PyTree, find, path_name
 from optim_jax.pytorch.settings import is_listening
 
@@ -93,7 +93,7 @@ def leaving_out(
         return updates | optax.tree.zeros_like({name: grads[name] for name in frozen}), state
 
     result = Transformation(lambda params: tx.init(rest(params)), update)
-    vars(result).update(getattr(tx, "__dict__", {}))
+    result.largest_update = largest_update_of(tx)
     return result if frozen else tx
 
 

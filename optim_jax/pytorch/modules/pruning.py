@@ -57,8 +57,8 @@ def pruned(operations: list[Operation], results: PyTree) -> list[Operation]:
                     if (x, position) not in cut:
                         result.append(_taking(x, position, at(x, position)))
                     args[j] = cut[x, position]
-            own = [at(value, position) for value in operation.results]
-            operation = operation._replace(args=tuple(args), results=own)
+            values = [at(value, position) for value in operation.results]
+            operation = operation._replace(args=tuple(args), results=values)
         elif (position := _selected(operation)) and (operation.args[0], position) in cut:
             operation = operation._replace(
                 args=(cut[operation.args[0], position], position.axis, 0)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -89,7 +90,7 @@ class ImportedModel(Imported):
             saved["state"] = optimizer.state_dict()["state"] | saved["state"]  # the frozen ones'
             if (factor := getattr(opt_state, "rate_factor", None)) is not None:
                 for group in saved["param_groups"]:
-                    group["lr"] = float(factor.of(np.float64(group["lr"])))
+                    group["lr"] = float(factor.of(jnp.asarray(group["lr"])))
         return list(zip([*optimizers, *schedulers], [*states, *positions], strict=True))
 
 

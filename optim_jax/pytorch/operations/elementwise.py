@@ -39,7 +39,7 @@ _PROMOTING |= {
     "erfc": special.erfc,
     "erfinv": special.erfinv,
     "lgamma": special.gammaln,
-    "i0": special.i0,
+    "i0": lambda x: special.i0(absolute(x)),
     "special_i0e": special.i0e,
     "special_i1": special.i1,
     "special_i1e": special.i1e,
@@ -62,7 +62,7 @@ rule("imag")(jnp.imag)
 rule("angle")(lambda x: jnp.angle(x) if jnp.iscomplexobj(x) else jnp.pi * (x < 0))
 rule("_conj", "_conj_physical")(jnp.conj)
 rule("complex")(lambda real, imaginary: jax.lax.complex(*jnp.broadcast_arrays(real, imaginary)))
-rule("detach")(jax.lax.stop_gradient)
+rule("detach", "item", "_local_scalar_dense")(jax.lax.stop_gradient)
 
 
 def _comparison(compare: Callable[[Any, Any], Array]) -> Callable[[Array, Any], Array]:

@@ -25,6 +25,11 @@ def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return x.at[_as_index(indices)].get(mode="fill")
 
 
+@rule("take")
+def take(x: Array, places: Array) -> Array:
+    return jnp.take(x, places)
+
+
 @rule("index_select")
 def index_select(x: Array, dim: int, places: Array) -> Array:
     return jnp.take(jnp.atleast_1d(x), jnp.atleast_1d(places), dim)

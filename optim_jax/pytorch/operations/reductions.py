@@ -20,11 +20,11 @@ def _axes(x: Array, dim: Any) -> tuple[int, ...]:
     return tuple(i % x.ndim for i in dims) if dims and x.ndim else tuple(range(x.ndim))
 
 
-def _over_axes(reduce: Callable[..., Array]) -> Callable[..., Array]:
+def _over_axes(reduce: Any) -> Callable[..., Array]:
     return lambda x, dim=None, *_, **__: reduce(x, _axes(x, dim))
 
 
-def _along_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+def _along_axis(function: Any) -> Callable[..., Any]:
     return lambda x, dim, *_, **__: function(jnp.atleast_1d(x), axis=dim % max(x.ndim, 1))
 
 
@@ -116,7 +116,7 @@ def kthvalue(x: Array, k: int, dim: int, *_: Any) -> tuple[Array, Array]:
 @rule("median.dim")
 def median_along(x: Array, dim: int, *_: Any) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
-    _, places = kthvalue(x, (x.shape[dim] + 1) // 2, dim)
+    places = kthvalue(x, (x.shape[dim] + 1) // 2, dim)[1]
     first_nan = jnp.argmax(jnp.isnan(x), dim, keepdims=True)
     return _with_places(x, jnp.where(jnp.isnan(x).any(dim, keepdims=True), first_nan, places), dim)
 

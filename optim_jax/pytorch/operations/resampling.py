@@ -182,8 +182,8 @@ def _samples(
 
 
 def interpolate(mode: str, x: Array, _: Any, *settings: Any, result: Any) -> Array:
-    """``settings`` has ``align_corners``, unless the mode is a nearest one, and then the factors."""
-    aligns, factors = (False, *settings)[-2:]
+    """``settings`` has ``align_corners``, except in the nearest modes, and then the factors."""
+    aligns, factors = len(settings) > 1 and settings[0], settings[-1]
     dtype = np.float64 if x.dtype == jnp.float64 and not mode.startswith("nearest") else np.float32
     for axis in range(2, x.ndim):
         length, count = x.shape[axis], result.shape[axis]
@@ -249,5 +249,5 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, aligns: bool) ->
     pixels, total = jnp.moveaxis(x, 1, -1), jnp.zeros([], x.dtype)
     for corner in itertools.product(*axes):
         places, weights = zip(*corner, strict=True)
-        total += pixels.at[rows, *places].get(mode="clip") * math.prod(weights)[..., None]
+        total += pixels.at[rows, *places].get(mode="clip") * jnp.expand_dims(math.prod(weights), -1)
     return jnp.moveaxis(total, -1, 1)

@@ -24,7 +24,7 @@ def scalar(value: Any, dtype: Any) -> Array:
 
 
 @rule("alias", "clone", "lift_fresh_copy", "squeeze", "unsqueeze", "_to_copy", "scalar_tensor")
-@rule("item", "_local_scalar_dense", "resolve_conj", "resolve_neg")
+@rule("resolve_conj", "resolve_neg")
 def same(x: Any, *_: Any, **__: Any) -> Any:
     """All that these change is the dtype, axes of length one, or where the elements are stored."""
     return x

@@ -262,7 +262,7 @@ def _require_rules(calls: list[Node]) -> None:
     unknown: dict[str, dict[str, None]] = defaultdict(dict)
     for node in calls:
         if not all(isinstance(n, int) for value in _results(node) for n in value.shape):
-            source = node.meta.get("stack_trace", "")
+            source = node.meta.get("stack_trace", "").split("\n", 2)[-1]  # less the root's frame
             raise ValueError(
                 f"the shape that {node.target} gives in {_module(node)} depends on the data. "
                 f"{_WITHOUT_DATA}, or a loss's ignore_index\n{source}"

@@ -119,12 +119,14 @@ class _Functions(torch.overrides.TorchFunctionMode):
             return self._unpack(*args)
         if first in self._batch_sizes or any(id(x) in self._packed for x in args):
             return self._of_packed(func, args, kwargs)
+        if func in (torch.tensor, torch.as_tensor) and args and _is_from_tolist(args[0]):
+            return torch.stack([torch.tensor(number, **kwargs) for number in args[0]])
         if func in _REPLACEMENTS:
             return _REPLACEMENTS[func](*args, **kwargs)
-        if first in self._uniform and func in (Tensor.lt, Tensor.__lt__):
-            # Whisper, BART and others skip a layer if a draw is below a rate, which is usually 0.
-            if isinstance(args[1], int | float) and args[1] <= 0:
-                return torch.tensor(False)
+        # Whisper, BART and others skip a layer if a draw is below a rate, which is usually 0.
+        is_below = first in self._uniform and func in (Tensor.lt, Tensor.__lt__)
+        if is_below and isinstance(args[1], int | float) and args[1] <= 0:
+            return torch.tensor(False)
         result = func(*args, **kwargs)
         self._uniform.pop(id(result), None)  # it has been changed in place
         if func is torch.rand and not result.ndim:
@@ -182,6 +184,10 @@ class _Functions(torch.overrides.TorchFunctionMode):
             "the size of a packed sequence's data depends on its lengths. Give the sequence only "
             "to recurrent layers, and work on the result of pad_packed_sequence"
         )
+
+
+def _is_from_tolist(x: Any) -> bool:
+    return isinstance(x, list) and any(isinstance(number, torch.SymInt) for number in x)
 
 
 def _ctc_loss(

@@ -50,14 +50,14 @@ class TokenPadding:
 
 
 def padding_for(snapshot: Snapshot, arguments: Arguments, tolerance: float) -> TokenPadding | None:
-    """The padding of a model from Hugging Face, if a trial on the example shows it to be harmless."""
+    """A Hugging Face model's padding, if a trial on the example shows it to be harmless."""
     example = arguments.example
-    configs = (getattr(module, "config", None) for module in snapshot.model.modules())
-    config = next((x for x in configs if hasattr(x, "model_type")), None)
-    if config is None or not isinstance(example, dict) or not {"input_ids", _MASK} <= set(example):
+    found = (getattr(module, "config", None) for module in snapshot.model.modules())
+    configs = [x for x in found if hasattr(x, "model_type")]
+    if not configs or not isinstance(example, dict) or not {"input_ids", _MASK} <= set(example):
         return None
     example = jax.tree.map(lambda x: to_numpy(x) if is_tensor(x) else x, example)
-    token = getattr(config, "pad_token_id", None) or 0
+    token = next(iter(_settings(configs, "pad_token_id")), 0)
     values = {"input_ids": token, "decoder_input_ids": token, "labels": -100}
     values |= dict.fromkeys([_MASK, f"decoder_{_MASK}", "token_type_ids", "position_ids"], 0)
     values = {
@@ -65,8 +65,7 @@ def padding_for(snapshot: Snapshot, arguments: Arguments, tolerance: float) -> T
         for key, value in values.items()
         if np.ndim(example.get(key)) == 2 and (key != "labels" or example[key].dtype.kind == "i")
     }
-    longest = getattr(config, "max_position_embeddings", None)
-    longest = longest if isinstance(longest, int) and longest > 0 else None
+    longest = min(_settings(configs, "max_position_embeddings", "max_seq_len"), default=None)
     rows = len(example["input_ids"])
 
     def cut(key: str, x: Any) -> Any:
@@ -88,3 +87,8 @@ def padding_for(snapshot: Snapshot, arguments: Arguments, tolerance: float) -> T
     widens = any(after[name].shape != x.shape for name, x in before.items())
     shapes = {key: example[key].shape[1:] for key in values}
     return TokenPadding(Padding(values, longest), set(example), shapes, widens)
+
+
+def _settings(configs: list[Any], *names: str) -> list[int]:
+    values = (getattr(config, name, None) for config in configs for name in names)
+    return [x for x in values if isinstance(x, int) and x > 0]

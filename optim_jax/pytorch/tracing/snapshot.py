@@ -28,6 +28,11 @@ class Snapshot:
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
+        if scripted := [
+            k for k, x in model.named_modules() if isinstance(x, torch.jit.ScriptModule)
+        ]:
+            name = scripted[0] or "the model"
+            raise ValueError(f"{name} is TorchScript: pass the module that it was made from")
         self.model = model
         self.parameters = dict(model.named_parameters())
         _check_parameters(self.parameters)

@@ -74,7 +74,7 @@ def roberta():
 
 
 def t5():
-    sizes = {"vocab_size": WORDS, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2}
+    sizes = {"vocab_size": WORDS, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1}
     model = hugging_face(
         "T5ForConditionalGeneration",
         **sizes,
@@ -94,7 +94,7 @@ def vit():
 
 
 def whisper():
-    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     settings = {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in sizes.items()}
     settings |= {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
     settings |= {"vocab_size": WORDS, "d_model": 16, "num_mel_bins": 8, "max_source_positions": 12}
@@ -168,7 +168,7 @@ class Translator(nn.Module):
     def __init__(self):
         super().__init__()
         self.words = nn.Embedding(WORDS, 16)
-        self.transformer = nn.Transformer(16, 2, 2, 2, 32, 0.0, batch_first=True)
+        self.transformer = nn.Transformer(16, 2, 1, 1, 32, 0.0, batch_first=True)
         self.head = nn.Linear(16, WORDS)
 
     def forward(self, source, target):

@@ -28,7 +28,7 @@ def main(name, is_killed):
         rows = [{**row, "label": i % 2} for i, row in enumerate(rows)]
     model, valid = kind.from_pretrained(f"distilbert/{name}"), collate(rows)
     first = model(**valid).loss.item()
-    loader = DataLoader(rows * 2, len(rows), shuffle=True, collate_fn=collate)
+    loader = DataLoader(rows * 3, len(rows), shuffle=True, collate_fn=collate)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 1, 12)
 
@@ -40,9 +40,9 @@ def main(name, is_killed):
     steps = []
     engine.on("update", lambda run: steps.append(run.step))
     if is_killed:
-        engine.train(run, loader, epochs=2)
+        engine.train(run, loader, epochs=1)
         os.kill(os.getpid(), signal.SIGKILL)
-    result = engine.train(run, loader, epochs=3, valid=[valid])
+    result = engine.train(run, loader, epochs=2, valid=[valid])
 
     run.write_back(result.state)
     model.save_pretrained("tuned")

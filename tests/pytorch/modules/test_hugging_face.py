@@ -1,4 +1,4 @@
-"""Hugging Face's models in the engine: their loss, padding, LoRA, meshes and a whole fine-tuning."""
+"""Hugging Face's models in the engine: their loss, padding, LoRA, meshes and fine-tuning."""
 
 import signal
 import subprocess
@@ -149,4 +149,4 @@ def test_a_pretrained_model_is_fine_tuned_killed_resumed_and_saved(name, tmp_pat
     )
     assert last < 0.9 * first
     assert reopened == pytest.approx(last, rel=1e-4)
-    assert steps == 2  # after the resume
+    assert steps == 3  # after the resume

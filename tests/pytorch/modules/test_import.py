@@ -149,7 +149,7 @@ def test_parametrizations(wrap):
 )
 def test_recurrent_layers_on_packed_sequences(layer):
     def call(model, x, lengths):
-        y, last = model.rnn(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        y, last = model.rnn(rnn.pack_padded_sequence(x, lengths.tolist(), enforce_sorted=False))
         h = last[0] if isinstance(last, tuple) else last
         return rnn.pad_packed_sequence(y, padding_value=0.5, total_length=6)[0].sum(0) + h.sum()
 
@@ -391,6 +391,7 @@ def test_mistaken_arguments():
         ((model,), {"example": x[:, :3]}, "cannot be exported"),
         ((copy.deepcopy(model).double(),), {"example": x}, "has 64 bits"),
         ((nn.LazyLinear(3),), {"example": x}, "no values yet"),
+        ((torch.jit.script(model),), {"example": x}, "is TorchScript"),
         ((sharing,), {"example": x}, "share their memory"),
     ]:
         with pytest.raises(ValueError, match=message):

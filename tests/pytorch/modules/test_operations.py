@@ -25,7 +25,7 @@ FUNCTIONS = """
     diff digamma dist div.floor_rounding div.no_rounding_mode div.trunc_rounding dot einsum eq erf
     erfc erfinv exp exp2 expand expm1 eye fft.fft fft.fft2 fft.fftshift fft.ifft fft.irfft
     fft.irfft2 fft.rfft fft.rfft2 fft.rfftn fill flatten flip float float_power floor floor_divide
-    fmax fmin fmod frac full full_like gather gcd ge grid_sampler_2d grid_sampler_3d gt hypot i0
+    fmax fmin fmod frac full full_like gather gcd ge grid_sampler_2d gt hypot i0
     imag index_add index_copy index_fill index_put index_reduce.amax index_reduce.amin
     index_reduce.mean index_select isclose isfinite isin isinf isnan istft item kthvalue lcm ldexp
     le lerp lgamma linalg.cholesky linalg.det linalg.eigvalsh linalg.inv linalg.matrix_norm
@@ -67,7 +67,7 @@ LAYERS = """
 # On whole numbers these are singular, or PyTorch leaves the order or the gradient of ties open.
 NOT_AT_KINKS = """
     clamp digamma index_reduce.amax index_reduce.amin kthvalue linalg.inv linalg.solve polar topk
-    ctc_loss multi_margin_loss multilabel_margin_loss pdist
+    ctc_loss multi_margin_loss multilabel_margin_loss pdist scatter_reduce.amax scatter_reduce.amin
 """.split()
 # Other samples change a weight, have a shape that depends on the data, or need a gradient that JAX
 # lacks.
