@@ -32,7 +32,6 @@ def from_torch(
     optimizer: Any = None,
     *,
     params: optax.Params = None,
-    example: Any = None,
     tx: optax.GradientTransformation | None = None,
     model_state: PyTree = None,
     frozen: Patterns = (),
@@ -45,6 +44,7 @@ def from_torch(
     scheduler: Any = None,
     steps_per_epoch: int | None = None,
     max_norm: float | None = None,
+    example: Any = None,
 ) -> Imported:
     """Continue a PyTorch run: bring its model over, and build its optimizer with its state.
 

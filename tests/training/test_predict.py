@@ -173,4 +173,4 @@ def test_many_shapes_bring_one_warning():
         for rows in range(1, 11):
             assert len(heard) == (rows > 8)
             step.jitted.trace(state, X[:rows])
-    assert "each needs a compilation" in str(heard[0].message)
+    assert "each of the 8 needs a compilation" in str(heard[0].message)
