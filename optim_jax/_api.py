@@ -30,8 +30,10 @@ from optim_jax.training import hooks, metrics
 from optim_jax.training.averaging import EMA, SWA
 from optim_jax.training.build import make_train_step
 from optim_jax.training.engine import Engine
+from optim_jax.training.evaluator import Evaluator
 from optim_jax.training.events import Replace, Trace
 from optim_jax.training.guard import NonFiniteError
+from optim_jax.training.handlers import Order
 from optim_jax.training.run import Run
 from optim_jax.training.scaling import LossScale
 from optim_jax.training.state import TrainState

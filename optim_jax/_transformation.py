@@ -11,6 +11,8 @@ HIGHEST_RATE = 1e14
 
 # Takes an optimizer's state, and the norms of the gradient and of the weights.
 Bound: TypeAlias = Callable[[Any, jax.Array, jax.Array], jax.Array]
+# The extra argument with which the step changes the rate: a function from the planned to the real.
+AdjustRate: TypeAlias = Callable[[jax.Array], jax.Array] | None
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -39,12 +41,15 @@ def as_transformation(
     next_rate: Callable[[Any], jax.Array] | None = None,
     largest_update: Bound | None = None,
 ) -> Transformation:
-    """A transformation that, like Optax's optimizers, ignores arguments meant for others."""
+    """A transformation of ``update(grads, state, params, adjust_rate)``.
+
+    Like Optax's optimizers, it ignores the extra arguments that are meant for others.
+    """
 
     def lenient(
         grads: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
-        return update(grads, state, params)
+        return update(grads, state, params, extra_args.get("adjust_rate"))
 
     tx = Transformation(init, lenient)
     tx.next_rate = next_rate

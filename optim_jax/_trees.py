@@ -1,13 +1,14 @@
 """Small pytree and dtype helpers shared by the whole library."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+T = TypeVar("T")
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
 
@@ -77,3 +78,12 @@ def mean_of(trees: list[PyTree]) -> PyTree:
         return np.asarray(sum(others, first) / len(trees) if is_inexact else first, first.dtype)
 
     return jax.tree.map(leaf, *trees)
+
+
+def one_behind(results: Iterable[T]) -> Iterator[T]:
+    """Yield each result only once the next has been begun, so that the device is never idle."""
+    waiting: list[T] = []
+    for result in results:
+        yield from waiting
+        waiting = [result]
+    yield from waiting

@@ -3,10 +3,27 @@
 The commands print these without a traceback. Any other exception is a bug or the device's.
 """
 
+import contextlib
 import logging
+from collections.abc import Iterator
+from pathlib import Path
 
 # Notes and warnings about a run. The commands print them on standard error.
 log = logging.getLogger("optim_jax")
+
+
+@contextlib.contextmanager
+def silenced(package: str) -> Iterator[None]:
+    """Hide what one of the packages that log through Abseil, such as Orbax, logs meanwhile."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return package not in Path(record.pathname).parts
+
+    logging.getLogger("absl").addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_shown)
 
 
 class InputError(ValueError):

@@ -92,7 +92,7 @@ def test_a_stored_run_on_ray_resumes_in_mid_epoch_to_the_same_end(address, tmp_p
 
 
 def train_with_every_option(folder, stop_at=None):
-    """What wrote format-4/engine, with ``stop_at=5``."""
+    """What wrote the fixtures named engine, with ``stop_at=5``."""
     hooks = [
         oj.hooks.Checkpoint(folder, resume=True),
         oj.hooks.ReduceLROnPlateau("loss", "max", factor=0.5, patience=1),
@@ -111,10 +111,10 @@ def train_with_every_option(folder, stop_at=None):
     return engine.train(0.0, batches, epochs=4)
 
 
-@pytest.mark.slow
-def test_an_engines_checkpoint_with_every_option_resumes_to_the_same_end(tmp_path):
+@pytest.mark.parametrize("format", [4, 6])
+def test_an_engines_checkpoint_with_every_option_resumes_to_the_same_end(format, tmp_path):
     resumed = train_with_every_option(
-        shutil.copytree(FIXTURES / "format-4/engine", tmp_path / "old")
+        shutil.copytree(FIXTURES / f"format-{format}/engine", tmp_path / "old")
     )
     unbroken = train_with_every_option(tmp_path / "new")
     assert_close(resumed.state, unbroken.state, 1e-6)

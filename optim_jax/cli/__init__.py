@@ -5,7 +5,6 @@ import io
 import logging
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Sequence
 
@@ -27,10 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status.
 
     A mistake in the options gives a message and status 2, and any other foreseen failure status 1.
-    Without ``argv`` it is the program: it reads ``sys.argv``, a signal ends the process, and the
-    traced step is kept for the next launch.
+    Without ``argv`` it is the program: it reads ``sys.argv``, and a signal ends the process.
     """
-    launched = time.time() if argv is None else None
     if argv is None:
         process.exit_on_signals()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -51,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        status = _run(command, arguments, launched)
+        status = _run(command, arguments)
     except KeyboardInterrupt as stop:
         status = 128 + getattr(stop, "number", signal.SIGINT)
     finally:
@@ -61,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status or (0 if flushed else _BROKEN_PIPE)
 
 
-def _run(command: str, arguments: list[str], launched: float | None) -> int:
+def _run(command: str, arguments: list[str]) -> int:
     from optim_jax.cli import cache, failures
 
     try:
@@ -70,8 +67,6 @@ def _run(command: str, arguments: list[str], launched: float | None) -> int:
             module = importlib.import_module(f"optim_jax.cli.{command}")
             options = module.read_options(arguments)  # help and refusals come before JAX loads
             cache.cache_compilations()
-            if launched is not None and command == "train":
-                cache.cache_steps(launched)
             return module.run(options)
     except BrokenPipeError:  # the reader has gone, as in `| head`
         return _BROKEN_PIPE

@@ -35,13 +35,6 @@ def cache_compilations() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
-def cache_steps(launched: float) -> None:
-    """Keep traced steps there too. ``launched`` is the ``time.time()`` before the imports."""
-    from optim_jax.runs import exports
-
-    exports.enable(launched)
-
-
 def _make_private(folder: Path) -> None:
     """Whoever can write the cache can run code as its user, so only that user may."""
     for path in (*reversed(folder.parents), folder):

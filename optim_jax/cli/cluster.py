@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import traceback
 from collections.abc import Iterator
 
@@ -12,10 +11,6 @@ from optim_jax.cli import failures, process
 from optim_jax.distributed.processes import connect
 from optim_jax.errors import OptionError, log
 from optim_jax.runs.settings import Cluster, Settings
-
-_LOST_PEER = re.compile(
-    r"connection (closed|reset)|broken pipe|heartbeat|remote process exited", re.I
-)
 
 
 @contextlib.contextmanager
@@ -41,10 +36,8 @@ def joined(settings: Settings) -> Iterator[None]:
         yield
     except Exception as error:
         status = failures.report(error)
-        if status is None and _LOST_PEER.search(str(error)):
-            log.error("%s", error)
-            log.error("it seems that another process has died. Start them all again with --resume")
-        elif status is None:
+        if status is None:
             traceback.print_exc()
+            log.error("if another process has died, start them all again with --resume")
         process.flush_output()
         os._exit(status or 1)  # an orderly exit would wait for processes that will never come

@@ -3,24 +3,22 @@
 import json
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import tyro
+from typing import TYPE_CHECKING, Any
 
 from optim_jax._files import local_path, replace_text, require_writable
-from optim_jax.cli.parsing import named, parse, read_early
+from optim_jax.cli.parsing import filled, parse
 from optim_jax.data.options import FileOptions
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.runs.presets import COMPARED, NOT_COMPARED, comparison_defaults
+from optim_jax.runs.presets import COMPARED, COMPARISON_DEFAULTS, NOT_COMPARED, preset
 from optim_jax.runs.settings import Data, Optimizer, Training
 from optim_jax.text.architecture import SIZES, Model
 
 if TYPE_CHECKING:
     from optim_jax.comparison.results import Comparison
 
-_Numbers = Annotated[tuple[str, ...], tyro.conf.arg(metavar="NUMBER...")]  # text, for the commas
+_NUMBERS = {"metavar": "NUMBER..."}  # they are read as text, for the commas
 _FILES = ("comparison.json", "comparison.png")
 
 
@@ -28,11 +26,11 @@ _FILES = ("comparison.json", "comparison.png")
 class Grid:
     """Each optimizer is trained at each rate, from each seed."""
 
-    optimizers: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME...")] = COMPARED
-    """The rules. The help lists the names from the optimizers' records."""
-    learning_rates: _Numbers = ()
+    optimizers: tuple[str, ...] = field(default=COMPARED, metadata={"metavar": "NAME..."})
+    """Names as for train's --optimizer, such as adam sgd pytorch.AdamW."""
+    learning_rates: tuple[str, ...] = field(default=(), metadata=_NUMBERS)
     """Rates for every optimizer. Without them, each has its default."""
-    rate_factors: _Numbers = ()
+    rate_factors: tuple[str, ...] = field(default=(), metadata=_NUMBERS)
     """Instead of rates, multiples of each optimizer's default, such as 0.3 1 3."""
     seeds: int = 3
     """How many starting weights to try, from --seed on."""
@@ -40,6 +38,9 @@ class Grid:
     """Where the picture and the figures go. Without it: a new folder in runs/."""
     overwrite: bool = False
     """Replace the comparison in --out."""
+
+
+_GRID = set(vars(Grid()))
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,20 @@ class Compare:
     files: FileOptions
 
 
-def run(options: tuple[Grid, dict[str, Any], set[str]]) -> int:
+def run(options: tuple[Grid, dict[str, Any]]) -> int:
     from optim_jax.runs import comparing
     from optim_jax.runs.folder import RUNS, new_folder
+    from optim_jax.runs.origin import resolve
 
-    grid, settings, names = options
+    grid, given = options
     rates = _numbers("--learning-rates", grid.learning_rates)
     factors = _numbers("--rate-factors", grid.rate_factors)
     out = grid.out and local_path(grid.out)
     if out and not grid.overwrite and any((out / name).exists() for name in _FILES):
         raise InputError(f"{out} already has a comparison: add --overwrite")
     require_writable(out or RUNS)
-    given = {name: settings[name] for name in names & settings.keys()}
-    used = comparing.compared_settings(given).flat()
-    settings = {name: used[name] for name in settings}
+    used = resolve(given, for_comparison=True).settings.flat()
+    settings = {name: value for name, value in used.items() if name not in NOT_COMPARED}
     try:
         found = comparing.compare(
             _items(grid.optimizers), rates, rate_factors=factors, seeds=grid.seeds, **given
@@ -86,14 +87,12 @@ def run(options: tuple[Grid, dict[str, Any], set[str]]) -> int:
     return 0
 
 
-def read_options(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any], set[str]]:
-    """The grid, those settings of ``train`` that a comparison has too, and the names given."""
-    base = comparison_defaults(read_early(arguments).preset)
-    default = Compare(Grid(), base.data, base.training, base.optimizer, base.model, base.files)
-    hidden = NOT_COMPARED - vars(Grid()).keys()
-    grid, *groups = vars(parse(Compare, "compare", arguments, default, hidden)).values()
-    settings = {k: v for group in groups for k, v in vars(group).items() if k not in hidden}
-    return grid, settings, named(arguments)
+def read_options(arguments: Sequence[str]) -> tuple[Grid, dict[str, Any]]:
+    """The grid, and the settings of ``train`` that are given."""
+    given = parse(Compare, "compare", arguments, COMPARISON_DEFAULTS, NOT_COMPARED - _GRID)
+    settings = {name: value for name, value in given.items() if name not in _GRID}
+    preset(**settings)  # a mistake shows before JAX loads
+    return filled(Grid, given), settings
 
 
 def _items(values: Sequence[str]) -> list[str]:

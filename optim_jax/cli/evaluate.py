@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from optim_jax.cli.parsing import named, parse
+from optim_jax.cli.parsing import filled, parse
 from optim_jax.cli.tables import print_table
 from optim_jax.data.options import FileOptions, Labelling
 from optim_jax.data.splits import read_split
@@ -28,7 +28,8 @@ class Evaluate:
 
 
 def read_options(arguments: Sequence[str]) -> tuple[Evaluate, set[str]]:
-    return parse(Evaluate, "evaluate", arguments), named(arguments)
+    given = parse(Evaluate, "evaluate", arguments)
+    return filled(Evaluate, given), set(given)
 
 
 def run(parsed: tuple[Evaluate, set[str]]) -> int:

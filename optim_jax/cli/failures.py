@@ -19,7 +19,7 @@ def report(error: Exception) -> int | None:
     elif isinstance(error, MemoryError):
         notes = getattr(error, "__notes__", [])
         log.error("%s", ". ".join(filter(None, ["out of memory", str(error), *notes])))
-    elif isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
+    elif getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED":
         log.error("%s\nThe device is out of memory. %s", error, _SMALLER)
     else:
         return None

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ import tyro
 
 from optim_jax import _checks
 from optim_jax._files import local_path
-from optim_jax.cli.parsing import named, parse
+from optim_jax.cli.parsing import filled, parse
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.data.lists import free_separator
 from optim_jax.data.opening import undecodable
@@ -49,8 +50,7 @@ class Predict:
     run: tyro.conf.Positional[Path]
     """The run folder."""
     top_k: int | None = None
-    """Give this many labels for each text, the likeliest first. Without it: one or, after
-    --multi-label, all that reach their thresholds."""
+    """Give this many labels. Without it: one, or all that reach their thresholds."""
     input: Path | None = None
     """A file or folder of texts, in any format that train reads, or with a text on each line."""
     output: Path | None = None
@@ -61,7 +61,8 @@ class Predict:
 
 
 def read_options(arguments: Sequence[str]) -> tuple[Predict, set[str]]:
-    options = parse(Predict, "predict", arguments, hidden=["label_column"])
+    given = parse(Predict, "predict", arguments, hidden=["label_column"])
+    options = filled(Predict, given)
     _checks.counting(top_k=_checks.optional(options.top_k))
     if not options.input and (
         options.output or options.files != FileOptions(options.files.encoding)
@@ -77,7 +78,7 @@ def read_options(arguments: Sequence[str]) -> tuple[Predict, set[str]]:
                 f"{output} holds something other than earlier answers: give another name, or "
                 "add --overwrite"
             )
-    return options, named(arguments)
+    return options, set(given)
 
 
 def run(parsed: tuple[Predict, set[str]]) -> int:
@@ -138,12 +139,11 @@ def _ranked(classifier: "Classifier", texts: list[str], k: int) -> tuple[list[st
 def _every_label(classifier: "Classifier", texts: list[str]) -> tuple[list[str], list[Any]]:
     """The same, with the labels that a text is given, and the probability of each label."""
     labels, rows = classifier.labels, []
-    separator, thresholds = free_separator(labels), classifier.thresholds
-    for own in classifier.probabilities(texts).tolist():
-        given = [
-            x for x, chance, least in zip(labels, own, thresholds, strict=True) if chance >= least
-        ]
-        rows.append([separator.join(given), *(round(chance, 4) for chance in own)])
+    separator = free_separator(labels)
+    probabilities = classifier.probabilities(texts)
+    for own, flags in zip(probabilities.tolist(), classifier.is_given(probabilities), strict=True):
+        given = separator.join(itertools.compress(labels, flags))
+        rows.append([given, *(round(chance, 4) for chance in own)])
     return ["prediction", *(f"probability_{label}" for label in labels)], rows
 
 

@@ -3,14 +3,13 @@
 import shlex
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from optim_jax._files import local_path
-from optim_jax.cli.parsing import named, parse, read_early
+from optim_jax.cli.parsing import parse
 from optim_jax.cli.tables import print_table
 from optim_jax.errors import log
-from optim_jax.runs.names import known_name
-from optim_jax.runs.presets import preset, with_defaults
+from optim_jax.runs.presets import preset
 from optim_jax.runs.settings import Settings
 from optim_jax.text.architecture import SIZES
 
@@ -18,45 +17,38 @@ if TYPE_CHECKING:
     from optim_jax.runs.fit import Fitted
 
 
-class Options(NamedTuple):
-    """The settings, the names of those that the user gave, and whether the rest are a run's."""
-
-    settings: Settings
-    given: set[str]
-    is_stored: bool
-    began: float
+_USUAL = "train valid test out resume preset epochs batch_size optimizer learning_rate".split()
+_USUAL += ["multi_label", "encoder"]
 
 
-def read_options(arguments: Sequence[str]) -> Options:
-    began, early, stored = time.monotonic(), read_early(arguments), None
-    if (early.resume or early.from_checkpoint) and early.out:
-        from optim_jax.runs.folder import find_manifest
-
-        stored = find_manifest(local_path(early.out))
-    defaults = stored.settings if stored else preset(early.preset)
-    settings = parse(Settings, "train", arguments, defaults)
-    known_name(settings.optimizer.optimizer)
-    return Options(settings, named(arguments), stored is not None, began)
+def read_options(arguments: Sequence[str]) -> tuple[dict[str, Any], float]:
+    """The options that are given, and the time at which the command began."""
+    began = time.monotonic()
+    given = parse(Settings, "train", arguments, first=_USUAL)
+    if not _resumes(given):
+        preset(**given)  # a mistake shows before JAX loads
+    return given, began
 
 
-def run(options: Options) -> int:
+def run(options: tuple[dict[str, Any], float]) -> int:
     from optim_jax.cli.cluster import joined
     from optim_jax.distributed.processes import is_first
     from optim_jax.runs.fit import Stopped, fit
-    from optim_jax.runs.origin import with_inherited
+    from optim_jax.runs.folder import find_manifest
+    from optim_jax.runs.origin import resolve
 
-    settings, given, is_stored, began = options
-    if is_stored:
-        given |= {"epochs"}  # they were chosen when the run began
+    given, began = options
+    stored = find_manifest(local_path(given["out"])) if _resumes(given) else None
+    if stored is not None:
+        settings = stored.settings.changed(**given)
+        chosen = {*given, "epochs"}  # they were chosen when the run began
     else:
-        settings, inherited = with_inherited(settings, given)
-        settings = with_defaults(settings, given | inherited.keys())
-        given |= inherited.keys() & {"epochs"}
+        settings, inherited, chosen = resolve(given)
         if shown := [f"{name}={x}" for name, x in inherited.items() if name not in SIZES]:
             log.info("settings from %s: %s", settings.training.init_from, ", ".join(shown))
     try:
         with joined(settings):
-            fitted = fit(settings, began, given)
+            fitted = fit(settings, began, chosen)
     except Stopped as stop:
         folder = shlex.quote(str(stop.folder))
         address = settings.ray.ray_address
@@ -86,6 +78,10 @@ def run(options: Options) -> int:
     _show_predictions(fitted)
     print(f"Saved in {fitted.folder}. To use it: optim-jax predict {folder}")
     return 0
+
+
+def _resumes(given: dict[str, Any]) -> bool:
+    return "out" in given and (given.get("resume", False) or "from_checkpoint" in given)
 
 
 def _show_workers(workers: list[dict[str, Any]]) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import jax
 import optax
@@ -18,16 +18,16 @@ from optim_jax.comparison.results import Comparison
 from optim_jax.comparison.trials import Row, Trial
 from optim_jax.errors import Interrupted, OptionError, log
 from optim_jax.training import guard
-from optim_jax.training.engine import Engine
+from optim_jax.training.evaluator import Evaluator
 from optim_jax.training.feed import Batches, Feed
+from optim_jax.training.options import UpdateOptions, model_options
 from optim_jax.training.passes import Source
-from optim_jax.training.policy import Monitor, Record, warn_if_untrained
+from optim_jax.training.policy import Monitor, Record, warn_if_untrained, why_diverged
 from optim_jax.training.randomness import borrowed_randomness, randomness_of, set_randomness
 from optim_jax.training.state import TrainState
 
 MAX_RUNS = 10_000
-_BLOWN_UP = 3  # times the starting loss
-_FIRST_BATCHES = 16  # on which that is measured
+_FIRST_BATCHES = 16  # on which the starting loss is measured
 
 
 def compare(
@@ -45,7 +45,7 @@ def compare(
     mode: Literal["min", "max"] | None = None,
     vectorize: bool | None = None,
     model_state: PyTree = None,
-    **options: Any,
+    **options: Unpack[UpdateOptions],
 ) -> Comparison:
     """Train with each optimizer, rate and seed, and rank the results.
 
@@ -92,10 +92,10 @@ def compare(
     if options.get("workers") is not None or options.get("nonfinite", "raise") != "raise":
         raise ValueError("compare has one worker, and stops a run at a step that is not finite")
     valid, test = (None if x is None else list(x) for x in (valid, test))
-    evaluator = Engine(fn, optax.identity(), **options)
+    evaluator = Evaluator(fn, **model_options(options))
     parts = Source(batches, None).parts
     randomness = randomness_of(parts)
-    first = list(itertools.islice(Feed(batches, None, 0).epoch(1, 0)[0], _FIRST_BATCHES))
+    first = list(itertools.islice(Feed(batches).epoch(1, 0)[0], _FIRST_BATCHES))
     if isinstance(batches, Iterable) and iter(batches) is batches:
         raise TypeError("an iterator or generator is used up by one run: pass a list")
 
@@ -108,7 +108,10 @@ def compare(
 
     metric = _metric(metric, start_of(seeds[0]), valid is not None)
     sign = Monitor(metric, mode).sign
-    groups = {name: Group(fn, factory, options, evaluator) for name, factory in optimizers.items()}
+    groups = {
+        name: Group(fn, factory, rates[name][0], options, evaluator)
+        for name, factory in optimizers.items()
+    }
     faster = []
     for name, group in groups.items():  # what any of them refuses shows before the first run
         state = group.start(rates[name][0], weights(seeds[0]), model_state, seeds[0])
@@ -130,10 +133,10 @@ def compare(
             trials[name, rate].append(Trial(seed, history, scores, fault))
             result = f"diverged: {fault}" if fault else f"{metric} {history[-1][metric]:.4g}"
             log.info("%s at %.4g, seed %d: %s", name, rate, seed, result)
-        warn_if_untrained(None if fault else evaluator.step.why_untrained(state))
+        warn_if_untrained(None if fault else group.step.why_untrained(state))
 
     def until_signal(epoch: int) -> Iterator[PyTree]:
-        for batch in Feed(batches, None, 0).epoch(epoch, 0)[0]:
+        for batch in Feed(batches).epoch(epoch, 0)[0]:
             if signals:
                 raise Interrupted(signals[0])
             yield batch
@@ -196,13 +199,7 @@ def _metric(asked: str | None, scores: Record, validated: bool) -> str:
 
 
 def _divergence(state: TrainState, history: list[Record], metric: str, began: float) -> str | None:
-    step, culprit = jax.device_get(state.fault)
+    step, cause = jax.device_get(state.fault)
     if step:
-        return guard.describe(state, int(step), int(culprit))
-    last = history[-1]
-    for name in (metric, "valid_loss"):
-        if not math.isfinite(last.get(name, 0)):
-            return f"{name} is not finite"
-    if began and last["loss"] - began > (_BLOWN_UP - 1) * abs(began):
-        return f"the loss rose from {began:.3g} to {last['loss']:.3g}"
-    return None
+        return guard.describe(state, int(step), int(cause))
+    return why_diverged(history[-1], first_loss=began, metric=metric)

@@ -12,7 +12,7 @@ import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.training.build import make_train_step
-from optim_jax.training.engine import Engine
+from optim_jax.training.evaluator import Evaluator
 from optim_jax.training.feed import ONE_PASS, Batches, Feed
 from optim_jax.training.grouping import SMALL_BYTES, memory_traffic
 from optim_jax.training.policy import Record, new_record, prefixed
@@ -28,16 +28,21 @@ _LOOK_EVERY = 32  # batches between looks at whether any run is still finite
 
 
 class Group:
-    """Takes runs through their epochs, one at a time or stacked under ``vmap``."""
+    """Takes runs through their epochs, one at a time or stacked under ``vmap``.
+
+    ``step`` is that for one ``rate``, and serves for all that does not depend on it.
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
         factory: Factory,
+        rate: float,
         options: Mapping[str, Any],
-        evaluator: Engine,
+        evaluator: Evaluator,
     ) -> None:
         self._fn, self._factory, self._options, self._evaluator = fn, factory, options, evaluator
+        self.step = self._step(jnp.asarray(rate, float))
         self._begin = jax.jit(self._first_state)
         self._one = jax.jit(self._advance, donate_argnums=0)
         self._many = jax.jit(jax.vmap(self._advance, (0, 0, None)), donate_argnums=0)
@@ -52,7 +57,7 @@ class Group:
 
     def is_faster_stacked(self, state: TrainState, batch: PyTree, runs: int) -> bool:
         """Whether that many runs are faster under ``vmap``. No clock decides, so runs repeat."""
-        traffic = memory_traffic(self._one.lower(state, jnp.zeros([], float), batch))
+        traffic = memory_traffic(self._one.lower(state, jnp.zeros([], float), self.step.pad(batch)))
         on_cpu = jax.default_backend() == "cpu"
         return runs > 1 and traffic < (
             SMALL_BYTES if on_cpu else _ACCELERATOR_BYTES / min(runs, MOST_STACKED)
@@ -75,7 +80,7 @@ class Group:
             return jax.tree.map(lambda x: x[i], tree) if stacked else tree
 
         histories: list[list[Record]] = [[] for _ in states]
-        feed, seconds = Feed(batches, None, 0), 0.0
+        feed, seconds = Feed(batches), 0.0
         for epoch in range(1, epochs + 1):
             state, means, spent = self._epoch(state, rate, feed.epoch(epoch, 0)[0])
             if not means[0]:
@@ -92,7 +97,14 @@ class Group:
         return histories, [own(state, i) for i in range(len(states))]
 
     def score(self, prefix: str, state: TrainState, batches: Sequence[PyTree] | None) -> Record:
-        return {} if batches is None else prefixed(prefix, self._evaluator.evaluate(state, batches))
+        if batches is None:
+            return {}
+        params, model_state = self.step.eval_model(state)
+        epoch, step, _ = self.step.position(state)
+        scores = self._evaluator.evaluate(
+            params, batches, model_state=model_state, epoch=epoch, step=step
+        )
+        return prefixed(prefix, scores)
 
     def _epoch(
         self, state: TrainState, rate: jax.Array, batches: Iterable[PyTree]
@@ -120,14 +132,14 @@ class Group:
             return self._compiled[shapes](state, rate, batch)
 
         count = 0
-        for count, batch in enumerate(batches, 1):
+        for count, batch in enumerate(map(self.step.pad, batches), 1):
             state, share = call(self._many if rate.ndim else self._one, state, batch)
             waiting.append(share)
             if count % _LOOK_EVERY == 1:
                 add_up()
                 if np.all(state.fault.step):
                     break
-        if count % self._evaluator.step.accumulate:  # the epoch's last update takes what is left
+        if count % self.step.accumulate:  # the epoch's last update takes what is left
             state = call(self._flush_many if rate.ndim else self._flush_one, state, batch)
         if waiting:
             add_up()

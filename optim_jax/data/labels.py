@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from optim_jax.data.examples import MAX_LABELS, Example, distinct_labels, some
-from optim_jax.data.lists import lists_among
+from optim_jax.data.lists import SEPARATORS, lists_among, split_cell
 from optim_jax.errors import InputError, log
 
 _ADVICE = "To predict all of a row's labels, give --multi-label"
@@ -76,11 +76,11 @@ def resolve(cell: str, known: Collection[str]) -> list[str]:
         return []
     if found := _spelling_in(cell, known):
         return [found]
-    for separators in (r"[,;|]", r"[,;|\s]"):
-        parts = [part.strip() for part in re.split(separators, cell) if part.strip()]
+    for spaces in ("", r"\s"):
+        parts = split_cell(cell, f"[{SEPARATORS}{spaces}]")
         hits = [_spelling_in(part, known) for part in parts]
         # "credit card" is a new label, not a list that has "card".
-        if hits and (any(hits) if separators == r"[,;|]" else all(hits)):
+        if hits and (all(hits) if spaces else any(hits)):
             return [hit or part for hit, part in zip(hits, parts, strict=True)]
     return []
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from optim_jax.data.examples import clean_label
 
-_SEPARATORS = "|;,"  # a label is the least likely to hold the first
+SEPARATORS = "|;,"  # a label is the least likely to hold the first
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _BRACKETED = re.compile(rf"[\[({{]((?:{_QUOTED}|[^][(){{}}'\"])*+)[])}}]")
 
@@ -26,14 +26,14 @@ def split_lists(cells: Iterable[str], known: Collection[str] = ()) -> dict[str, 
             plain.append(cell)
         else:
             lists[cell] = [*filter(None, map(clean_label, whole))]
-    separator = next((x for x in _SEPARATORS if any(x in cell for cell in plain)), None)
+    separator = next((x for x in SEPARATORS if any(x in cell for cell in plain)), None)
     if separator is None and _are_spaced_lists(plain, known):
         separator = r"\s"
-    first = {cell: _parts(cell, rf"[{separator or ''}\n]") for cell in plain}
+    first = {cell: split_cell(cell, rf"[{separator or ''}\n]") for cell in plain}
     labels = {label for own in (known, *first.values(), *lists.values()) for label in own}
 
     def further(label: str) -> list[str]:
-        parts = _parts(label, f"[{_SEPARATORS}]")
+        parts = split_cell(label, f"[{SEPARATORS}]")
         return parts if label not in known and labels.issuperset(parts) else [label]
 
     return lists | {cell: [x for y in own for x in further(y)] for cell, own in first.items()}
@@ -49,10 +49,10 @@ def lists_among(labels: Collection[str]) -> list[str]:
 def free_separator(labels: Iterable[str]) -> str:
     """A separator for lists of ``labels`` that none of them holds."""
     text = "".join(labels)
-    return next((x for x in _SEPARATORS[::-1] if x not in text), "\n")
+    return next((x for x in SEPARATORS[::-1] if x not in text), "\n")
 
 
-def _parts(cell: str, separator: str) -> list[str]:
+def split_cell(cell: str, separator: str) -> list[str]:
     return [*filter(None, map(clean_label, re.split(separator, cell)))]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._transformation import AdjustRate
 from optim_jax._trees import PyTree, Scalar, widen
-from optim_jax.optimizers.arithmetic import adjusted_rates, zeros
+from optim_jax.optimizers.arithmetic import zeros
 from optim_jax.optimizers.evaluation import without_lookahead
 
 
@@ -42,6 +44,10 @@ class Method:
 
     def check(self, workers: int, synchronous: bool) -> None:
         """Warn if the method cannot converge with these workers."""
+
+    def at_rate(self, adjust_rate: AdjustRate) -> "Method":
+        """The method whose server has the changed rate too, if that is where the steps are made."""
+        return self
 
     def is_sync(self, count: jax.Array) -> jax.Array:
         return count % self.period == 0
@@ -110,6 +116,13 @@ class OnWorkers(Method):
 class OnServer(OnWorkers):
     """Pushes the sum of the worker's gradients, and stays put between syncs."""
 
+    def at_rate(self, adjust_rate: AdjustRate) -> Method:
+        if adjust_rate is None:
+            return self
+        init, update = optax.with_extra_args_support(self.outer)
+        outer = optax.GradientTransformation(init, partial(update, adjust_rate=adjust_rate))
+        return dataclasses.replace(self, outer=outer)
+
     def work(
         self, grads: optax.Updates, worker: WorkerState, params: optax.Params, **extra: Any
     ) -> tuple[optax.Updates, WorkerState]:
@@ -128,8 +141,7 @@ class DiLoCo(Method):
         return without_lookahead(after.inner, optax.tree.add(_wide(params), step))
 
     def serve(self, server: ServerState, push: PyTree) -> tuple[ServerState, PyTree]:
-        with adjusted_rates(None):  # the run's learning rate is the workers'
-            return super().serve(server, optax.tree.sub(server.center, push))
+        return super().serve(server, optax.tree.sub(server.center, push))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,7 +110,8 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
         def sync(usual: Outcome) -> Outcome:
             step, worker, old = usual
             push = method.push(state.worker, worker, params, step)
-            serve = partial(_together if synchronous else _in_turn, method, axis_name, state.split)
+            served = method.at_rate(extra.get("adjust_rate"))
+            serve = partial(_together if synchronous else _in_turn, served, axis_name, state.split)
             server, answer = automatically(serve, old, push, specs=specs_of((old, push)))
             # The answer tells the worker of an overflow. The centre keeps its last finite value.
             center = jax.tree.map(_if_finite, server.center, old.center, params)

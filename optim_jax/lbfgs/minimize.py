@@ -1,7 +1,8 @@
 """L-BFGS run to convergence in one call."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import numpy as np
 
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
-from optim_jax._tuples import WithAttributes
 from optim_jax.lbfgs.bounds import read_bounds
 from optim_jax.lbfgs.domains import Box, Domain, Everywhere
 from optim_jax.lbfgs.implicit import with_derivatives
@@ -22,8 +22,10 @@ from optim_jax.lbfgs.vectors import Flattener, full_precision, is_traced, real_s
 _LONGEST_RECORD = 10**7
 
 
-class MinimizeResult(NamedTuple):
-    """Result of :func:`minimize`: the point, its loss, why it stopped, and the work done."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MinimizeResult:
+    """The result of :func:`minimize`, which describes the fields. It unpacks as the first six."""
 
     x: PyTree
     fun: jax.Array
@@ -31,23 +33,11 @@ class MinimizeResult(NamedTuple):
     status: jax.Array
     nit: jax.Array
     nfev: jax.Array
+    aux: PyTree
+    record: Record | None
 
-
-@jax.tree_util.register_pytree_node_class
-class FullResult(WithAttributes, MinimizeResult):
-    """The same six, with ``aux`` and ``record`` as attributes, which pass through ``jit`` too."""
-
-    aux: PyTree = None
-    record: Record | None = None
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return (*self, self.aux, self.record), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, parts: Any) -> "FullResult":
-        result = cls(*parts[:-2])
-        result.aux, result.record = parts[-2:]
-        return result
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.fun, self.success, self.status, self.nit, self.nfev))
 
 
 def minimize(
@@ -133,11 +123,17 @@ def minimize(
     success = solved.status == LBFGSStatus.CONVERGED.value
     if is_traced(inputs):
         x, loss = with_derivatives(function, x, loss, success, domain)
-    result = flattener.unflatten(x), loss, success, solved.status, solved.nit, solved.nfev
-    if not has_aux and not record:
-        return MinimizeResult(*result)
     aux = function.aux(x) if has_aux else None
-    return FullResult.tree_unflatten(None, (*result, aux, solved.record))
+    return MinimizeResult(
+        flattener.unflatten(x),
+        loss,
+        success,
+        solved.status,
+        solved.nit,
+        solved.nfev,
+        aux,
+        solved.record if record else None,
+    )
 
 
 def _solve(function: Function, data: list[Any], *rest: Any, **fixed: Any) -> Solved:

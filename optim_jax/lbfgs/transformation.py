@@ -129,7 +129,7 @@ def transformation(
         loss, flat_grad = _at_full_precision(objective, x, loss, flat_grad)
         loss = require_same(updates, grad, loss)
 
-        rate = rate_at(learning_rate, state.count)
+        rate = rate_at(learning_rate, state.count, adjust_rate=extra_args.get("adjust_rate"))
         end, new = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
         count = optax.safe_increment(state.count)
         state = like(new._replace(count=count, last_rate=rate.astype(jnp.float32)), state)

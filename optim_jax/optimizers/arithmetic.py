@@ -1,8 +1,6 @@
 """What every update rule needs: zeroed state, the current rate, and a map over leaves."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +9,8 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._sharding import zeros_like
-from optim_jax._transformation import HIGHEST_RATE, Bound, as_transformation
+from optim_jax._transformation import HIGHEST_RATE, AdjustRate, Bound, as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
-
-_Adjust = Callable[[jax.Array], jax.Array]
-_adjust: ContextVar[_Adjust | None] = ContextVar("adjust", default=None)
 
 
 def zero_count() -> jax.Array:
@@ -54,8 +49,11 @@ def as_rule(
     def init(params: optax.Params) -> Any:
         return state_type(zero_count(), first_rate(learning_rate), *first(params))
 
-    def update(grads: optax.Updates, state: Any, params: optax.Params) -> tuple[optax.Updates, Any]:
-        updates, *history = step(grads, state, params, rate := next_rate(state))
+    def update(
+        grads: optax.Updates, state: Any, params: optax.Params, adjust_rate: AdjustRate
+    ) -> tuple[optax.Updates, Any]:
+        rate = rate_at(learning_rate, state.count, lr_decay, adjust_rate)
+        updates, *history = step(grads, state, params, rate)
         count = optax.safe_increment(state.count)
         return updates, state_type(count, rate.astype(jnp.float32), *history)
 
@@ -71,12 +69,15 @@ def as_rule(
 
 
 def rate_at(
-    learning_rate: optax.ScalarOrSchedule, count: jax.Array, lr_decay: Scalar = 0
+    learning_rate: optax.ScalarOrSchedule,
+    count: jax.Array,
+    lr_decay: Scalar = 0,
+    adjust_rate: AdjustRate = None,
 ) -> jax.Array:
     """The rate after ``count`` steps: ``learning_rate / (1 + count * lr_decay)``."""
     rate = value_at(learning_rate, count)
-    if (adjust := _adjust.get()) is not None:
-        rate = adjust(rate)
+    if adjust_rate is not None:
+        rate = adjust_rate(rate)
     if _checks.is_off(lr_decay):
         return rate
     return rate / (1 + count.astype(float) * jnp.asarray(lr_decay, float))
@@ -86,19 +87,6 @@ def value_at(setting: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
     """A number, or a schedule's value after ``count`` steps."""
     # The widest integer: dividing an int32 gives float32 even when float64 is switched on.
     return jnp.asarray(setting(count.astype(int)) if callable(setting) else setting, float)
-
-
-@contextlib.contextmanager
-def adjusted_rates(adjust: _Adjust | None) -> Iterator[None]:
-    """Have each rule that is traced meanwhile step at ``adjust(rate)``, or with None at its own.
-
-    This reaches the rules inside any chain or wrapper, which an argument would not.
-    """
-    token = _adjust.set(adjust)
-    try:
-        yield
-    finally:
-        _adjust.reset(token)
 
 
 def bias_correction(decay: Scalar, steps: jax.Array) -> jax.Array:

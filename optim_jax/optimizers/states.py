@@ -16,7 +16,6 @@ import optax
 
 from optim_jax._sharding import zeros_like
 from optim_jax._trees import find, is_hole
-from optim_jax.optimizers.evaluation import eval_params as eval_params  # also importable here
 
 
 def clear_history(state: optax.OptState) -> optax.OptState:
@@ -50,14 +49,6 @@ def clear_history(state: optax.OptState) -> optax.OptState:
         return node
 
     return jax.tree.map(clear, state, is_leaf=is_ours)
-
-
-def last_rate(state: optax.OptState) -> jax.Array | None:
-    """The rate of the latest update, or before any of the first. None if it is not recorded.
-
-    With several rules, as in parameter groups, it is the first one's.
-    """
-    return next(iter(last_rates(state)), None)
 
 
 def last_rates(state: optax.OptState) -> list[jax.Array]:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,11 +14,9 @@ from optim_jax._files import local_path
 from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
-from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.outline import outline
-from optim_jax.training.policy import checkpoint_to_resume
-from optim_jax.training.snapshot import Kind, Snapshot
-from optim_jax.training.store import Store
+from optim_jax.training.snapshot import Snapshot
+from optim_jax.training.store import Saver, Store, locked
 
 
 class Archive:
@@ -29,6 +26,8 @@ class Archive:
         self,
         directory: str | os.PathLike[str],
         metadata: dict[str, Any] | None,
+        every_seconds: float,
+        every_steps: int | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.directory = local_path(directory).resolve()
@@ -37,16 +36,17 @@ class Archive:
         self.log_path = self.directory / "metrics.jsonl"
         self._metadata = json.loads(json.dumps(metadata or {}))
         cleanup.enter_context(locked(self._checkpoints.directory))
-        # One thread saves, so that the workers need not wait for the disk.
-        self._writer = cleanup.enter_context(ThreadPoolExecutor(1))
-        self._saves: list[tuple[Store, Future[None]]] = []
+        self.saver = Saver(self._checkpoints, every_seconds, every_steps)
+        self._best_saver = Saver(self._snapshots)
+        cleanup.callback(self.saver.wait)
+        cleanup.callback(self._best_saver.wait)
 
     def open(self, resume: bool | int) -> Snapshot | None:
         """The checkpoint to go on from, if any."""
         folder = self.directory
         if resume is False and (self._snapshots.numbers() or self.log_path.exists()):
             raise CheckpointError(f"{folder} has a run: pass resume=True, or another folder")
-        number = checkpoint_to_resume(self._checkpoints, resume)
+        number = self._checkpoints.to_resume(resume)
         saved = None if number is None else self._checkpoints.load(number)
         if saved is not None and saved.kind != "ray":
             raise CheckpointError(f"the run in {folder} was not trained on Ray")
@@ -67,31 +67,21 @@ class Archive:
 
     def keep(self, best: Best) -> None:
         trees = {"params": best.params, "model_state": best.model_state}
-        self._save(self._snapshots, trees, {"record": best.record}, "model")
+        data = {"record": best.record} | self._about(best.params, best.model_state)
+        self._best_saver.save(trees, data, "model", best.record["step"])
 
     def checkpoint(self, trees: dict[str, PyTree], data: dict[str, Any]) -> None:
-        self._save(self._checkpoints, trees, data, "ray")
+        about = self._about(trees["weights"], trees["model_state"])
+        self.saver.save(trees, data | about, "ray", data["step"])
 
     def wait(self) -> None:
         """Wait for the saves in hand, and raise the error of one that failed."""
-        for _, save in self._saves:
-            save.result()
+        self._best_saver.wait()
+        self.saver.wait()
 
-    def _save(
-        self, store: Store, trees: dict[str, PyTree], data: dict[str, Any], kind: Kind
-    ) -> None:
-        """A save that has not begun gives way to this one, so a slow disk builds no queue."""
-        earlier, self._saves = self._saves, []
-        for where, save in earlier:
-            if save.done():
-                save.result()
-            elif where is not store or not save.cancel():
-                self._saves.append((where, save))
-        weights = trees["weights" if kind == "ray" else "params"]
-        shapes = {"params": outline(weights), "model_state": outline(trees["model_state"])}
-        data = data | {"metadata": self._metadata, "outline": shapes}
-        data = json.loads(json.dumps(data))  # a copy, as the run goes on
-        self._saves.append((store, self._writer.submit(store.save, trees, data, kind)))
+    def _about(self, params: optax.Params, model_state: PyTree) -> dict[str, Any]:
+        shapes = {"params": outline(params), "model_state": outline(model_state)}
+        return {"metadata": self._metadata, "outline": shapes}
 
 
 def part(saved: Snapshot | None, name: str) -> Snapshot | None:

@@ -5,7 +5,7 @@ import enum
 import signal
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import optax
 
@@ -75,14 +75,6 @@ class Phase(enum.Enum):
     ENDING = enum.auto()  # the workers finish their batches for the last test and checkpoint
 
 
-class Intervals(NamedTuple):
-    """The seconds between tests and between checkpoints, or the steps between the latter."""
-
-    test_seconds: float
-    checkpoint_seconds: float
-    checkpoint_steps: int | None
-
-
 @dataclasses.dataclass
 class Driver:
     """Runs the loop. ``seconds`` and ``totals`` are those of the checkpoint that it starts from."""
@@ -92,7 +84,7 @@ class Driver:
     pool: WorkerPool
     tester: Any
     archive: Archive | None
-    intervals: Intervals
+    test_seconds: float
     on_record: Callable[[RayRun], Any] | None
     seconds: float
     totals: Totals
@@ -104,7 +96,8 @@ class Driver:
         self._untested = "examples" in self.totals.result()
         self._tested_at = self.run.history[-1]["seconds"] if self.run.history else 0.0
         self._tested_epochs = self.pool.epochs_done
-        self._saved_at, self._saved_step = self.seconds, self.run.step
+        if self.archive is not None:
+            self.archive.saver.count_from(self.run.step)
 
     def note_signal(self, number: int) -> None:
         self.run.stopped = signal.Signals(number).name  # it outranks an early stop
@@ -138,7 +131,8 @@ class Driver:
             return Phase.TESTING
         if ending:
             return Phase.ENDING
-        return Phase.SAVING if self._checkpoint_is_due() else Phase.TRAINING
+        is_due = self.archive is not None and self.archive.saver.is_due(self.run.step)
+        return Phase.SAVING if is_due else Phase.TRAINING
 
     def _collect(self) -> None:
         workers = self.pool.calls
@@ -160,7 +154,7 @@ class Driver:
             return self.pool.is_idle
         if self.pool.in_turn:  # the clock must decide nothing
             return self.pool.is_idle and self.pool.epochs_done > self._tested_epochs
-        overdue = self.seconds - self._tested_at >= self.intervals.test_seconds
+        overdue = self.seconds - self._tested_at >= self.test_seconds
         return overdue or self.pool.epochs_done > self._tested_epochs
 
     def _ask_tester(self) -> None:
@@ -187,14 +181,6 @@ class Driver:
         self.run.best_record, self.run.best_params, self.run.best_model_state = best
         if self.archive is not None:
             self.archive.keep(best)
-
-    def _checkpoint_is_due(self) -> bool:
-        steps = self.run.step - self._saved_step
-        if self.archive is None or not steps:
-            return False
-        if self.intervals.checkpoint_steps is not None:
-            return steps >= self.intervals.checkpoint_steps
-        return self.seconds - self._saved_at >= self.intervals.checkpoint_seconds
 
     def _checkpoint(self) -> None:
         run, pool = self.run, self.pool
@@ -223,4 +209,3 @@ class Driver:
             "settings": self.settings,
         }
         self.archive.checkpoint(trees, data)
-        self._saved_at, self._saved_step = time.monotonic() - self._began, run.step

@@ -9,7 +9,8 @@ import optax
 from optim_jax._trees import PyTree
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.shard import fetch_center
-from optim_jax.training.engine import Engine
+from optim_jax.training.evaluator import Evaluator
+from optim_jax.training.options import model_options
 from optim_jax.training.policy import Monitor, Record, prefixed
 
 
@@ -40,13 +41,13 @@ class Tester:
 
     def start(self, job: Job, plan: Evaluation, shards: Sequence[Any], best: Record | None) -> None:
         self._job, self._plan, self._shards, self._best = job, plan, shards, best
-        self._engine = Engine(job.fn, optax.identity(), **job.options)
+        self._evaluator = Evaluator(job.fn, **model_options(job.options))
 
     def poll(self, record: Record, model_state: PyTree, epochs_done: int) -> TestResult:
         """Add the centre's scores to ``record``. Without validation, the latest is the best."""
         params, (splits, monitor, patience) = fetch_center(self._shards, self._job), self._plan
         for prefix, batches in splits.items():
-            scores = self._engine.evaluate(params, batches, model_state=model_state)
+            scores = self._evaluator.evaluate(params, batches, model_state=model_state)
             record |= prefixed(prefix, scores)
         if validates := "valid" in splits:
             monitor.require(record)

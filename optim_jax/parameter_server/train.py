@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from optim_jax.errors import CheckpointError, ClusterError, OptionError, log
 from optim_jax.parameter_server import cluster
 from optim_jax.parameter_server.archive import Archive, part
 from optim_jax.parameter_server.batch_queue import BatchQueue, Position
-from optim_jax.parameter_server.driver import Driver, Intervals, RayRun
+from optim_jax.parameter_server.driver import Driver, RayRun
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.pool import WorkerHandle, WorkerPool, new_statistics
 from optim_jax.parameter_server.resources import leave_gpus_to_workers
@@ -30,10 +30,9 @@ from optim_jax.training import settings
 from optim_jax.training.build import make_train_step
 from optim_jax.training.feed import Batches
 from optim_jax.training.hooks.logs import write_records
-from optim_jax.training.migrations import counting_updates
+from optim_jax.training.options import UpdateOptions
 from optim_jax.training.outline import outline
 from optim_jax.training.policy import Monitor, report_signal, warn_if_untrained
-from optim_jax.training.resuming import with_hyperparameters
 from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.step import TrainStep
 from optim_jax.training.totals import Totals
@@ -68,7 +67,7 @@ def train_on_ray(
     model_state: PyTree = None,
     seed: int | jax.Array = 0,
     allow_changes: bool = False,
-    **options: Any,
+    **options: Unpack[UpdateOptions],
 ) -> RayRun:
     """Train on a Ray cluster, where each worker pushes to a sharded server at its own pace.
 
@@ -135,21 +134,20 @@ def train_on_ray(
 
     leave_gpus_to_workers()
     start = jax.device_get(jax.tree.map(jnp.asarray, (params, model_state, key_data(seed))))
-    job = Job(fn, options, optimizer.method, optimizer.synchronous, workers, *start)
+    job = Job(fn, dict(options), optimizer.method, optimizer.synchronous, workers, *start)
     job.method.check(workers, job.synchronous)
     step = make_train_step(fn, optimizer, workers=workers, **options)  # as it would be on a mesh
     step.trainable(job.params)  # checks the options
     shards = _usable(shards, job)
     scored = {name: list(x) for name, x in (("valid", valid), ("test", test)) if x is not None}
     evaluation = Evaluation(scored, Monitor(metric, mode), patience)
-    intervals = Intervals(test_seconds, checkpoint_seconds, checkpoint_steps)
 
     with contextlib.ExitStack() as cleanup:
         run, totals, archive, saved = RayRun(), Totals(), None, None
         if directory is not None:
-            archive = Archive(directory, metadata, cleanup)
+            archive = Archive(directory, metadata, checkpoint_seconds, checkpoint_steps, cleanup)
             saved = archive.open(resume)
-            saved = saved and counting_updates(saved, step.accumulate)
+            saved = saved and saved.for_resuming(step.accumulate)
             if (best := archive.best(job.params, job.model_state)) is not None:
                 run.best_record, run.best_params, run.best_model_state = best
         data = {} if saved is None else saved.data
@@ -169,7 +167,7 @@ def train_on_ray(
         pool = WorkerPool(handles, servers, queue, in_turn, data.get("turn", 0))
         seconds = data.get("seconds", 0.0)
         driver = Driver(
-            run, job, pool, tester, archive, intervals, on_record, seconds, totals, described
+            run, job, pool, tester, archive, test_seconds, on_record, seconds, totals, described
         )
         if archive is not None:
             write_records(archive.log_path, run.history)
@@ -249,11 +247,11 @@ def _settings(
     old = None if saved is None else saved.data.get("settings")
     first = queue.prepare()
     batch = old["batch"] if old else outline(first and first.batches[0])
-    new = settings.describe(step.options, job.params, job.model_state, batch, epochs=epochs)
+    new = settings.describe(step.config, job.params, job.model_state, batch, epochs=epochs)
     if saved is None or old is None:
         return new, saved
     settings.report(settings.check(old, new, allow_changes))
-    return new, with_hyperparameters(saved, settings.new_hyperparameters(old, new))
+    return new, settings.with_hyperparameters(saved, settings.new_hyperparameters(old, new))
 
 
 def _start(

@@ -21,7 +21,6 @@ from optim_jax.parameter_server.batch_queue import Update
 from optim_jax.parameter_server.job import Job
 from optim_jax.training.build import make_train_step
 from optim_jax.training.guard import NonFiniteError
-from optim_jax.training.resuming import template_for
 from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.state import TrainState
 from optim_jax.transforms.noise import as_key, own_noise
@@ -90,7 +89,9 @@ class Worker:
         seed = jax.random.fold_in(as_key(job.key), number)
         self._state = self._step.init(job.params, model_state=job.model_state, seed=seed)
         if saved is not None:
-            like = template_for(saved, self._step, _with_push(self._state, None))
+            like = _with_push(self._state, None)._replace(accumulated=None)
+            if saved.part("state/accumulated", ""):
+                like = like._replace(accumulated=self._step.accumulating(self._state).accumulated)
             restored = _with_push(saved.fill("state", like), self._state.opt_state.push)
             self._state = self._step.adopt(restored)
         self._advance = jax.jit(self._advanced, donate_argnums=0)
@@ -102,7 +103,7 @@ class Worker:
     def train(self, update: Update) -> Report:
         began = time.perf_counter()
         metrics = []
-        for batch in update.batches:
+        for batch in map(self._step.pad, update.batches):
             self._state, own = self._advance(self._state, update._replace(batches=[batch]))
             metrics.append(own)
         if self._job.accumulates:

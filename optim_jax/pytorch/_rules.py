@@ -10,7 +10,12 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation, largest_update_of
+from optim_jax._transformation import (
+    AdjustRate,
+    Transformation,
+    as_transformation,
+    largest_update_of,
+)
 from optim_jax._trees import PyTree, Scalar, path_name, variable_name, widen
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.adam import adam_rule, is_bounded
@@ -71,7 +76,7 @@ def restricted(
                 )
         return tx.init(params)
 
-    return as_transformation(init, tx.update)
+    return Transformation(init, tx.update)
 
 
 def map_tensors(fn: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
@@ -129,7 +134,7 @@ def with_shared_options(
         return whole.astype(jnp.result_type(g))
 
     def update(
-        grads: optax.Updates, state: Any, params: optax.Params | None = None
+        grads: optax.Updates, state: Any, params: optax.Params | None, adjust_rate: AdjustRate
     ) -> tuple[optax.Updates, optax.OptState]:
         if _checks.known(weight_decay) != 0:
             require_params("weight_decay", params)
@@ -137,10 +142,14 @@ def with_shared_options(
         slopes = jax.tree.map(lambda g: widen(as_real(-g if maximize else g)), grads)
         if decays and decoupled_rate is None:
             slopes = add_weights(slopes, weight_decay, params)
-        updates, new_state = rule.update(slopes, state, jax.tree.map(as_real, params))
-        if decays and decoupled_rate is not None:
-            shrink = rate_at(decoupled_rate, state.count) * jnp.asarray(weight_decay, float)
-            updates = add_weights(updates, -shrink, params)
+        rate = None
+        if decays and decoupled_rate is not None:  # the decay and the rule share one adjusted rate
+            rate = rate_at(decoupled_rate, state.count, adjust_rate=adjust_rate)
+            adjust_rate = adjust_rate and (lambda _: rate)
+        weights = jax.tree.map(as_real, params)
+        updates, new_state = rule.update(slopes, state, weights, adjust_rate=adjust_rate)
+        if rate is not None:
+            updates = add_weights(updates, -(rate * jnp.asarray(weight_decay, float)), params)
         return jax.tree.map(like_gradient, updates, grads), new_state
 
     def largest_update(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:

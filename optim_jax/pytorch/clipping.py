@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import as_transformation
+from optim_jax._transformation import AdjustRate, as_transformation
 from optim_jax._trees import Scalar, widen
 from optim_jax.transforms.clipping import Norm, clip, global_norm
 
@@ -33,7 +33,7 @@ def clip_grad_norm(max_norm: Scalar, norm_type: Scalar = 2.0) -> optax.GradientT
     euclidean = isinstance(norm_type, numbers.Real) and norm_type == 2
 
     def update(
-        grads: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None
+        grads: optax.Updates, state: optax.EmptyState, params: optax.Params | None, _: AdjustRate
     ) -> tuple[optax.Updates, optax.EmptyState]:
         norm = global_norm(grads) if euclidean else _norm(grads, norm_type)
         return clip(grads, Norm(norm.scaled + 1e-6 * norm.unit, norm.unit), max_norm), state

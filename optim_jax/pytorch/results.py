@@ -1,27 +1,16 @@
 """What a conversion returns."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import optax
 
 from optim_jax._trees import PyTree
-from optim_jax._tuples import WithAttributes
 
 
-class _Imported(NamedTuple):
-    params: optax.Params
-    opt_state: optax.OptState
-    model_state: PyTree
-    step: int | None
-
-
-class _Exported(NamedTuple):
-    model: dict[str, Any]
-    optimizer: Any
-
-
-class Imported(WithAttributes, _Imported):
-    """What :func:`from_torch` returns: a tuple of the first four.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Imported:
+    """What :func:`from_torch` returns.
 
     Attributes:
         params: The weights.
@@ -31,11 +20,15 @@ class Imported(WithAttributes, _Imported):
         tx: The optimizer here, whether given or built, with an ``init`` that gives ``opt_state``.
     """
 
-    tx: Any = None
+    params: optax.Params
+    opt_state: optax.OptState
+    model_state: PyTree
+    step: int | None
+    tx: Any
 
 
-class Exported(WithAttributes, _Exported):
-    """What :func:`to_torch` returns, each for a ``load_state_dict``: a tuple of the first two.
+class Exported(NamedTuple):
+    """What :func:`to_torch` returns, each for a ``load_state_dict``.
 
     Attributes:
         model: The model's ``state_dict``.
@@ -43,4 +36,6 @@ class Exported(WithAttributes, _Exported):
         scheduler: The same for the scheduler.
     """
 
+    model: dict[str, Any]
+    optimizer: Any = None
     scheduler: Any = None

@@ -31,6 +31,7 @@ def from_torch(
     model: Any,
     optimizer: Any = None,
     *,
+    example: Any = None,
     params: optax.Params = None,
     tx: optax.GradientTransformation | None = None,
     model_state: PyTree = None,
@@ -44,7 +45,6 @@ def from_torch(
     scheduler: Any = None,
     steps_per_epoch: int | None = None,
     max_norm: float | None = None,
-    example: Any = None,
 ) -> Imported:
     """Continue a PyTorch run: bring its model over, and build its optimizer with its state.
 
@@ -91,10 +91,10 @@ def from_torch(
         max_norm: The bound that the loop gives ``clip_grad_norm_``, which no optimizer records.
 
     Returns:
-        A named tuple of ``params``, ``opt_state``, ``model_state`` and ``step``, which also has
-        the attribute ``tx``. ``Engine.train`` and ``TrainStep.init`` take it whole. The ``init``
-        of its ``tx`` gives ``opt_state``, so that any loop goes on with the run. With an
-        ``example`` it is an :class:`ImportedModel`, which also has ``forward`` and ``write_back``.
+        An object with ``params``, ``opt_state``, ``model_state``, ``step`` and ``tx``.
+        ``Engine.train`` and ``TrainStep.init`` take it whole. The ``init`` of its ``tx`` gives
+        ``opt_state``, so that any loop goes on with the run. With an ``example`` it is an
+        :class:`ImportedModel`, which also has ``forward`` and ``write_back``.
 
     >>> weights = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([3.0])}
     >>> params = {"fc": {"kernel": np.zeros((2, 1)), "bias": np.zeros(1)}}
@@ -142,12 +142,10 @@ def from_torch(
     elif any(x is not None for x in (tx, scheduler, steps_per_epoch, max_norm)):
         raise ValueError("tx, scheduler, steps_per_epoch and max_norm need an optimizer")
 
-    result = (Imported if forward is None else ImportedModel)(params, opt_state, model_state, step)
-    result.tx = tx
-    if forward is not None:
-        origin = Origin(matched.source, checkpoint.optimizers, scheduler, frozen, names)
-        vars(result).update(forward=forward, origin=origin)
-    return result
+    if forward is None:
+        return Imported(params, opt_state, model_state, step, tx)
+    origin = Origin(matched.source, checkpoint.optimizers, scheduler, frozen, names)
+    return ImportedModel(params, opt_state, model_state, step, tx, forward, origin)
 
 
 def _module(
@@ -205,8 +203,8 @@ def to_torch(
         may_differ: Settings of the layers, such as ``"epsilon"``, that differ on purpose.
 
     Returns:
-        A named tuple of the ``model``'s and the ``optimizer``'s ``state_dict``, which also has
-        the attribute ``scheduler``.
+        A named tuple with the ``state_dict`` of the ``model``, the ``optimizer`` and the
+        ``scheduler``.
 
     >>> params = {"fc": {"kernel": np.array([[1.0], [2.0]])}}
     >>> to_torch({"fc.weight": np.zeros((1, 2))}, params=params).model
@@ -219,15 +217,13 @@ def to_torch(
     matched = MatchedModel.ported(model, params, model_state, rename, layouts, ignore, may_differ)
     weights = export_weights(matched.weights, matched.links, matched.leaves, addends_in(opt_state))
     if tx is None:
-        return Exported(weights, None)
+        return Exported(weights)
 
     if not (checkpoint := checkpoint_of(matched.source, optimizer)).optimizers:
         raise ValueError(needs)
     optimizers = MatchedOptimizers(matched, checkpoint, params, frozen, names)
     states, schedulers = optimizers.to_torch(tx, opt_state, scheduler)
-    result = Exported(weights, _as_given(states, optimizer))
-    result.scheduler = _as_given(schedulers, scheduler)
-    return result
+    return Exported(weights, _as_given(states, optimizer), _as_given(schedulers, scheduler))
 
 
 def _as_given(states: list[Any], given: Any) -> Any:

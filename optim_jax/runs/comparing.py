@@ -10,19 +10,12 @@ from optim_jax.comparison.compare import compare as compare_runs
 from optim_jax.comparison.results import Comparison
 from optim_jax.errors import InputError, OptionError
 from optim_jax.runs.fit import read_task
-from optim_jax.runs.origin import with_inherited
+from optim_jax.runs.origin import resolve
 from optim_jax.runs.presets import (
     COMPARED,
-    NOT_COMPARED,
-    comparison_defaults,
-    model_defaults,
     optimizer_of,
 )
 from optim_jax.runs.recipe import count_updates, metric_of, step_options
-from optim_jax.runs.settings import Optimizer, Settings
-
-_NOT_INHERITED = {"epochs", "valid_fraction", *NOT_COMPARED, *vars(Optimizer())}
-_NOT_INHERITED -= {"schedule", "warmup"}
 
 
 def compare(
@@ -46,7 +39,7 @@ def compare(
     Returns:
         A ``Comparison``, with the best row first.
     """
-    base = compared_settings(settings)
+    base = resolve(settings, for_comparison=True).settings
     _checks.counting(seeds=seeds)
     if seeds > MAX_RUNS:
         raise OptionError(f"seeds must be at most {MAX_RUNS:,}, got {seeds}")
@@ -80,12 +73,3 @@ def compare(
         metric=f"valid_{metric_of(task.classifier.model)}",
         **step_options(task.constrained(base.training), task.classifier.model),
     )
-
-
-def compared_settings(given: dict[str, Any]) -> Settings:
-    """The settings that all runs of a comparison share, from those that are ``given``."""
-    if unused := NOT_COMPARED.intersection(given):
-        raise OptionError(f"compare has no setting {min(unused)!r}")
-    base = comparison_defaults(given.get("preset", "default")).changed(**given)
-    base, inherited = with_inherited(base, given, _NOT_INHERITED)
-    return base.changed(**model_defaults(base, comparing=True) | inherited | given)

@@ -15,15 +15,15 @@ from optim_jax.errors import InputError, OptionError
 from optim_jax.runs import saves, trained_rows
 from optim_jax.runs.fit import origin_from, settled, task_of
 from optim_jax.runs.manifest import Manifest
-from optim_jax.runs.origin import Origin, origin_of, with_inherited
-from optim_jax.runs.presets import optimizer_of, preset, with_defaults
+from optim_jax.runs.origin import Origin, origin_of, resolve
+from optim_jax.runs.presets import optimizer_of
 from optim_jax.runs.settings import Settings
 from optim_jax.runs.trainer import EngineTrainer
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.inference import checked_texts
 from optim_jax.text.targets import Targets, targets_of
-from optim_jax.training.hooks.checkpoint import locked
-from optim_jax.training.store import Store
+from optim_jax.training.set_metrics import f1_of_counts
+from optim_jax.training.store import Store, locked
 
 _GROUPS = ("training", "optimizer", "model", "parallel")
 _NAMES = [name for group in _GROUPS for name in vars(getattr(Settings(), group))]
@@ -176,12 +176,12 @@ class TextClassifier:
         if form.form != targets.form:
             raise InputError("the labels must have the form in which fit got them")
         examples = _examples(_texts(texts), own, targets, sample_weight)
-        hits = total = 0.0
+        counts = np.zeros(3)
         for row, guess in zip(examples, classifier.predict(x.text for x in examples), strict=True):
             said = {guess} if targets.form == "one" else set(guess)
-            hits += 2 * row.weight * len(said.intersection(row.labels))
-            total += row.weight * (len(said) + len(row.labels))
-        return hits / (total or 1)  # with one label for each text, this is the accuracy
+            hits = said.intersection(row.labels)
+            counts += row.weight * np.array([len(hits), len(said), len(row.labels)])
+        return float(f1_of_counts(*counts))  # with one label for each text, this is the accuracy
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model and its settings, in place of any that were saved there before.
@@ -251,12 +251,12 @@ class TextClassifier:
         given = self._given()
         if given.setdefault("multi_label", targets.form != "one") != (targets.form != "one"):
             raise InputError("multi_label is False, but the labels are lists or a matrix")
-        settings = preset(given.get("preset", "default")).changed(**given)
-        settings, inherited = with_inherited(settings, given)
-        chosen = inherited | given
-        share = Settings().data.valid_fraction if settings.training.keeps_best else 0.0
-        settings = settings.changed(valid_fraction=chosen.get("valid_fraction", share))
-        return with_defaults(settings, chosen), {*given, *inherited.keys() & {"epochs"}}
+        settings, inherited, chosen = resolve(given)
+        needs_validation = settings.training.keeps_best or settings.model.multi_label
+        if "valid_fraction" not in inherited | given:
+            share = Settings().data.valid_fraction if needs_validation else 0.0
+            settings = settings.changed(valid_fraction=share)
+        return settings, chosen
 
     def _fitted(self) -> Classifier:
         if not hasattr(self, "classifier_"):

@@ -36,7 +36,7 @@ from optim_jax.runs.trainer import EngineTrainer, Trained
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.pretrained import load_encoder
 from optim_jax.text.scoring import score
-from optim_jax.training.policy import checkpoint_to_resume, prefixed
+from optim_jax.training.policy import prefixed
 from optim_jax.training.store import Store
 
 
@@ -218,7 +218,7 @@ def _require_one_run(settings: Settings, fingerprint: str) -> None:
 def _begun(output: Output, epochs: int, given: Collection[str]) -> Begun | None:
     assert output.out is not None
     store = Store(output.out / "checkpoints")
-    if (number := checkpoint_to_resume(store, output.checkpoint)) is None:
+    if (number := store.to_resume(output.checkpoint)) is None:
         return None
     data = store.load_with(lambda saved: saved.data, number)
     if data["epoch"] > epochs:

@@ -21,9 +21,8 @@ from optim_jax.runs.manifest import (
 )
 from optim_jax.runs.saves import REPLACED, TRAINED_ROWS, has_save, is_finished
 from optim_jax.runs.settings import Settings
-from optim_jax.training.hooks.checkpoint import locked
 from optim_jax.training.hooks.logs import to_json
-from optim_jax.training.store import Store
+from optim_jax.training.store import Store, locked
 from optim_jax.training.stored import FORMAT
 
 RUNS = Path("runs")

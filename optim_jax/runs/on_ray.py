@@ -1,15 +1,14 @@
 """Training a text classifier on Ray's parameter server."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import optax
 
+from optim_jax._patterns import trainable
 from optim_jax._signals import print_or_stop
-from optim_jax.errors import DivergenceError, InputError
+from optim_jax.errors import InputError
 from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import train_on_ray
 from optim_jax.runs.folder import drop_summary
@@ -17,9 +16,11 @@ from optim_jax.runs.optimizer import OptimizerChoice
 from optim_jax.runs.recipe import CHECKPOINT_SECONDS, count_updates, metric_of, step_options
 from optim_jax.runs.settings import Output, Ray, Training
 from optim_jax.runs.task import Task
-from optim_jax.runs.trainer import Trained, require_finite
-from optim_jax.training.engine import Engine
-from optim_jax.training.policy import progress_line
+from optim_jax.runs.trainer import Trained
+from optim_jax.training.build import make_train_step
+from optim_jax.training.evaluator import Evaluator
+from optim_jax.training.options import model_options
+from optim_jax.training.policy import prefixed, progress_line, require_not_diverged
 
 
 class RayTrainer:
@@ -37,11 +38,10 @@ class RayTrainer:
         updates = -(-count_updates(training, len(task.batches)) // self._workers)
         self._optimizer, self._params = choice.build(updates), task.initial_params(training.seed)
         self._options = step_options(training, task.classifier.model)
+        make_train_step(task.classifier.network, self._optimizer, **self._options)  # checks them
         self._metric = metric_of(task.classifier.model)
-        self._evaluator = Engine(task.classifier.network, optax.identity(), **self._options)
-        self._bytes = sum(
-            w.nbytes for w in jax.tree.leaves(self._evaluator.step.trainable(self._params))
-        )
+        trained = trainable(self._params, self._options["frozen"])
+        self._bytes = sum(w.nbytes for w in jax.tree.leaves(trained))
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
         """Train to the end, with ``metadata`` in each checkpoint."""
@@ -69,7 +69,9 @@ class RayTrainer:
             **self._options,
         )
         if task.valid_batches is None:  # no tester has looked at this model
-            require_finite(self._evaluator.evaluate(run.best_params, task.sample), run.step)
+            evaluator = Evaluator(task.classifier.network, **model_options(self._options))
+            scores = evaluator.evaluate(run.best_params, task.sample)
+            require_not_diverged(prefixed("valid", scores), run.step)
         figures = {
             metric: (run.best_record or {}).get(metric),
             "bytes_exchanged": 2 * self._bytes * sum(worker["syncs"] for worker in run.workers),
@@ -87,5 +89,5 @@ class RayTrainer:
         )
         steps = record["step"] - (run.history[-2]["step"] if len(run.history) > 1 else 0)
         telling = steps >= min(10, len(self._task.batches) // self._training.accumulate // 2)
-        if (telling and 2 * record["skipped"] > steps) or math.isnan(record.get("valid_loss", 0)):
-            raise DivergenceError(f"the run has diverged by step {record['step']}")
+        batches = steps * self._training.accumulate if telling else 0
+        require_not_diverged(record, record["step"], batches)

@@ -18,7 +18,6 @@ from optim_jax.optimizers.sgd import sgd
 from optim_jax.pytorch import AdamW
 from optim_jax.pytorch.layout import is_kernel
 from optim_jax.registry import SPECS, make_optimizer
-from optim_jax.runs.names import METHODS, command_names, known_name, rules
 from optim_jax.runs.settings import Optimizer, Parallel
 from optim_jax.specs import OptimizerSpec
 
@@ -29,8 +28,13 @@ _METHOD_OPTIONS = {
     "eamsgd": ("period", "synchronous", "moving_rate"),
     "diloco": ("period", "synchronous", "outer_learning_rate", "outer_momentum"),
 }
-_SERVED = [rule.name for rule in rules() if rule.is_served]
-RULES = {name: SPECS[rule] for name, rule in command_names().items()}
+# The methods for many workers that have a name of their own, with the rule that the workers run.
+_METHODS = {"downpour": "sgd", "eamsgd": "msgd", "diloco": "pytorch.AdamW"}
+_SERVED = [name for name, spec in SPECS.items() if spec.adaptive and "." not in name]
+# Every value of --optimizer, in lower case.
+RULES = {x.lower(): spec for spec in SPECS.values() for x in spec.command_names or [spec.name]}
+RULES |= {f"{name}single": SPECS[name] for name in _SERVED}
+RULES |= {name: SPECS[rule] for name, rule in _METHODS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,11 @@ class OptimizerChoice:
     @functools.cached_property
     def name(self) -> str:
         """The value of ``--optimizer``, in lower case."""
-        return known_name(self.options.optimizer)
+        name = self.options.optimizer
+        if name.lower() not in RULES:
+            known = ", ".join(sorted(RULES))
+            raise OptionError(f"--optimizer {name!r} is unknown; there are {known}")
+        return name.lower()
 
     @property
     def spec(self) -> OptimizerSpec:
@@ -58,7 +66,7 @@ class OptimizerChoice:
         alone = (self.parallel.workers, self.parallel.period) == (1, 1) and not self.on_ray
         if self.name in _SERVED and not alone:
             return self.parallel.mode
-        return self.name if self.name in METHODS else None
+        return self.name if self.name in _METHODS else None
 
     @property
     def workers(self) -> int | None:
@@ -84,7 +92,7 @@ class OptimizerChoice:
             if option not in ("workers", *allowed) and value != getattr(Parallel(), option):
                 raise OptionError(f"--optimizer {name} has no --{option.replace('_', '-')}")
         if self.on_ray and method is None:
-            served = ", ".join([*_SERVED, *METHODS])
+            served = ", ".join([*_SERVED, *_METHODS])
             raise OptionError(f"--optimizer {name} has no server; on Ray there are {served}")
         period, together = parallel.period, parallel.synchronous
         if method == "global":  # the server's schedule counts pushes

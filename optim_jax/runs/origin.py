@@ -2,17 +2,25 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from optim_jax._files import local_path
 from optim_jax.data.opening import read_bytes
 from optim_jax.data.options import FileOptions
-from optim_jax.errors import InputError
+from optim_jax.errors import InputError, OptionError
 from optim_jax.runs import saves
 from optim_jax.runs.manifest import as_data, read_manifest
-from optim_jax.runs.presets import PRESETS, completed, preset, with_defaults
+from optim_jax.runs.presets import (
+    COMPARISON_DEFAULTS,
+    NOT_COMPARED,
+    PRESETS,
+    completed,
+    model_defaults,
+    preset,
+    with_defaults,
+)
 from optim_jax.runs.settings import Optimizer, Parallel, Settings, Training
 from optim_jax.text.architecture import SIZES, Model
 
@@ -25,6 +33,8 @@ _KIND -= {"moving_rate"}
 _OF_THE_MODEL = {*SIZES, "encoder", "multi_label", "max_tokens"}
 _OF_THE_OPTIMIZER = {*vars(Optimizer()), *vars(Parallel()), "clip_norm", "noise"}
 _OF_THE_OPTIMIZER -= {"schedule", "warmup", "workers"}
+_NOT_FOR_COMPARISON = {"epochs", "valid_fraction", *NOT_COMPARED, *vars(Optimizer())}
+_NOT_FOR_COMPARISON -= {"schedule", "warmup"}
 
 
 class Origin(NamedTuple):
@@ -86,8 +96,34 @@ def origin_of(run: Path) -> Origin:
     return Origin.from_data(data)
 
 
-def with_inherited(
-    settings: Settings, given: Collection[str], left_out: Collection[str] = ()
+class Resolved(NamedTuple):
+    """A new run's settings, those that it ``inherited``, and the names that its rows cannot set."""
+
+    settings: Settings
+    inherited: dict[str, Any]
+    chosen: set[str]
+
+
+def resolve(given: Mapping[str, Any], for_comparison: bool = False) -> Resolved:
+    """Find the settings of a new run, or those that all runs of a comparison share.
+
+    The ``given`` ones come first, then those of the model of ``--init-from``, then the defaults of
+    the optimizer and the model, and last the preset's. A comparison leaves the optimizer open.
+    """
+    if for_comparison and (unused := NOT_COMPARED.intersection(given)):
+        raise OptionError(f"compare has no setting {min(unused)!r}")
+    left_out = _NOT_FOR_COMPARISON if for_comparison else ()
+    settings, inherited = _with_inherited(preset(**given), given, left_out)
+    if for_comparison:
+        defaults = model_defaults(settings) | COMPARISON_DEFAULTS
+        settings = settings.changed(**{**defaults, **inherited, **given})
+    else:
+        settings = with_defaults(settings, {*given, *inherited})
+    return Resolved(settings, inherited, {*given, *inherited.keys() & {"epochs"}})
+
+
+def _with_inherited(
+    settings: Settings, given: Collection[str], left_out: Collection[str]
 ) -> tuple[Settings, dict[str, Any]]:
     """Lay the settings of the model of ``--init-from`` under those that are ``given``.
 
@@ -133,7 +169,7 @@ def _inherited(origin: Origin, settings: Settings, given: Collection[str]) -> di
 def _chosen(origin: Origin) -> dict[str, Any]:
     stored = {name: x for name, x in origin.settings.items() if name in _RECIPE}
     kind = {name: x for name, x in stored.items() if name in _KIND}
-    usual = with_defaults(preset(kind.get("preset", "default")).changed(**kind), kind)
+    usual = with_defaults(preset(**kind), kind)
     if origin.rows:
         usual = completed(usual, usual.model, origin.rows, ())
     defaults = usual.flat() | {name: Settings().flat()[name] for name in kind}

@@ -50,32 +50,28 @@ _WITH_ENCODER = {
 # What `compare` tries by default, and the settings of a run that have no meaning in
 # a comparison or that it varies itself.
 COMPARED = ("adam", "adagrad", "sgd")
+COMPARISON_DEFAULTS = {"epochs": 3, "valid_fraction": Settings().data.valid_fraction}
 NOT_COMPARED = {"optimizer", "learning_rate", "nonfinite", "patience", "keep_best"}
 NOT_COMPARED |= {
     x for g in ("output", "parallel", "cluster", "ray") for x in vars(vars(Settings())[g])
 }
 
 
-def preset(name: str) -> Settings:
-    """Return the settings that a preset stands for."""
-    if name not in PRESETS:
-        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
-    return Settings().changed(preset=name, **PRESETS[name])
+def preset(preset: str = "default", **given: Any) -> Settings:
+    """Return the settings that a preset stands for, with the ``given`` ones laid over them."""
+    if preset not in PRESETS:
+        raise OptionError(f"preset must be one of {', '.join(PRESETS)}, got {preset!r}")
+    return Settings().changed(preset=preset, **PRESETS[preset] | given)
 
 
-def comparison_defaults(name: str) -> Settings:
-    """A preset, with the short runs and the validation rows that a comparison needs."""
-    return preset(name).changed(epochs=3, valid_fraction=Settings().data.valid_fraction)
-
-
-def model_defaults(settings: Settings, comparing: bool = False) -> dict[str, Any]:
+def model_defaults(settings: Settings) -> dict[str, Any]:
     """The defaults that an encoder or several labels change."""
     model, training, values = settings.model, settings.training, dict[str, Any]()
     if model.encoder:
         values = _WITH_ENCODER | {"members": max(model.members, 3), "valid_fraction": 0.0}
     if model.fine_tune:
         values["batch_size"] = 32
-    if model.multi_label or comparing or (model.encoder and training.keeps_best):
+    if model.multi_label or (model.encoder and training.keeps_best):
         values["valid_fraction"] = Settings().data.valid_fraction
     return values
 

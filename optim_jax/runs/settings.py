@@ -68,7 +68,7 @@ class Optimizer:
     """The optimizer. What is not given takes its default."""
 
     optimizer: str = "adam"
-    """The rule. The help lists the names from the optimizers' records."""
+    """adam, sgd, adagrad, rmsprop, lbfgs, pytorch.AdamW or another. A wrong name lists all."""
     learning_rate: float | None = None
     """The highest rate of the schedule."""
     schedule: Literal["cosine", "constant"] = "cosine"
@@ -91,7 +91,7 @@ class Optimizer:
     """Keeps denominators above zero."""
     weight_decay: float | None = None
     """For optim.sgd and pytorch.*; see also --l2."""
-    set: tuple[str, ...] = ()
+    set: tuple[str, ...] = field(default=(), metadata={"metavar": "NAME=VALUE..."})
     """Any other argument of the optimizer, as NAME=VALUE: nesterov=true betas=0.9,0.99"""
 
 
@@ -119,8 +119,10 @@ class Training:
     """Share of the target that is spread over all labels."""
     accumulate: int = 1
     """Batches to a step, which is an update. The last of an epoch may have fewer."""
-    freeze: tuple[Literal["embed", "project", "conv", "hidden", "output"], ...] = ()
-    """Layers that stay as they start; 'embed' freezes the word vectors."""
+    freeze: tuple[Literal["embed", "project", "conv", "hidden", "output"], ...] = field(
+        default=(), metadata={"metavar": "LAYER..."}
+    )
+    """Layers that stay as they start: embed (the word vectors), project, conv, hidden, output."""
     lazy_embeddings: bool = False
     """Update only the vectors of a batch's words: fast for large vocabularies."""
     bfloat16: bool = False

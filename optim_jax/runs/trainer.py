@@ -1,7 +1,5 @@
 """Training a text classifier with the engine, in this process."""
 
-import math
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +7,7 @@ import jax
 
 from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import is_first
-from optim_jax.errors import DivergenceError, InputError
-from optim_jax.runs.exports import cached_step
+from optim_jax.errors import InputError
 from optim_jax.runs.folder import drop_summary
 from optim_jax.runs.optimizer import OptimizerChoice
 from optim_jax.runs.recipe import CHECKPOINT_SECONDS, build_engine, metric_of
@@ -18,7 +15,8 @@ from optim_jax.runs.settings import Output, Training
 from optim_jax.runs.task import Task
 from optim_jax.training import hooks
 from optim_jax.training.engine import Engine
-from optim_jax.training.policy import Record
+from optim_jax.training.handlers import Order
+from optim_jax.training.policy import Record, prefixed, require_not_diverged
 from optim_jax.training.run import Run
 
 
@@ -49,10 +47,6 @@ class EngineTrainer:
             hooks.KeepBest(f"valid_{self._metric}").attach(engine)
         if training.patience is not None:
             hooks.EarlyStopping(f"valid_{self._metric}", patience=training.patience).attach(engine)
-        # The F1 of several labels comes out of the step with a function, which no export can hold.
-        if choice.workers is None and not task.classifier.model.multi_label:
-            recipe = task.classifier.describe(), choice, training, len(task.batches)
-            engine.step.jitted = cached_step(engine.step.jitted, recipe)
         self._state = engine.step.init(task.initial_params(training.seed), seed=training.seed)
         if jax.process_count() == 1:
             jax.eval_shape(engine.step, self._state, task.batches.epoch(1)[0])
@@ -75,15 +69,21 @@ class EngineTrainer:
     def run(self) -> Trained:
         """Train without a folder."""
         task, engine, epochs = self._task, self._engine, self._training.epochs
-        engine.on("end_epoch", partial(_require_progress, rows=len(task.train.examples)), order=2)
+        engine.on("end_epoch", self._require_progress, order=Order.CHECK)
         run = engine.train(self._state, task.batches.epoch, epochs=epochs, valid=task.valid_batches)
         params = run.best_params if self._training.keeps_best else None
         params = engine.step.eval_params(run.state) if params is None else params
         figures = {"bytes_exchanged": 0} | engine.step.traffic(run.state)
         if task.valid_batches is not None:
-            scores = require_finite(engine.evaluate(params, task.valid_batches), run.step)
+            scores = engine.evaluate(params, task.valid_batches)
+            require_not_diverged(prefixed("valid", scores), run.step)
             figures[f"valid_{self._metric}"] = scores[self._metric]
         return Trained(params, run.history, run.step, run.stopped, figures)
+
+    def _require_progress(self, run: Run) -> None:
+        """Under ``--nonfinite skip``, a run that has diverged would skip on to its end."""
+        batches = len(self._task.batches) * (self._engine.step.workers or 1)
+        require_not_diverged(run.history[-1], run.step, batches)
 
 
 class _RunCheckpoint(hooks.Checkpoint):
@@ -106,23 +106,11 @@ class _RunCheckpoint(hooks.Checkpoint):
 
     def save(self, run: Run) -> None:
         self._evaluator.step.check(run.state)
-        require_finite(self._evaluator.evaluate(run.state, self._sample), run.step)
+        scores = self._evaluator.evaluate(run.state, self._sample)
+        require_not_diverged(prefixed("valid", scores), run.step)
         super().save(run)
         if self._has_summary:
             self.wait()
             self._has_summary = False
             if is_first():
                 drop_summary(self._folder)
-
-
-def require_finite(scores: Record, step: int) -> Record:
-    """Return the ``scores`` of the weights after ``step``, unless they show that it diverged."""
-    if not math.isfinite(scores["loss"]):
-        raise DivergenceError(f"the run has diverged: after step {step} its loss is not finite")
-    return scores
-
-
-def _require_progress(run: Run, rows: int) -> None:
-    """Fail a run that has diverged under ``--nonfinite skip``, and would skip on to its end."""
-    if 2 * run.history[-1]["examples"] < rows:
-        raise DivergenceError(f"the run has diverged: it skipped most of epoch {run.epoch}")

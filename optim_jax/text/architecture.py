@@ -34,8 +34,7 @@ class Model:
     multi_label: bool = False
     """A text may have several labels, as in 8,20, or none. Each gets its own probability."""
     encoder: str | None = None
-    """A pretrained encoder of the BERT family, whose vectors the network reads: a folder, or a
-    name on Hugging Face such as sentence-transformers/all-MiniLM-L6-v2. Needs the extra encoder."""
+    """A folder or Hugging Face name of a BERT, such as sentence-transformers/all-MiniLM-L6-v2."""
     fine_tune: bool = False
     """Train the encoder too, which takes several times as long."""
     encoder_rate: float = 0.05

@@ -110,13 +110,24 @@ class Classifier:
         result = []
         for scores in self._scores(texts):
             if k is None and self.model.multi_label:
-                is_chosen, most = self._probabilities(scores) >= np.asarray(self.thresholds), None
+                is_chosen, most = self.is_given(self._probabilities(scores)), None
             else:
                 most = min(k or 1, len(self.labels))
                 least = scores.max(1) if most == 1 else np.partition(scores, -most)[:, -most]
                 is_chosen = scores >= least[:, None]
             result += self._in_order(scores, is_chosen, most)
         return result
+
+    def is_given(self, probabilities: np.ndarray) -> np.ndarray:
+        """Tell which labels a model of ``--multi-label`` gives.
+
+        Args:
+            probabilities: What :meth:`probabilities` returned.
+
+        Returns:
+            A flag for each text and label.
+        """
+        return probabilities >= np.asarray(self.thresholds)
 
     def batch_probabilities(self, inputs: Any) -> np.ndarray:
         """As :meth:`probabilities`, for texts that are encoded and packed already.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from optim_jax._trees import PyTree
+from optim_jax._trees import PyTree, one_behind
 from optim_jax.models import as_function
 from optim_jax.models.bert import Bert, BertConfig
 from optim_jax.text.tokenizer import MARKS, Tokenizer
@@ -57,13 +57,11 @@ class Encoder:
 
     def vectors(self, corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each row's number with its tokens' vectors, the longest rows first."""
-        waiting: tuple[np.ndarray, np.ndarray, Any] | None = None
-        for rows in _groups(np.diff(corpus.starts)):
-            ids, lengths = corpus.take(rows)
-            begun = rows, lengths, self._encode(ids, lengths)
-            yield from _each_row(*waiting) if waiting else ()  # while the device works on the next
-            waiting = begun
-        yield from _each_row(*waiting) if waiting else ()
+        groups = ((rows, *corpus.take(rows)) for rows in _groups(np.diff(corpus.starts)))
+        begun = ((rows, lengths, self._encode(ids, lengths)) for rows, ids, lengths in groups)
+        for rows, lengths, vectors in one_behind(begun):
+            each = np.split(np.asarray(vectors), np.cumsum(lengths))
+            yield from zip(rows.tolist(), each, strict=False)
 
     def statistics(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation of a token's vector and embedding, over some of ``texts``."""
@@ -138,12 +136,6 @@ def _groups(lengths: np.ndarray) -> Iterator[np.ndarray]:
         stop = max(min(int(np.searchsorted(ends, room, "right")), start + most), start + 1)
         yield order[start:stop]
         start = stop
-
-
-def _each_row(
-    rows: np.ndarray, lengths: np.ndarray, vectors: jax.Array
-) -> Iterator[tuple[int, np.ndarray]]:
-    return zip(rows.tolist(), np.split(np.asarray(vectors), np.cumsum(lengths)), strict=False)
 
 
 @functools.cache

@@ -1,12 +1,13 @@
 """Running a trained network on texts, in few enough shapes to compile only a few times."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from optim_jax._trees import PyTree
+from optim_jax._trees import PyTree, one_behind
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.errors import InputError
 from optim_jax.models.ensemble import vote
@@ -41,14 +42,8 @@ class Predictor:
         self, params: PyTree, texts: list[str], encode: Callable[[list[str]], Texts]
     ) -> Iterator[np.ndarray]:
         """Yield the scores of ``texts``, a batch at a time."""
-        earlier: tuple[jax.Array, int] | None = None
-        for inputs, rows in self._batches(texts, encode):
-            begun = self.forward(params, inputs), rows
-            if earlier:  # one behind, so that the device works while we tokenize
-                yield _checked(*earlier)
-            earlier = begun
-        if earlier:
-            yield _checked(*earlier)
+        begun = ((self.forward(params, x), rows) for x, rows in self._batches(texts, encode))
+        return itertools.starmap(_checked, one_behind(begun))
 
     def _batches(
         self, texts: list[str], encode: Callable[[list[str]], Texts]

@@ -11,7 +11,7 @@ from optim_jax.data.examples import Example
 from optim_jax.data.labels import resolve, respelled
 from optim_jax.text import thresholds
 from optim_jax.text.classifier import Classifier
-from optim_jax.training.metrics import f1
+from optim_jax.training.set_metrics import f1_of_counts
 
 
 def score(classifier: Classifier, examples: Sequence[Example], ids: np.ndarray) -> dict[str, Any]:
@@ -38,8 +38,8 @@ def with_thresholds(
 
 def mean_f1(hits: np.ndarray, said: np.ndarray, true: np.ndarray) -> dict[str, float]:
     """The F1 of all labels together and the mean of their own, from each label's counts."""
-    means = {"micro_f1": f1("micro"), "macro_f1": f1("macro")}
-    return {name: float(x.finish(hits, said, true, flags=True)) for name, x in means.items()}
+    micro = f1_of_counts(hits.sum(), said.sum(), true.sum())
+    return {"micro_f1": float(micro), "macro_f1": float(f1_of_counts(hits, said, true).mean())}
 
 
 def _score_sets(
@@ -57,7 +57,7 @@ def _score_sets(
     missed = Counter(label for own in unknown for label in own)
     hits, said, true = _with_missed(hits, said, true, missed)
     limits = dict(zip(labels, classifier.thresholds, strict=True))
-    each = f1(None).finish(hits, said, true)
+    each = f1_of_counts(hits, said, true)
     return {
         "examples": len(examples),
         **mean_f1(hits, said, true),

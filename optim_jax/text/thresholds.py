@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from optim_jax.training.set_metrics import f1_of_counts
+
 # The thresholds to choose from, evenly spaced in log-odds.
 LOG_ODDS = np.linspace(-6, 4, 101)
 CANDIDATES = 1 / (1 + np.exp(-LOG_ODDS))
@@ -36,8 +38,7 @@ def outcomes(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def f1_curve(counts: np.ndarray) -> np.ndarray:
     """The F1 that each candidate gives."""
-    hits, said, true = outcomes(counts)
-    return 2 * hits / np.where(said + true == 0, 1, said + true)
+    return f1_of_counts(*outcomes(counts))
 
 
 def choose(counts: np.ndarray) -> np.ndarray:

@@ -12,13 +12,12 @@ from optim_jax.errors import OptionError
 from optim_jax.optimizers import evaluation
 from optim_jax.pytorch.modules.forward import Forward
 from optim_jax.training.averaging import Average
-from optim_jax.training.batches import BatchForm
 from optim_jax.training.events import TracedHook
 from optim_jax.training.lazy import Select
 from optim_jax.training.measures import Metric
 from optim_jax.training.objective import Objective
-from optim_jax.training.options import StepOptions
-from optim_jax.training.placement import OneWorker, WorkerAxis
+from optim_jax.training.options import StepConfig
+from optim_jax.training.placement import Placement, WorkerAxis
 from optim_jax.training.scaling import LossScale
 from optim_jax.training.step import TrainStep
 
@@ -122,19 +121,35 @@ def make_train_step(
     """
     if nonfinite not in ("raise", "skip"):
         raise OptionError(f"nonfinite must be 'raise' or 'skip', got {nonfinite!r}")
-    form = BatchForm(target, ignore_index)
     objective = Objective(
-        fn, criterion, metrics or {}, traced_hooks or {}, compute_dtype, full_precision, form
+        fn,
+        criterion=criterion,
+        metrics=metrics,
+        target=target,
+        ignore_index=ignore_index,
+        pad=pad,
+        compute_dtype=compute_dtype,
+        full_precision=full_precision,
+        traced_hooks=traced_hooks,
     )
     if isinstance(fn, Forward):
         chosen = spread("frozen", frozen, dict.fromkeys(fn.parameters, 0), False)
         frozen = chosen | dict.fromkeys(fn.frozen, True)
-        if pad is None and fn.padding and (criterion is None or not fn.padding.widens_output):
-            pad = fn.padding
-    if pad and not callable(pad):
-        raise TypeError(f"pad must be a function, such as Padding({pad!r})")
-    placement = OneWorker() if workers is None else WorkerAxis(workers)
-    stages = l1, l2, noise, clip_norm, frozen, lazy or {}, accumulate, nonfinite == "raise"
-    scaling = LossScale() if loss_scale is True else loss_scale or None
-    extras = eval_params, average, scaling, adjustable_rate, pad or None
-    return TrainStep(StepOptions(objective, optimizer, placement, *stages, *extras), donate)
+    config = StepConfig(
+        objective=objective,
+        optimizer=optimizer,
+        placement=Placement() if workers is None else WorkerAxis(workers),
+        l1=l1,
+        l2=l2,
+        noise=noise,
+        clip_norm=clip_norm,
+        frozen=frozen,
+        lazy=lazy or {},
+        accumulate=accumulate,
+        halts=nonfinite == "raise",
+        eval_params=eval_params,
+        average=average,
+        loss_scale=LossScale() if loss_scale is True else loss_scale or None,
+        adjustable_rate=adjustable_rate,
+    )
+    return TrainStep(config, donate)

@@ -2,34 +2,34 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Unpack
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._sharding import mesh_of
 from optim_jax._trees import PyTree
 from optim_jax.distributed.workers import common
 from optim_jax.pytorch.results import Imported
-from optim_jax.training.batches import sender
 from optim_jax.training.build import make_train_step
+from optim_jax.training.evaluator import Evaluator
 from optim_jax.training.events import TracedHook, check_event
-from optim_jax.training.feed import ONE_PASS, Batches, Delivery, Feed
+from optim_jax.training.feed import Batches, Delivery, Feed, Rest
+from optim_jax.training.fingerprints import fingerprint
 from optim_jax.training.grouping import LOOP_STEPS, SmallSteps
-from optim_jax.training.handlers import Handler, Handlers
-from optim_jax.training.handover import Handover
+from optim_jax.training.handlers import Handler, Handlers, Order
 from optim_jax.training.loop import Loop, Plan
-from optim_jax.training.outputs import joined
+from optim_jax.training.options import StepOptions
 from optim_jax.training.policy import warn_if_untrained
+from optim_jax.training.positions import with_present_generators
 from optim_jax.training.run import Run
 from optim_jax.training.state import TrainState
-from optim_jax.training.statistics import batch_statistics
 from optim_jax.training.step import TrainStep
-from optim_jax.training.totals import Totals
+
+_SAMPLED_WEIGHTS = 4  # the smallest arrays, which cost nothing to fetch
 
 
 class Hooks(Protocol):
@@ -38,7 +38,33 @@ class Hooks(Protocol):
     def attach(self, engine: "Engine") -> None: ...
 
 
-class Engine:
+class _Ending(NamedTuple):
+    """How the latest run ended, apart from its state, so that the next can go on from there.
+
+    ``place`` tells that state from others: it has its counters and a sample of its weights.
+    """
+
+    place: Any
+    hook_state: dict[str, Any]
+    data_position: Callable[[], dict[str, Any] | None]
+    rest: Rest | None
+
+    def after_reading(self, batches: Batches) -> "_Ending":
+        """A source that is read meanwhile may no longer stand where the run has left it."""
+        if self.rest is None or not self.rest.is_of(batches):
+            return self
+        return self._replace(rest=self.rest._replace(place=None))
+
+    def continue_in(self, run: Run, batches: Batches, is_endless: bool) -> None:
+        run.hook_state = copy.deepcopy(self.hook_state)
+        is_same = self.rest is not None and self.rest.is_of(batches)
+        position = self.data_position()
+        if position is not None and (is_same if is_endless else run.batches):
+            # The program may have drawn random numbers since, which it must not get again.
+            run.data_position = with_present_generators(position).copy
+
+
+class Engine(Evaluator):
     """Trains and evaluates any model with any Optax optimizer.
 
     Training fires ``start``; for each epoch ``start_epoch``; for each batch ``sample``,
@@ -67,20 +93,25 @@ class Engine:
     2 0.625
     """
 
+    step: TrainStep
+
     def __init__(
         self,
         fn: Callable[..., Any],
         optimizer: optax.GradientTransformation,
         *,
         hooks: Iterable[Hooks] = (),
-        **options: Any,
+        **options: Unpack[StepOptions],
     ) -> None:
-        self._handlers, self._parts, self._options = Handlers(), (fn, optimizer), options
+        self.handlers = Handlers()
+        self._fn = fn
+        self._optimizer = optimizer
+        self._options = options
+        given = options.get("traced_hooks") or {}
+        options["traced_hooks"] = {event: tuple(own) for event, own in given.items()}
         self._feed: Feed | None = None
-        self._previous: Handover | None = None
-        self._predictor: tuple[Any, Any] = None, None
-        given: Mapping[str, Iterable[TracedHook]] = options.get("traced_hooks") or {}
-        self.configure(traced_hooks={event: tuple(own) for event, own in given.items()})
+        self._ending: _Ending | None = None
+        self.configure()
         for hook in hooks:
             if not hasattr(hook, "attach"):
                 raise TypeError(f"{hook!r} has no attach(engine); a function goes to engine.on")
@@ -93,7 +124,7 @@ class Engine:
         *,
         every: int = 1,
         training: bool | None = None,
-        order: int = 0,
+        order: int = Order.DEFAULT,
         exact: bool = True,
     ) -> Any:
         """Call ``hook(run)``, which is ordinary Python, at ``event``. Also works as a decorator.
@@ -104,7 +135,8 @@ class Engine:
             hook: A function of the :class:`Run`.
             every: Call it only for each n-th epoch, record, step or, at ``sample``, batch.
             training: True or False to call it only in training or only in evaluation.
-            order: Hooks run from low to high, and otherwise as they were registered.
+            order: Hooks run from low to high, and otherwise as they were registered. :class:`Order`
+                names the places of the ready-made ones.
             exact: False lets an ``update`` hook be called once for several steps of a small model,
                 which can then be taken in one compiled loop.
 
@@ -117,7 +149,7 @@ class Engine:
             raise ValueError(f"{event!r} happens once, so every={every} has no meaning")
         if hook is None:
             return partial(self.on, event, every=every, training=training, order=order, exact=exact)
-        self._handlers.add(Handler(event, hook, every, training, order, exact))
+        self.handlers.add(Handler(event, hook, every, training, order, exact))
         return hook
 
     def trace(self, event: str, hook: TracedHook | None = None) -> Any:
@@ -138,18 +170,18 @@ class Engine:
         check_event(event, traced=True)
         if hook is None:
             return lambda hook: self.trace(event, hook)
-        traced = self._options["traced_hooks"]
-        self.configure(traced_hooks=traced | {event: (*traced.get(event, ()), hook)})
+        traced = self._options.get("traced_hooks") or {}
+        self.configure(traced_hooks={**traced, event: (*traced.get(event, ()), hook)})
         return hook
 
-    def configure(self, **options: Any) -> None:
+    def configure(self, **options: Unpack[StepOptions]) -> None:
         """Build the step anew with more options. A hook may do so when it is attached.
 
         Args:
             **options: Any arguments of :func:`make_train_step`.
         """
-        self._options |= options
-        self.step: TrainStep = make_train_step(*self._parts, **self._options)
+        self._options.update(options)
+        self.step = make_train_step(self._fn, self._optimizer, **self._options)
         self._small = SmallSteps(self.step)
 
     def train(
@@ -200,111 +232,29 @@ class Engine:
         if valid_every is not None and valid is None:
             raise ValueError("valid_every needs valid batches")
         run = self._new_run(start, model_state, seed, epochs or int(not steps), steps or 0)
-        run.valid_every, previous, self._previous = valid_every, self._previous, None
-        if isinstance(start, TrainState) and previous and previous.step is start.step:
-            previous.hand_over(run, batches, is_endless=batches_per_epoch is not None)
+        run.valid_every = valid_every
+        ending = self._ending
+        self._ending = None
+        if isinstance(start, TrainState) and ending and ending.place == self._place(start):
+            ending.continue_in(run, batches, is_endless=batches_per_epoch is not None)
         with run.cleanup:
-            self._handlers.fire("start", run)
-            lookahead = (steps_per_call or 1) * self.step.accumulate
-            delivery = self._delivery(run.state.params, prefetch, lookahead)
+            self.handlers.fire("start", run)
+            lookahead = max((steps_per_call or 1) * self.step.accumulate, LOOP_STEPS)
+            delivery = Delivery.to(run.state.params, self.step.workers, prefetch)
+            delivery = delivery._replace(lookahead=lookahead)
             consumed = common(run.state.run_batches()) if run.restored else 0
-            rest = None if previous is None else previous.rest
+            rest = None if ending is None else ending.rest
             feed = Feed(batches, batches_per_epoch, consumed, run.data_position(), delivery, rest)
             validate = None if valid is None else partial(self._validate, run, valid, prefetch)
             plan = Plan(validate, log_every, steps_per_call)
             with self._reading(run, feed):
-                Loop(run, feed, plan, self._handlers, lambda: (self.step, self._small)).train()
+                Loop(run, feed, plan, self.handlers, lambda: (self.step, self._small)).train()
                 rest = feed.rest(run.batches)
-            self._previous = Handover(run.state.step, run.hook_state, run.data_position, rest)
+            self._ending = _Ending(self._place(run.state), run.hook_state, run.data_position, rest)
             self.step.check(run.state)
             warn_if_untrained(None if run.stopped else self.step.why_untrained(run.state))
-            self._handlers.fire("end", run)
+            self.handlers.fire("end", run)
         return run
-
-    def evaluate(
-        self,
-        weights: optax.Params | TrainState,
-        batches: Iterable[PyTree],
-        *,
-        model_state: PyTree = None,
-        prefetch: int | None = None,
-    ) -> dict[str, Any]:
-        """Score a model on batches, in evaluation mode.
-
-        Args:
-            weights: The weights, or a state whose ``eval_params`` are to be used.
-            batches: The batches to score.
-            model_state: The model state that goes with bare weights.
-            prefetch: As in :meth:`train`.
-
-        Returns:
-            The mean loss and metrics, by name.
-        """
-        run, model = self._new_evaluation(weights, model_state)
-        with run.cleanup:
-            sampled = self._sampled(run, model["params"], batches, prefetch)
-            self._handlers.fire("start", run)
-            for batch in sampled:
-                run.metrics = self.step.evaluate(batch=batch, **model)
-                run.totals.add(run.metrics)
-            result = run.totals.result()
-            result.pop("skipped", None)
-            run.history.append(result)
-            self._handlers.fire("end", run)
-        return result
-
-    def predict(
-        self,
-        weights: optax.Params | TrainState,
-        batches: Iterable[PyTree],
-        *,
-        model_state: PyTree = None,
-        model: Callable[..., Any] | None = None,
-        prefetch: int | None = None,
-    ) -> PyTree:
-        """Run the model on batches, in evaluation mode. Of the hooks, ``sample`` is called.
-
-        Args:
-            weights: As in :meth:`evaluate`.
-            batches: Batches as in training, whose targets may be missing. Of a tuple or a list, the
-                first entry is the input.
-            model_state: As in :meth:`evaluate`.
-            model: ``model(params, inputs)``, if the engine has a loss function in place of one.
-            prefetch: As in :meth:`train`.
-
-        Returns:
-            The outputs for all rows in order, as a NumPy array or a pytree of them.
-        """
-        if hasattr(batches, "shape"):
-            raise TypeError("batches must yield batches of rows: for one array x, pass [x]")
-        run, given = self._new_evaluation(weights, model_state)
-        step = self.step if model is None else self._step_for(model)
-        with run.cleanup:
-            sampled = self._sampled(run, given["params"], batches, prefetch)
-            return joined(step.predict(batch=batch, **given) for batch in sampled)
-
-    def batch_statistics(
-        self,
-        weights: optax.Params | TrainState,
-        batches: Iterable[PyTree],
-        *,
-        model_state: PyTree = None,
-    ) -> PyTree:
-        """Measure batch normalization's statistics afresh, as averaged weights need.
-
-        Args:
-            weights: As in :meth:`evaluate`.
-            batches: Training batches.
-            model_state: As in :meth:`evaluate`.
-
-        Returns:
-            The model state, in which each ``mean`` and ``var`` is the mean of the batches' own.
-        """
-        run, model = self._new_evaluation(weights, model_state)
-        with run.cleanup:
-            sampled = self._sampled(run, model["params"], batches, None)
-            after = self.step.model_state_after
-            return batch_statistics(after, model["params"], model["model_state"], sampled)
 
     def _new_run(self, start: Any, model_state: PyTree, seed: Any, epochs: int, steps: int) -> Run:
         if isinstance(start, TrainState):
@@ -318,37 +268,28 @@ class Engine:
                 raise ValueError(f"{name}={limit}, but the state has finished {done} already")
         return run
 
-    def _new_evaluation(self, weights: Any, model_state: PyTree) -> tuple[Run, dict[str, Any]]:
-        """The run, and the arguments that the step's methods take beside a batch."""
-        state: Any = weights if isinstance(weights, TrainState) else None
-        run = Run(False, state, Totals())
-        if state is not None:
-            run.epoch, run.step, _ = self.step.position(state)
-            weights, model_state = self.step.eval_model(state)
-        place = {"epoch": run.epoch, "step": run.step}
-        return run, {"params": weights, "model_state": model_state, **place}
+    def _place(self, state: TrainState) -> Any:
+        weights = sorted(jax.tree.leaves(self.step.trainable(state.params)), key=jnp.size)
+        return self.step.position(state), fingerprint(weights[:_SAMPLED_WEIGHTS])
+
+    def _begin(
+        self, run: Run, weights: Any, model_state: PyTree, batches: Iterable[PyTree]
+    ) -> tuple[optax.Params, PyTree]:
+        if self._feed is not None:
+            run.cleanup.enter_context(self._feed.paused())
+        if self._ending is not None:
+            self._ending = self._ending.after_reading(batches)
+        if not isinstance(weights, TrainState):
+            return weights, model_state
+        run.state = weights
+        run.epoch, run.step, _ = self.step.position(weights)
+        return self.step.eval_model(weights)
 
     def _validate(self, run: Run, valid: Iterable[PyTree], prefetch: int | None) -> dict[str, Any]:
-        options = {} if prefetch is None else {"prefetch": prefetch}  # a subclass may lack it
         assert self._feed is not None
         is_extra = run.valid_every and run.step % run.valid_every  # a longer run would not have it
         with self._feed.aside() if is_extra else contextlib.nullcontext():
-            return self.evaluate(run.state, valid, **options)
-
-    def _step_for(self, model: Callable[..., Any]) -> TrainStep:
-        if self._predictor[0] is not model:
-            shared = {k: x for k, x in self._options.items() if k == "compute_dtype"}
-            step = make_train_step(model, optax.identity(), criterion=optax.l2_loss, **shared)
-            self._predictor = model, step
-        return self._predictor[1]
-
-    def _delivery(self, params: PyTree, prefetch: int | None, lookahead: int | None) -> Delivery:
-        """Batches for a mesh or for workers stay on the host, from where they are divided."""
-        delivery = Delivery(prefetch, lookahead=max(lookahead or 1, LOOP_STEPS))
-        if self._options.get("workers") is not None or mesh_of(params) is not None:
-            return delivery
-        arrays = (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array))
-        return delivery._replace(send=sender(next((x.device for x in arrays), None)))
+            return self.evaluate(run.state, valid, prefetch=prefetch)
 
     @contextlib.contextmanager
     def _reading(self, run: Run, feed: Feed) -> Iterator[None]:
@@ -361,29 +302,6 @@ class Engine:
             self._feed = outer
             with contextlib.closing(feed):
                 run.data_position = partial(copy.copy, feed.position(run.batches))
-
-    def _sampled(
-        self, run: Run, params: PyTree, batches: Iterable[PyTree], prefetch: int | None
-    ) -> Iterator[PyTree]:
-        """The batches of an evaluation, as its ``sample`` hooks leave them."""
-        if self._feed is not None:
-            run.cleanup.enter_context(self._feed.paused())
-        if self._previous is not None:
-            self._previous = self._previous.after_reading(batches)
-        feed = Feed(batches, None, 0, None, self._delivery(params, prefetch, None))
-        source, run.total_batches = run.cleanup.enter_context(contextlib.closing(feed)).whole()
-
-        def sampled() -> Iterator[PyTree]:
-            for run.batch in source:
-                self._handlers.fire("sample", run, run.batches + 1)
-                if run.stopped:
-                    return
-                yield run.batch
-                run.batches += 1
-            if not run.batches and not run.stopped:
-                raise ValueError(f"there is nothing to evaluate{ONE_PASS}")
-
-        return sampled()
 
 
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))

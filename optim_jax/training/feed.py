@@ -7,13 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
+
 from optim_jax import _checks
+from optim_jax._sharding import mesh_of
 from optim_jax._trees import PyTree
 from optim_jax.errors import log
-from optim_jax.training.batches import is_foreign, on_host
+from optim_jax.training.batches import is_foreign, on_host, sender
 from optim_jax.training.fingerprints import fingerprint
-from optim_jax.training.passes import Batches as Batches
-from optim_jax.training.passes import Loaded, Marked, Pass, Source, with_checks
+from optim_jax.training.passes import Batches, Loaded, Marked, Pass, Source, with_checks
 from optim_jax.training.positions import Check, Mark, Position, Start, unpacked
 from optim_jax.training.prefetch import Prefetcher
 from optim_jax.training.randomness import (
@@ -41,6 +43,14 @@ class Delivery(NamedTuple):
     prefetch: int | None = 0
     send: Callable[[PyTree], PyTree] = lambda batch: batch
     lookahead: int = 1
+
+    @classmethod
+    def to(cls, params: PyTree, workers: int | None, prefetch: int | None) -> "Delivery":
+        """To the weights' device. For a mesh or workers, batches stay on the host to be divided."""
+        if workers is not None or mesh_of(params) is not None:
+            return cls(prefetch)
+        arrays = (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array))
+        return cls(prefetch, sender(next((x.device for x in arrays), None)))
 
 
 class Rest(NamedTuple):
@@ -75,8 +85,8 @@ class Feed:
     def __init__(
         self,
         source: Batches,
-        per_epoch: int | None,
-        consumed: int,
+        per_epoch: int | None = None,
+        consumed: int = 0,
         saved: dict[str, Any] | None = None,
         delivery: Delivery = Delivery(),  # noqa: B008
         rest: Rest | None = None,

@@ -1,16 +1,15 @@
 """What the step does for the few Optax optimizers that need more than gradients."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from optim_jax._sharding import automatically, like, specs_of
+from optim_jax._sharding import automatically, like, mesh_of, specs_of
 from optim_jax._trees import PyTree, find
-from optim_jax.errors import OptionError
+from optim_jax.errors import OptionError, silenced
 from optim_jax.lbfgs.state import LBFGSState
 from optim_jax.optimizers.evaluation import map_weights
 from optim_jax.transforms.noise import GradientNoiseState
@@ -48,21 +47,16 @@ def init(first: optax.TransformInitFn, params: optax.Params) -> optax.OptState:
     if isinstance(params, optax.LookaheadParams):
         raise OptionError("give the plain weights: the step keeps optax.lookahead's slow ones")
 
-    def is_shown(record: logging.LogRecord) -> bool:
-        return "lookahead init" not in record.getMessage()  # its warning about plain weights
-
-    logging.getLogger("absl").addFilter(is_shown)
     try:
-        state = first(params)
+        with silenced("optax"):  # lookahead warns of the plain weights
+            state = first(params)
     except AttributeError as error:
-        if error.obj is not None or "NoneType" not in str(error):
+        if not find(params, lambda node: node is None):
             raise
         raise OptionError(
             "this optimizer cannot leave out frozen weights, which it is given as None. In place "
             "of frozen=, give them optax.set_to_zero() through optax.partition"
         ) from error
-    finally:
-        logging.getLogger("absl").removeFilter(is_shown)
     if _has(state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise OptionError(
             "dpsgd and differentially_private_aggregate need each example's own gradient, and the "
@@ -95,9 +89,10 @@ def update(
     value: jax.Array,
     closures: Closures,
     epoch: jax.Array,
+    **extra: Any,
 ) -> tuple[optax.Updates, optax.OptState]:
     """Call the optimizer with the extra arguments that it needs, and with none that it refuses."""
-    extra: dict[str, Any] = {"value": value, "grad": grads, "value_fn": closures.value_fn}
+    extra |= {"value": value, "grad": grads, "value_fn": closures.value_fn}
     if _has(state, GradientNoiseState):
         extra["epoch"] = epoch
     if needs_batch(state):
@@ -130,8 +125,9 @@ def with_any_axes(fn: Callable[..., PyTree], *args: Any, model: PyTree) -> PyTre
     """
     try:
         return like(fn(*args), model)
-    except Exception as error:
-        if type(error).__name__ != "ShardingTypeError":  # JAX does not export the class
+    except Exception:  # an error that has another cause comes again below
+        mesh = mesh_of(model)
+        if mesh is None or not mesh.explicit_axes:
             raise
     return automatically(fn, *args, specs=specs_of(model))
 

@@ -16,7 +16,7 @@ from optim_jax.lbfgs.status import LBFGSStatus
 from optim_jax.training.state import Fault, TrainState
 from optim_jax.transforms.clipping import Norm
 
-# A fault's culprit is a place in the list that `describe` builds. This is added to it if the fault
+# A fault's cause is a place in the list that `describe` builds. This is added to it if the fault
 # has halted the run, and was not merely skipped.
 _HALTED = 2**30
 _HIGHEST_FACTOR = 10  # on the rate, for which an optimizer's bound leaves room
@@ -36,18 +36,18 @@ class NonFiniteError(DivergenceError):
         self.state = state
 
 
-def has_halted(culprit: Any) -> Any:
-    """Whether the fault with this culprit stops the run."""
-    return culprit >= _HALTED
+def has_halted(cause: Any) -> Any:
+    """Whether the fault with this cause stops the run."""
+    return cause >= _HALTED
 
 
-def record(state: TrainState, failed: Any, culprit: Any, halts: bool) -> TrainState:
+def record(state: TrainState, failed: Any, cause: Any, halts: bool) -> TrainState:
     """Count the step as skipped if it ``failed``.
 
     The first fault is kept, except that one which halts the run replaces one which did not.
     """
-    is_first = ~has_halted(state.fault.culprit) if halts else state.fault.step == 0
-    fault = Fault(state.step + 1, jnp.asarray(culprit + _HALTED * halts, jnp.int32))
+    is_first = ~has_halted(state.fault.cause) if halts else state.fault.step == 0
+    fault = Fault(state.step + 1, jnp.asarray(cause + _HALTED * halts, jnp.int32))
     return state._replace(
         skipped=state.skipped + failed,
         fault=optax.tree.where(failed & is_first, fault, state.fault),
@@ -55,7 +55,7 @@ def record(state: TrainState, failed: Any, culprit: Any, halts: bool) -> TrainSt
 
 
 def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax.Array:
-    """The culprit: the first non-finite weight, or else gradient, or else the loss or the rate.
+    """The cause: the first non-finite weight, or else gradient, or else the loss or the rate.
 
     ``grads`` has the structure of the parameters, with None for the frozen ones.
     """
@@ -66,7 +66,7 @@ def diagnose(params: optax.Params, grads: optax.Updates, loss: jax.Array) -> jax
 
 
 def diagnose_model_state(params: optax.Params, flags: jax.Array) -> jax.Array:
-    """The culprit: the first array of the model state that ``flags`` marks as not finite."""
+    """The cause: the first array of the model state that ``flags`` marks as not finite."""
     return (3 * len(jax.tree.leaves(params)) + 4 + jnp.argmax(flags)).astype(jnp.int32)
 
 
@@ -114,26 +114,26 @@ def record_update(state: TrainState, updated: Any, spoilt: jax.Array, halts: boo
     """
     failed, weights = spoilt.any(), len(spoilt) - 1
     causes = jnp.append(spoilt[:-1], jnp.array([~failed, True]))  # in the order of `describe`
-    culprit = 2 * weights + 2 + jnp.argmax(causes)
+    cause = 2 * weights + 2 + jnp.argmax(causes)
     for part in find(state.opt_state, lambda node: isinstance(node, LBFGSState)):
         failed |= updated & (part.status == LBFGSStatus.NON_FINITE)
-    return record(state, failed, culprit, halts)
+    return record(state, failed, cause, halts)
 
 
 def raise_if_halted(state: TrainState) -> None:
     """Raise the ``NonFiniteError`` of the earliest fault that has halted a worker, if any has."""
-    steps, culprits = (np.ravel(x) for x in gather(state.fault))
-    if not (steps := np.where(has_halted(culprits), steps, 0)).any():
+    steps, causes = (np.ravel(x) for x in gather(state.fault))
+    if not (steps := np.where(has_halted(causes), steps, 0)).any():
         return
     worker = int(np.where(steps > 0, steps, np.inf).argmin())
     step = int(steps[worker])
-    message = describe(state, step, culprits[worker])
+    message = describe(state, step, causes[worker])
     if not (steps == step).all():
         message += f" on worker {worker}"
     raise NonFiniteError(message, step, state._replace(fault=optax.tree.scale(0, state.fault)))
 
 
-def describe(state: TrainState, step: int, culprit: int) -> str:
+def describe(state: TrainState, step: int, cause: int) -> str:
     """The message for a recorded fault."""
     names = [name or "the parameters" for name in leaf_names(state.params)]
     others = leaf_names({"model_state": state.model_state})
@@ -147,4 +147,4 @@ def describe(state: TrainState, step: int, culprit: int) -> str:
         "the gradient is so large that its square is not finite in the optimizer's state",
         *(f"the new value of {name} is not finite" for name in others),
     ]
-    return f"step {step}: {causes[culprit % _HALTED]}"
+    return f"step {step}: {causes[cause % _HALTED]}"

@@ -1,10 +1,37 @@
 """The ordinary hooks that an engine has, and when each is due."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optim_jax.training.run import Run
+
+
+class Order(enum.IntEnum):
+    """When the ready-made hooks run among those of their event. Any number between them serves.
+
+    Attributes:
+        SAVE_ON_SIGNAL: After a signal, every checkpoint hook saves.
+        INTERRUPT: Then the first of them ends the run.
+        RESTORE: A checkpoint is restored, before any other hook looks at the run.
+        DEFAULT: Your own hooks, which may add to a record.
+        REPORT: The record is printed and logged.
+        CHECK: A run that has diverged is ended.
+        DECIDE: Hooks that watch a metric act on one that was added meanwhile.
+        SAVE: A checkpoint is saved.
+        AFTER_SAVE: What must not keep the last checkpoint from being written.
+    """
+
+    SAVE_ON_SIGNAL = -(10**9) - 1
+    INTERRUPT = -(10**9)
+    RESTORE = -100
+    DEFAULT = 0
+    REPORT = 1
+    CHECK = 2
+    DECIDE = 99
+    SAVE = 100
+    AFTER_SAVE = 101
 
 
 class Handler(NamedTuple):

@@ -9,7 +9,8 @@ import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.errors import CheckpointError
-from optim_jax.training.outline import template, template_of_paths
+from optim_jax.training.migrations import template_of_paths
+from optim_jax.training.outline import template
 from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.store import Store, read_save
 from optim_jax.training.stored import is_save

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,13 +38,19 @@ class Objective:
     def __init__(
         self,
         fn: Callable[..., Any],
-        criterion: Callable[[Any, Any], Any] | None,
-        metrics: Mapping[str, Metric],
-        hooks: Mapping[str, Sequence[TracedHook]],
-        compute_dtype: jax.typing.DTypeLike | None,
-        full_precision: PyTree,
-        form: BatchForm,
+        *,
+        criterion: Callable[[Any, Any], Any] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        target: str | None = None,
+        ignore_index: int | None = None,
+        pad: Callable[[PyTree], PyTree] | Literal[False] | None = None,
+        compute_dtype: jax.typing.DTypeLike | None = None,
+        full_precision: PyTree = (),
+        traced_hooks: Mapping[str, Sequence[TracedHook]] | None = None,
     ) -> None:
+        metrics = metrics or {}
+        hooks = traced_hooks or {}
+        form = BatchForm(target, ignore_index)
         for event in hooks:
             check_event(event, traced=True)
         self._has_own_loss = isinstance(fn, Forward) and criterion is None
@@ -54,7 +60,13 @@ class Objective:
             raise ValueError("target and ignore_index need a criterion")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point type, got {compute_dtype!r}")
-        self._model = fn if self._has_own_loss or criterion is not None else None
+        if pad and not callable(pad):
+            raise TypeError(f"pad must be a function, such as Padding({pad!r})")
+        if pad is None and isinstance(fn, Forward) and fn.padding:
+            pad = fn.padding if criterion is None or not fn.padding.widens_output else None
+        self.pad = pad or None
+        self.has_model = self._has_own_loss or criterion is not None
+        self._model = fn
         self.fn = own_loss(fn, metrics) if isinstance(fn, Forward) and criterion is None else fn
         self.criterion, self.metrics, self.hooks = criterion, metrics, hooks
         self.compute_dtype, self.full_precision, self.form = compute_dtype, full_precision, form
@@ -70,11 +82,6 @@ class Objective:
 
     def predict(self, trace: Trace, model_state: PyTree, key: jax.Array) -> PyTree:
         """The model's output, for a batch that may lack its targets."""
-        if self._model is None:
-            raise ValueError(
-                "only a model can predict, and a loss function is none: give Engine the model and "
-                "criterion=, or pass model="
-            )
         output, _ = self._call(self._model, trace, model_state, key, self.form.inputs(trace.batch))
         return self._after_forward(trace, output, {})[0]
 

@@ -1,7 +1,8 @@
-"""The checked arguments of ``make_train_step``."""
+"""The options of a step. ``make_train_step`` documents them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
 import jax
 import optax
@@ -9,10 +10,10 @@ import optax
 from optim_jax import _checks, _patterns
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.states import last_rates
 from optim_jax.training.averaging import Average, Averaged
-from optim_jax.training.extras import StepState, extras_of
+from optim_jax.training.events import TracedHook
 from optim_jax.training.lazy import Select
+from optim_jax.training.measures import Metric
 from optim_jax.training.objective import Objective
 from optim_jax.training.placement import Placement
 from optim_jax.training.rates import RateFactor
@@ -20,9 +21,51 @@ from optim_jax.training.scaling import LossScale, first_scale
 from optim_jax.training.state import TrainState
 
 
+class ModelOptions(TypedDict, total=False):
+    """The options that say how the model is called and scored, in training and in evaluation."""
+
+    criterion: Callable[[Any, Any], Any] | None
+    metrics: Mapping[str, Metric] | None
+    target: str | None
+    ignore_index: int | None
+    pad: Callable[[PyTree], PyTree] | Literal[False] | None
+    compute_dtype: jax.typing.DTypeLike | None
+    full_precision: PyTree
+    traced_hooks: Mapping[str, Sequence[TracedHook]] | None
+
+
+class UpdateOptions(ModelOptions, total=False):
+    """Those, and the options that say how one worker gets from a gradient to new weights."""
+
+    l1: PyTree
+    l2: PyTree
+    noise: Scalar
+    clip_norm: Scalar | None
+    frozen: PyTree
+    lazy: Mapping[str, Select] | None
+    accumulate: int
+    nonfinite: Literal["raise", "skip"]
+    eval_params: Callable[[optax.OptState, optax.Params], optax.Params]
+    average: Average | None
+    loss_scale: LossScale | bool
+    adjustable_rate: bool
+    donate: bool
+
+
+class StepOptions(UpdateOptions, total=False):
+    """All the options."""
+
+    workers: int | None
+
+
+def model_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick out the :class:`ModelOptions`."""
+    return {name: x for name, x in options.items() if name in ModelOptions.__optional_keys__}
+
+
 @dataclasses.dataclass(frozen=True)
-class StepOptions:
-    """``make_train_step`` documents the fields. ``halts`` is true for ``nonfinite="raise"``."""
+class StepConfig:
+    """The checked options, as the step uses them. ``halts`` is true for ``nonfinite="raise"``."""
 
     objective: Objective
     optimizer: optax.GradientTransformation
@@ -39,7 +82,6 @@ class StepOptions:
     average: Average | None
     loss_scale: LossScale | None
     adjustable_rate: bool
-    pad: Callable[[PyTree], PyTree] | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.average, Average | None):
@@ -57,31 +99,26 @@ class StepOptions:
         if self.lazy and (self.accumulate > 1 or self.placement.workers is not None):
             raise OptionError("lazy updates go with neither accumulate nor workers")
 
-    def wanted(self, extras: StepState) -> set[str]:
-        """The options that such a state must have. A rate that has been lowered stays so."""
-        flags = {
-            "rate_factor": self.adjustable_rate or extras.rate_factor is not None,
-            "weight_average": self.average,
-            "loss_scale": self.loss_scale,
-        }
-        return {name for name, flag in flags.items() if flag}
+    def is_complete(self, state: TrainState) -> bool:
+        """Whether :meth:`completed` would leave ``state`` as it is."""
+        return (
+            (state.rate_factor is not None or not self.adjustable_rate)
+            and (state.average is None) == (self.average is None)
+            and (state.loss_scale is None) == (self.loss_scale is None)
+        )
 
     def completed(self, state: TrainState) -> TrainState:
-        """Return ``state`` with what the options keep in it, starting what it lacks afresh."""
-        own, rate, average, scale = extras = extras_of(state)
-        if self.adjustable_rate and rate is None:
-            rate = RateFactor.first(own)
-        if self.average and average is None:
+        """Start what the options keep in the state, and drop the rest. A lowered rate stays so."""
+        if self.adjustable_rate and state.rate_factor is None:
+            state = state._replace(rate_factor=RateFactor.first(state.opt_state))
+        if self.average is None:
+            state = state._replace(average=None)
+        elif state.average is None:
             average = Averaged.empty(self.trainable(state.params), state.model_state)
-        if self.loss_scale and scale is None:
-            scale = first_scale(self.loss_scale)
-        whole = StepState(own, rate, average, scale).only(self.wanted(extras))
-        return state._replace(opt_state=whole.packed())
-
-    def rates(self, extras: StepState) -> list[jax.Array]:
-        """Return the learning rate of each group of parameters, as far as they are known."""
-        own, factor = extras.optimizer_state, extras.rate_factor
-        return last_rates(own) if factor is None else factor.rates(self.optimizer, own)
+            state = state._replace(average=average)
+        if self.loss_scale is None:
+            return state._replace(loss_scale=None)
+        return state._replace(loss_scale=state.loss_scale or first_scale(self.loss_scale))
 
     def trainable(self, params: optax.Params) -> optax.Params:
         """Return ``params`` with None in the place of each frozen weight."""

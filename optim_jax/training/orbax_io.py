@@ -1,9 +1,6 @@
 """A list of arrays in a folder, written by Orbax and read by it or by TensorStore, its storage."""
 
 import contextlib
-import errno
-import logging
-import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
+
+from optim_jax.errors import silenced
 
 _PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,+=@~()'&-]+")
 
@@ -57,7 +56,7 @@ def begin_write(folder: Path, arrays: Sequence[Any], together: bool) -> contextl
     )
     in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_quiet())
+        stack.enter_context(silenced("orbax"))
         path = stack.enter_context(_plain(folder))
         stack.callback(raise_first_error)
         writer = ocp.AsyncCheckpointer(
@@ -82,7 +81,7 @@ def read_shards(folder: Path, wanted: Mapping[int, jax.ShapeDtypeStruct]) -> dic
     arguments = ocp.args.PyTreeRestore(items, restore_args=how, partial_restore=True)
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
     reader = ocp.Checkpointer(handler, multiprocessing_options=who)
-    with _quiet(), _readable(folder) as path, reader:
+    with silenced("orbax"), _readable(folder) as path, reader:
         found = reader.restore(path, args=arguments)
     return {i: found[str(i)] for i in wanted}
 
@@ -98,18 +97,10 @@ def read_part(folder: Path, number: int, index: tuple[Any, ...]) -> np.ndarray:
 
 
 def cause(error: BaseException) -> str:
-    """The first cause of ``error`` in one short line. It is for people: nothing is decided by it.
-
-    TensorStore raises only ``ValueError``, and gives the system's error number in its text.
-    """
+    """The first line of the first cause of ``error``."""
     while error.__cause__ is not None:
         error = error.__cause__
-    text = str(error).strip().split("\n")[0]
-    if code := re.search(r"os_error_code='(\w+)'", text):
-        return os.strerror(
-            int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
-        )
-    return text.split(" [source locations")[0][:200] or type(error).__name__
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextlib.contextmanager
@@ -142,17 +133,3 @@ def _readable(folder: Path) -> Iterator[Path]:
         for name, entry in entries.items():
             Path(temporary, name).symlink_to(entry)
         yield Path(temporary)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Orbax logs each failure at length before it raises, and we report it ourselves."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return "orbax" not in Path(record.pathname).parts
-
-    logging.getLogger("absl").addFilter(is_shown)
-    try:
-        yield
-    finally:
-        logging.getLogger("absl").removeFilter(is_shown)

@@ -1,7 +1,6 @@
 """A pytree's structure, shapes and dtypes as JSON data, from which a template can be built."""
 
 from collections import namedtuple
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -42,26 +41,6 @@ def template(described: Any) -> PyTree:
         case [kind, values]:
             return _SEQUENCES[kind](map(template, values))
     return None
-
-
-def template_of_paths(arrays: Mapping[str, Any], name: str) -> PyTree:
-    """Nested dicts for the arrays at or below the path ``name``, of a save that has no outline."""
-    root: dict[str, Any] = {}
-    for path, array in arrays.items():
-        *parents, last = path.split("/")
-        node = root
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[last] = jax.ShapeDtypeStruct(array.shape, array.dtype)
-    return _with_numbers(root.get(name))
-
-
-def _with_numbers(node: Any) -> Any:
-    """Make keys that count a list's entries numbers again, so that they index as the list did."""
-    if not isinstance(node, dict):
-        return node
-    is_numbered = all(key.isdecimal() and str(int(key)) == key for key in node)
-    return {int(key) if is_numbered else key: _with_numbers(x) for key, x in node.items()}
 
 
 def _dict_key(entry: Any) -> int | str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,11 @@ from optim_jax.training.totals import on_host
 from optim_jax.transforms.noise import share_noise
 
 
-class Placement(Protocol):
+class Placement:
     """How the state and the batches lie on the devices, and how the devices work together.
 
-    The first five methods run on the host, and the others inside the traced step. Their bodies
-    here are those for one worker.
+    This class is for one worker, whose state lies where its weights do: on one device or on a mesh.
+    The methods up to ``traffic`` run on the host, and the others inside the traced step.
 
     Attributes:
         workers: The size of the worker axis, or None without one.
@@ -70,10 +70,6 @@ class Placement(Protocol):
     def agreed(self, flag: jax.Array) -> jax.Array:
         """Return a flag that all workers have alike, in a form on which they can branch."""
         return flag
-
-
-class OneWorker(Placement):
-    """There is no worker axis. The state lies where its weights do, on one device or on a mesh."""
 
 
 class WorkerAxis(Placement):

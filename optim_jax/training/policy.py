@@ -8,13 +8,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from optim_jax.errors import CheckpointError, log
-from optim_jax.training.store import Store
-from optim_jax.training.stored import is_save
+from optim_jax.errors import DivergenceError, log
 
 # What a stretch of training, usually an epoch, has measured.
 Record: TypeAlias = dict[str, Any]
 
+_BLOWN_UP = 3  # times the first loss
 _UNSHOWN = {"epoch", "step", "examples", "valid_examples", "seconds", "seconds_per_batch"}
 _UNSHOWN |= {"grad_norm", "learning_rate", "examples_per_second", "bytes_exchanged"}
 _UNSHOWN |= {"learning_rate_factor", "loss_scale", "unscheduled"}
@@ -102,16 +101,29 @@ def progress_line(
     return "  ".join([*parts, f"{record['examples_per_second']:,.0f} examples/s"])
 
 
-def checkpoint_to_resume(store: Store, resume: bool | int) -> int | None:
-    """The number of the checkpoint that ``resume`` asks for: none, the last if any, or itself."""
-    folder = store.directory
-    if is_save(folder):
-        raise CheckpointError(
-            f"{folder} is one checkpoint: give the folder that holds it, and its number as resume"
-        )
-    if resume is False and store.numbers():
-        raise CheckpointError(f"{folder} has checkpoints: pass resume=True, or another folder")
-    return max(store.numbers(), default=None) if isinstance(resume, bool) else resume
+def why_diverged(
+    record: Record, batches: int = 0, first_loss: float = 0.0, metric: str = "valid_loss"
+) -> str | None:
+    """Say how a run has diverged by the time of ``record``, if it has.
+
+    It has if ``metric`` or its validation loss is not finite, if it has skipped most of the
+    record's ``batches``, or if its loss is several times the ``first_loss``. Give 0 for either of
+    those to leave out that test.
+    """
+    for name in (metric, "valid_loss"):
+        if not math.isfinite(record.get(name, 0)):
+            return f"{name} is not finite"
+    if batches and 2 * record["skipped"] > batches:
+        return "it skipped most of its batches"
+    if first_loss and record["loss"] - first_loss > (_BLOWN_UP - 1) * abs(first_loss):
+        return f"the loss rose from {first_loss:.3g} to {record['loss']:.3g}"
+    return None
+
+
+def require_not_diverged(record: Record, step: int, batches: int = 0) -> None:
+    """End a run of which :func:`why_diverged` has something to say."""
+    if reason := why_diverged(record, batches):
+        raise DivergenceError(f"the run has diverged by step {step}: {reason}")
 
 
 def stop_signal(stopped: str | None) -> signal.Signals | None:

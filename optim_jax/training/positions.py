@@ -3,9 +3,8 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from optim_jax.errors import log
 from optim_jax.training.fingerprints import Fingerprint
-from optim_jax.training.randomness import Randomness, frozen, randomness_of
+from optim_jax.training.randomness import Randomness, randomness_of
 
 # Up to these numbers, a resume may repeat all passes from the first. Beyond, it needs a reason.
 _FEW_PASSES = 64
@@ -110,6 +109,7 @@ class Position(NamedTuple):
             "has_ended": self.has_ended,
             "ahead": self.ahead,
             "now": indices(self.now),
+            "doubt": self.doubt,
         }
         if self.mark is not None:
             start, drawn, checks, state = self.mark
@@ -131,10 +131,8 @@ class Position(NamedTuple):
 
 def unpacked(data: dict[str, Any] | None, is_endless: bool) -> Position | None:
     """Undo :meth:`Position.packed`. Empty data mean that the source is to be read afresh."""
-    if data is None:
+    if data is None or (is_endless and not data.get("suits_endless", True)):
         return None
-    if "at" in data:
-        return _from_format_4(data, is_endless)
 
     def states(indices: dict[str, int]) -> Randomness:
         return {path: data["randomness"][index] for path, index in indices.items()}
@@ -159,9 +157,8 @@ def unpacked(data: dict[str, Any] | None, is_endless: bool) -> Position | None:
 def with_present_generators(data: dict[str, Any]) -> dict[str, Any]:
     """A packed position that will leave the global generators as they are now."""
     position = unpacked(data, is_endless=False)
-    if position is None or "at" in data:
-        return data
-    return position._replace(now=position.now | randomness_of({})).packed()
+    assert position is not None
+    return data | position._replace(now=position.now | randomness_of({})).packed()
 
 
 def _plain(fingerprint: Any) -> Any:
@@ -170,42 +167,3 @@ def _plain(fingerprint: Any) -> Any:
 
 def _named(fingerprint: Any) -> Any:
     return Fingerprint(*fingerprint) if isinstance(fingerprint, tuple) else fingerprint
-
-
-def _from_format_4(data: dict[str, Any], is_endless: bool) -> Position | None:
-    """It lacks the epoch, which is 0 here, and between passes their length, which is 0 too."""
-    at: list[Any] = [*data["at"], None, None]
-    drawn, first, generators, state = at[:4]
-    passes, opening, latest = data["passes"]
-    if is_endless and state is None:
-        return None
-    saved: Randomness = {}
-    if generators is not None:
-        python, (name, key, place, has_gauss, gauss), torch = generators
-        numpy = {"bit_generator": name, "state": {"key": key, "pos": place}}
-        saved = {
-            "random": python,
-            "numpy": frozen(numpy | {"has_gauss": has_gauss, "gauss": gauss}),
-        }
-        if torch is not None:
-            saved["torch"] = torch.numpy().tobytes()
-    is_data_loader = isinstance(state, dict) and "has_workers" in state
-    if is_data_loader:
-        saved["format 4"] = (
-            tuple(x.numpy().tobytes() for x in state["generators"]),
-            tuple(state["epochs"]),
-        )
-        saved["workers"] = state["has_workers"]
-    if not drawn and (is_data_loader or not passes):
-        return Position(None, True, 0, saved)
-    start = Start(max(passes, 1), 0, earlier=None, opening=opening)
-    first = first if drawn else latest
-    checks = () if first is None else (Check(1, {}, first),)
-    doubt = "the checkpoint is from an earlier release, which saved less about them"
-    if is_data_loader:
-        mark = Mark(start._replace(origin=Origin({}, saved)), drawn, checks)
-        return Position(mark, False, 0, {}, doubt=doubt)
-    if state is not None:
-        log.warning("the loader goes on from its saved state unchecked, as %s", doubt)
-    mark = Mark(start, drawn, checks, None if state is None else (drawn, state))
-    return Position(mark, not drawn, 0, saved, doubt=doubt)

@@ -1,7 +1,7 @@
 """Lowering any optimizer's learning rate while it runs.
 
-Our own rules are given the lower rate, which is exact for all of them. Other optimizers have theirs
-built in, so their updates are scaled. That is the same thing unless the state depends on the rate.
+Our own rules take the extra argument ``adjust_rate``, which is exact for all of them. Others have
+their rate built in, so their updates are scaled. That is the same unless the state depends on it.
 """
 
 from collections.abc import Callable
@@ -13,9 +13,7 @@ import optax
 
 from optim_jax._trees import find
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.arithmetic import adjusted_rates
 from optim_jax.optimizers.states import is_rule, last_rates
-from optim_jax.training.optax_rate import optax_rate
 
 _Result = tuple[optax.Updates, optax.OptState]
 _TIED_TO_UPDATES = (
@@ -36,52 +34,80 @@ class RateFactor(NamedTuple):
     @classmethod
     def first(cls, state: optax.OptState) -> "RateFactor":
         """No change yet. An optimizer whose rate cannot be changed is refused."""
-
-        def is_tied(node: Any) -> bool:
-            return isinstance(node, _TIED_TO_UPDATES) or hasattr(node, "eval_params")
-
-        if not _is_ours(state) and (tied := find(state, is_tied)):
-            raise OptionError(
-                "this optimizer's rate cannot be changed while it runs: it is not all from "
-                f"optim_jax, and its {type(tied[0]).__name__} depends on the size of its updates"
-            )
+        if not _is_ours(state):
+            _require_scalable(state)
         return cls(jnp.ones([], float), jnp.zeros([], float))
 
     def of(self, rate: jax.Array) -> jax.Array:
         """What becomes of ``rate``."""
         return jnp.maximum(rate * self.factor, jnp.minimum(rate, self.floor)).astype(rate.dtype)
 
-    def update(
-        self, update: Callable[[], _Result], optimizer: optax.GradientTransformation, state: Any
-    ) -> _Result:
+    def update(self, update: Callable[..., _Result], state: optax.OptState) -> _Result:
         """Call the ``update`` of an optimizer that is in ``state``, at the changed rate."""
-        if _is_ours(state):
-            with adjusted_rates(self.of):
-                return update()
-        updates, state = update()
+        if not _is_ours(state):
+            return self._scaled(*update())
+        asked = []
+
+        def adjust_rate(rate: jax.Array) -> jax.Array:
+            asked.append(rate)
+            return self.of(rate)
+
+        updates, new = update(adjust_rate=adjust_rate)
+        if len(asked) >= len(_stepping_rules(state)):
+            return updates, new
+        if asked:
+            raise OptionError(
+                "the rate of one of the optimizers cannot be changed: have the transformation "
+                "that wraps it pass on the extra arguments of update"
+            )
+        _require_scalable(state)  # a wrapper passes on no extra arguments
+        return self._scaled(updates, new)[0], self.reported_in(new)
+
+    def times(self, other: "RateFactor", state: optax.OptState) -> tuple["RateFactor", Any]:
+        """This change and then another, and a ``state`` that reports its rates after that."""
+        both = RateFactor(self.factor * other.factor, other.floor + 0 * self.floor)
+        return both, other.reported_in(state) if _is_ours(state) else state
+
+    def _scaled(self, updates: optax.Updates, state: optax.OptState) -> _Result:
         share = self.factor
-        for rate in _own_rates(optimizer, state)[:1]:
+        for rate in last_rates(state)[:1]:
             share = jnp.where(rate * share < self.floor, self.of(rate) / rate, share)
             share = jnp.where(rate == 0, 1, share)
         return jax.tree.map(lambda u: (u * share).astype(u.dtype), updates), state
 
-    def rates(self, optimizer: optax.GradientTransformation, state: Any) -> list[jax.Array]:
-        """The true rates of the latest update, as far as they can be found."""
-        rates = _own_rates(optimizer, state)
-        return rates if _is_ours(state) else list(map(self.of, rates))
-
-    def times(self, other: "RateFactor", state: optax.OptState) -> tuple["RateFactor", Any]:
-        """This change and then another, and a ``state`` that reports its rates after that."""
+    def reported_in(self, state: optax.OptState) -> optax.OptState:
+        """The same state, in which the rules report their rates after this change."""
 
         def report(node: Any) -> Any:
-            return node._replace(last_rate=other.of(node.last_rate)) if is_rule(node) else node
+            return node._replace(last_rate=self.of(node.last_rate)) if is_rule(node) else node
 
-        state = jax.tree.map(report, state, is_leaf=is_rule) if _is_ours(state) else state
-        return RateFactor(self.factor * other.factor, other.floor + 0 * self.floor), state
+        return jax.tree.map(report, state, is_leaf=is_rule)
 
 
-def _own_rates(optimizer: optax.GradientTransformation, state: optax.OptState) -> list[jax.Array]:
-    return last_rates(state) or [x for x in [optax_rate(optimizer, state)] if x is not None]
+def current_rates(state: optax.OptState, factor: RateFactor | None) -> list[jax.Array]:
+    """The rate of each group of parameters in the latest update, if the state records it."""
+    rates = last_rates(state)
+    return rates if factor is None or _is_ours(state) else list(map(factor.of, rates))
+
+
+def _require_scalable(state: optax.OptState) -> None:
+    tied = find(state, lambda x: isinstance(x, _TIED_TO_UPDATES) or hasattr(x, "eval_params"))
+    if tied:
+        raise OptionError(
+            "this optimizer's rate cannot be changed while it runs: it is not all from "
+            f"optim_jax, and its {type(tied[0]).__name__} depends on the size of its updates"
+        )
+
+
+def _stepping_rules(state: optax.OptState) -> list[Any]:
+    """The rules' states that have the run's rate. A server's has it only if no worker's does."""
+    rules = []
+    for node in find(state, lambda node: is_rule(node) or hasattr(node, "worker")):
+        if is_rule(node):
+            rules.append(node)
+        else:
+            rules += find(node.worker, is_rule) or find(node.server, is_rule)
+    return rules
 
 
 def _is_ours(state: optax.OptState) -> bool:

@@ -6,7 +6,7 @@ import json
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import optax
@@ -15,6 +15,7 @@ from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import from_each
 from optim_jax.errors import CheckpointError, log
 from optim_jax.training.encoding import decode, encode
+from optim_jax.training.migrations import current_position
 from optim_jax.training.state import TrainState
 from optim_jax.training.totals import Totals
 
@@ -88,6 +89,19 @@ class Run:
         default_factory=lambda: _no_position
     )
 
+    @classmethod
+    def for_evaluation(cls, epoch: int = 0, step: int = 0) -> "Run":
+        """Begin an evaluation, which has no state until it is given one.
+
+        Args:
+            epoch: The epoch of the weights.
+            step: Their step.
+
+        Returns:
+            The run.
+        """
+        return cls(False, cast(TrainState, None), Totals(), epoch=epoch, step=step)
+
     def stop(self, reason: str = "stopped by a hook") -> None:
         """Take no further step. The ``end`` hooks still run.
 
@@ -157,11 +171,11 @@ def encoded_position(position: dict[str, Any] | None) -> Any:
 def _own_position(positions: list[Any]) -> dict[str, Any] | None:
     """This process's position. With another number of processes, their shares may be others."""
     if len(positions) == jax.process_count():
-        return decode(positions[jax.process_index()])
+        return current_position(decode(positions[jax.process_index()]))
     if not positions or positions[0] is None:
         return None
     doubt = f"it had {len(positions)} process(es), and now has {jax.process_count()}"
     if jax.process_count() == 1:
-        return decode(positions[0]) | {"doubt": doubt}
+        return current_position(decode(positions[0]) | {"doubt": doubt})
     log.warning("the run may get its rows in another order, as %s", doubt)
     return None

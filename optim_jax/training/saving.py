@@ -1,9 +1,10 @@
 """One save, from the copy of its arrays to the moment when it appears under its number."""
 
+import errno
 import json
 import os
-import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -18,8 +19,9 @@ import numpy as np
 from optim_jax._trees import PyTree, leaf_names
 from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError
-from optim_jax.training import orbax_io
-from optim_jax.training.snapshot import Kind, without_key_type
+from optim_jax.training import migrations, orbax_io
+from optim_jax.training.migrations import Kind
+from optim_jax.training.snapshot import without_key_type
 from optim_jax.training.stored import (
     Block,
     DamagedError,
@@ -33,7 +35,6 @@ from optim_jax.training.stored import (
 
 _POLL_SECONDS = 0.05
 _ELSEWHERE = "another process failed"
-_EARLIER_TEMPORARY = re.compile(r"\d+\.(tmp|orbax-checkpoint-tmp.*)")  # before format 5
 
 
 class Save:
@@ -61,6 +62,7 @@ class Save:
         paths = zip(leaf_names(trees), arrays, strict=True)
         listing = [[path, str(x.dtype), x.shape] for path, x in paths]
         self._header = json.loads(json.dumps({"kind": kind, "arrays": listing, "data": data}))
+        self._bytes = sum(x.nbytes for x in arrays)
         self._is_begun = False
         self._on_all(self._prepare)
         try:
@@ -95,7 +97,7 @@ class Save:
         """Remove what killed saves have left."""
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         for stale in list(self._folder.parent.glob("[0-9]*tmp*")):
-            if stale.is_dir() and _EARLIER_TEMPORARY.fullmatch(stale.name):
+            if stale.is_dir() and migrations.EARLIER_TEMPORARY.fullmatch(stale.name):
                 shutil.rmtree(stale, ignore_errors=True)
             elif stale.stem.isdecimal() and stale == marker_of(stale.with_suffix("")):
                 with suppress(OSError):
@@ -155,6 +157,8 @@ class Save:
             shutil.rmtree(self._folder, ignore_errors=True)
         stage = "what was written cannot be read: " * isinstance(error, DamagedError)
         cause = orbax_io.cause(error)
+        if not isinstance(error, OSError):  # TensorStore's errors have no number, and a long text
+            cause = _why_no_room(self._folder.parent, self._bytes) or cause
         return CheckpointError(
             f"could not save to {self._folder.parent}: {stage}{cause}. Earlier saves are intact"
         )
@@ -165,3 +169,13 @@ def _as_array(x: Any) -> jax.Array | np.ndarray:
     x = without_key_type(x)
     is_own = jax.process_count() > 1 and getattr(x, "is_fully_addressable", True)
     return np.array(x) if is_own or not isinstance(x, jax.Array) else x
+
+
+def _why_no_room(folder: Path, size: int) -> str | None:
+    """The system's reason, if it would refuse so many bytes in ``folder``."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.truncate(size)
+        return os.strerror(errno.ENOSPC) if shutil.disk_usage(folder).free < size else None
+    except OSError as error:
+        return error.strerror

@@ -15,7 +15,7 @@ from optim_jax.training.measures import Classes, SetMetric, Tally, counts, prepa
 Mean: TypeAlias = Literal["macro", "micro", "weighted", "binary"] | None
 _MEANS = ("macro", "micro", "weighted", "binary", None)
 _CERTAIN = 64  # log-odds from which a log-probability nears float32's underflow
-_Ratio: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+_Ratio: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 def precision(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
@@ -28,7 +28,7 @@ def precision(average: Mean = "macro", *, ignore_index: int | None = None) -> Se
     Returns:
         A :class:`SetMetric`.
     """
-    return _of_counts(lambda hits, said, true: (hits, said), average, ignore_index)
+    return _of_counts(lambda hits, said, true: _share(hits, said), average, ignore_index)
 
 
 def recall(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
@@ -41,7 +41,7 @@ def recall(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMe
     Returns:
         A :class:`SetMetric`.
     """
-    return _of_counts(lambda hits, said, true: (hits, true), average, ignore_index)
+    return _of_counts(lambda hits, said, true: _share(hits, true), average, ignore_index)
 
 
 def f1(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
@@ -60,7 +60,7 @@ def f1(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric
     Returns:
         A :class:`SetMetric`.
     """
-    return _of_counts(lambda hits, said, true: (2 * hits, said + true), average, ignore_index)
+    return _of_counts(f1_of_counts, average, ignore_index)
 
 
 def roc_auc(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric:
@@ -131,16 +131,24 @@ def perplexity(*, ignore_index: int | None = None) -> SetMetric:
     return SetMetric(measure, lambda loss, tokens: np.exp(loss / tokens))
 
 
+def f1_of_counts(hits: Any, said: Any, true: Any) -> Any:
+    """The F1 from the numbers of examples that are rightly given a label, given it, and have it."""
+    return _share(2 * hits, said + true)
+
+
+def _share(above: Any, below: Any) -> Any:
+    return above / np.where(below == 0, 1, below)
+
+
 def _of_counts(ratio: _Ratio, average: Mean, ignore_index: int | None) -> SetMetric:
     _check_average(average)
 
     def finish(
         hits: np.ndarray, said: np.ndarray, true: np.ndarray, flags: Any = None, classes: Any = 1
     ) -> Any:
-        above, below = ratio(hits, said, true)
         if average == "micro":
-            return above.sum() / (below.sum() or 1)
-        each = above / np.where(below == 0, 1, below)
+            return ratio(hits.sum(), said.sum(), true.sum())
+        each = ratio(hits, said, true)
         if average is None:
             return each
         if average == "binary":

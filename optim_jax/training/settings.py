@@ -25,8 +25,9 @@ from optim_jax.optimizers.states import last_rates
 from optim_jax.training import foreign
 from optim_jax.training.computation import Computation, number_text
 from optim_jax.training.events import Trace
-from optim_jax.training.options import StepOptions
+from optim_jax.training.options import StepConfig
 from optim_jax.training.outline import template
+from optim_jax.training.snapshot import Snapshot
 
 # JSON data. Its "optimizer" or "model" is None if that cannot be traced outside the step.
 Settings: TypeAlias = dict[str, Any]
@@ -45,27 +46,27 @@ class Change(NamedTuple):
 
 
 def describe(
-    options: StepOptions, params: optax.Params, model_state: PyTree, batch: Any, **told: Any
+    config: StepConfig, params: optax.Params, model_state: PyTree, batch: Any, **told: Any
 ) -> Settings:
     """Describe a run. ``told`` has settings that the step does not know, such as its length.
 
     Of one worker's ``params`` and ``model_state`` only the shapes count. ``batch`` is an outline.
     """
     params, model_state = _shapes((params, model_state))
-    trainable = options.trainable(params)
+    trainable = config.trainable(params)
     frozen = set(leaf_names(params)).difference(leaf_names(trainable))
-    dtype = options.objective.compute_dtype
-    told |= {name: getattr(options, name) for name in _OPTIONS}
+    dtype = config.objective.compute_dtype
+    told |= {name: getattr(config, name) for name in _OPTIONS}
     told["frozen"] = sorted(frozen)
-    told["lazy"] = sorted(options.lazy)
-    told["workers"] = options.placement.workers
-    told["nonfinite"] = "raise" if options.halts else "skip"
+    told["lazy"] = sorted(config.lazy)
+    told["workers"] = config.placement.workers
+    told["nonfinite"] = "raise" if config.halts else "skip"
     told["compute_dtype"] = None if dtype is None else jnp.dtype(dtype).name
     settings = {
         "told": {name: _text(value) for name, value in told.items()},
         "environment": f"{_versions()} on {jax.default_backend()}",
-        "optimizer": _if_traceable(partial(_optimizer, options, trainable)),
-        "model": _if_traceable(partial(_model, options, params, model_state, batch)),
+        "optimizer": _if_traceable(partial(_optimizer, config, trainable)),
+        "model": _if_traceable(partial(_model, config, params, model_state, batch)),
         "batch": batch,
     }
     return json.loads(json.dumps(settings))
@@ -98,12 +99,12 @@ def new_hyperparameters(old: Settings, new: Settings) -> dict[str, Any]:
     return {path: value for path, value in now.items() if before.get(path, value) != value}
 
 
-def _optimizer(options: StepOptions, params: optax.Params) -> dict[str, Any]:
-    workers = options.placement.workers or 1
+def _optimizer(config: StepConfig, params: optax.Params) -> dict[str, Any]:
+    workers = config.placement.workers or 1
 
     def first_state() -> optax.OptState:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), params)
-        return foreign.init(options.optimizer.init, zeros)
+        return foreign.init(config.optimizer.init, zeros)
 
     def first_values() -> PyTree:
         state = first_state()
@@ -118,7 +119,7 @@ def _optimizer(options: StepOptions, params: optax.Params) -> dict[str, Any]:
         closures = foreign.Closures(loss, loss, lambda weights, _: weights)
         value = jnp.zeros([], float)
         return foreign.update(
-            options.optimizer, grads, state, weights, value, closures, jnp.int32(1)
+            config.optimizer, grads, state, weights, value, closures, jnp.int32(1)
         )
 
     states: list[optax.OptState] = []
@@ -138,11 +139,11 @@ def _optimizer(options: StepOptions, params: optax.Params) -> dict[str, Any]:
 
 
 def _model(
-    options: StepOptions, params: optax.Params, model_state: PyTree, batch: Any
+    config: StepConfig, params: optax.Params, model_state: PyTree, batch: Any
 ) -> dict[str, Any]:
     def loss(params: optax.Params, model_state: PyTree, batch: PyTree) -> jax.Array:
         trace = Trace(True, jnp.int32(1), jnp.int32(1), params, batch)
-        return options.objective.evaluate(trace, model_state, jax.random.key(0)).loss
+        return config.objective.evaluate(trace, model_state, jax.random.key(0)).loss
 
     arguments = params, model_state, template(batch)
     traced = jax.make_jaxpr(loss)(*arguments)
@@ -281,3 +282,14 @@ def _text(value: Any) -> str:
 def _versions() -> str:
     found = (x for name in _LIBRARIES for x in importlib.metadata.distributions(name=name))
     return ", ".join(dict.fromkeys(f"{x.name} {x.version}" for x in found))
+
+
+def with_hyperparameters(saved: Snapshot, values: dict[str, Any]) -> Snapshot:
+    """Put ``values``, by their paths in the optimizer's state, in the place of the saved ones."""
+    arrays = dict(saved.arrays)
+    for path, old in saved.arrays.items():
+        # On Ray, each shard holds its part of what is the server's state on a mesh.
+        own = f"/server/{path.partition('/')[2]}" if path.startswith("shard") else path
+        for value in (value for name, value in values.items() if own.endswith(f"/{name}")):
+            arrays[path] = np.full(old.shape, value, old.dtype)
+    return saved._replace(arrays=arrays)

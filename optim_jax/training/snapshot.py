@@ -1,6 +1,6 @@
 """What a save holds, and how its arrays are put into a tree on that tree's devices."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,9 @@ import numpy as np
 from optim_jax._sharding import put, sharding_of
 from optim_jax._trees import PyTree, leaf_names, mean_of
 from optim_jax.errors import CheckpointError
+from optim_jax.training import migrations
+from optim_jax.training.migrations import Kind
 from optim_jax.training.stored import StoredArray, read_sharded
-
-# A run of the engine, a run on Ray, or weights alone.
-Kind: TypeAlias = Literal["engine", "ray", "model"]
 
 
 class Snapshot(NamedTuple):
@@ -50,6 +49,15 @@ class Snapshot(NamedTuple):
             return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
 
         return jax.tree.unflatten(jax.tree.structure(target), map(leaf, paths, likes))
+
+    def for_resuming(self, accumulate: int) -> "Snapshot":
+        """The same run, with its steps counted as a run with that ``accumulate`` counts them."""
+        return Snapshot(*migrations.counting_updates(*self, accumulate), self.kind)
+
+    def without(self, name: str) -> "Snapshot":
+        """The same without the arrays at or below the path ``name``."""
+        dropped = self.part(name, name)
+        return self._replace(arrays={k: x for k, x in self.arrays.items() if k not in dropped})
 
     @property
     def workers(self) -> tuple[int, ...]:

@@ -7,13 +7,16 @@ import optax
 
 from optim_jax._trees import PyTree
 from optim_jax.training.accumulation import Accumulated
+from optim_jax.training.averaging import Averaged
+from optim_jax.training.rates import RateFactor
+from optim_jax.training.scaling import ScaleState
 
 
 class Fault(NamedTuple):
     """The first non-finite step, or 0, and what was not finite (see ``guard.describe``)."""
 
     step: jax.Array
-    culprit: jax.Array
+    cause: jax.Array
 
 
 class TrainState(NamedTuple):
@@ -31,6 +34,9 @@ class TrainState(NamedTuple):
         skipped: Batches left out because something in their step was not finite.
         accumulated: Gradients that wait for an update, if the step accumulates.
         fault: The first non-finite step.
+        rate_factor: What ``step.scale_rate`` has done to the rate, with ``adjustable_rate``.
+        average: The average of the weights, with the option of that name.
+        loss_scale: The loss's scale, with the option of that name.
     """
 
     params: optax.Params
@@ -43,6 +49,9 @@ class TrainState(NamedTuple):
     skipped: jax.Array
     accumulated: Accumulated | None
     fault: Fault
+    rate_factor: RateFactor | None = None
+    average: Averaged | None = None
+    loss_scale: ScaleState | None = None
 
     def run_batches(self) -> jax.Array:
         """Count the batches of the whole run, of which a step that accumulates takes several.

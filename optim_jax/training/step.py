@@ -1,6 +1,7 @@
 """One jitted training step for any loss function and any Optax optimizer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,27 +14,34 @@ from optim_jax._patterns import with_frozen
 from optim_jax._sharding import (
     auto_shardings,
     is_on_mesh,
+    like,
+    like_weights,
+    pin,
     put,
     sharding_of,
+    under_mesh,
 )
 from optim_jax._trees import PyTree
 from optim_jax._tuning import release_freed_memory
 from optim_jax.distributed.exchange import exchanges
 from optim_jax.distributed.workers import common, gather
+from optim_jax.errors import OptionError
+from optim_jax.optimizers import evaluation
+from optim_jax.pytorch.conversion.continuing import Continued, parts_like
 from optim_jax.pytorch.results import Imported
 from optim_jax.training import foreign, guard
+from optim_jax.training.accumulation import Accumulated
 from optim_jax.training.batches import check_integers
-from optim_jax.training.events import Trace
-from optim_jax.training.extras import StepState, extras_of
-from optim_jax.training.options import StepOptions
-from optim_jax.training.programs import Programs
-from optim_jax.training.rates import RateFactor
-from optim_jax.training.state import TrainState
-from optim_jax.training.totals import Totals
-from optim_jax.transforms.noise import as_key, key_data
+from optim_jax.training.eval_step import EvalStep
+from optim_jax.training.options import StepConfig
+from optim_jax.training.pipeline import Pipeline
+from optim_jax.training.rates import RateFactor, current_rates
+from optim_jax.training.state import Fault, TrainState
+from optim_jax.training.totals import Totals, no_sums, with_batch
+from optim_jax.transforms.noise import key_data
 
 
-class TrainStep:
+class TrainStep(EvalStep):
     """What :func:`make_train_step` returns: ``state, metrics = step(state, batch)``.
 
     Its methods are all that the engine and its hooks use, and each works with or without workers.
@@ -42,17 +50,26 @@ class TrainStep:
     Attributes:
         jitted: The compiled function itself, for ``lower``, ``vmap`` and ``jax.export``. It never
             raises, and with workers it takes a batch that has an entry for each.
-        options: The checked arguments of :func:`make_train_step`.
+        config: The checked arguments of :func:`make_train_step`.
         accumulate: The number of batches to an update.
         skips_batches: Whether a batch may be left out, and the run go on with another in its place.
     """
 
-    def __init__(self, options: StepOptions, donate: bool) -> None:
-        self.options, self._placement = options, options.placement
-        self.accumulate, self._programs = options.accumulate, Programs(options, donate)
-        self.skips_batches = options.accumulate > 1 and not options.halts
+    def __init__(self, config: StepConfig, donate: bool) -> None:
+        super().__init__(config.objective)
+        self.config = config
+        self.workers = config.placement.workers
+        self.needs_model = not config.objective.has_model
+        self.accumulate = config.accumulate
+        self.skips_batches = config.accumulate > 1 and not config.halts
+        self._placement = config.placement
+        self._donated = (0,) if donate else ()
         self._latest: tuple[Any, Any] = None, None
-        self._has_extras = bool(options.wanted(StepState(None)))
+        on_each = config.placement.map
+        self._init = jax.jit(on_each(self._first_state, None))
+        self._complete = jax.jit(on_each(under_mesh(config.completed)))
+        self._empty = jax.jit(on_each(self._nothing_accumulated))
+        self._eval_model = jax.jit(on_each(self._model_to_evaluate))
         self._compile_for(None)
 
     def init(
@@ -73,7 +90,7 @@ class TrainStep:
         Returns:
             The new state.
         """
-        imported = getattr(self.options.optimizer, "imported", None)
+        imported = getattr(self.config.optimizer, "imported", None)
         if isinstance(params, Imported):
             imported, params = params, params.params
         opt_state, step = None, 0
@@ -82,9 +99,9 @@ class TrainStep:
                 model_state = imported.model_state
             if imported.opt_state is not None:
                 opt_state, step = imported.opt_state, imported.step or 0
-        if (model_state is not None) and "model_state" not in self.options.objective.keywords:
+        if (model_state is not None) and "model_state" not in self.objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
-        state = self._programs.init(params, model_state, key_data(seed), opt_state, np.int32(step))
+        state = self._init(params, model_state, key_data(seed), opt_state, np.int32(step))
         self._follow(state)
         return state
 
@@ -98,10 +115,8 @@ class TrainStep:
         Returns:
             The same state, in which those start afresh. Batches that wait join the next update.
         """
-        if self._has_extras or isinstance(state.opt_state, StepState):
-            extras = extras_of(state)
-            if extras.options() != self.options.wanted(extras):
-                state = self._programs.complete(state)
+        if not self.config.is_complete(state):
+            state = self._complete(state)
         if self.accumulate > 1:
             state = self.accumulating(state)
         elif (waiting := state.accumulated) is not None:
@@ -122,7 +137,7 @@ class TrainStep:
         """
         if state.accumulated is not None:
             return state
-        return state._replace(accumulated=self._programs.accumulating(state))
+        return state._replace(accumulated=self._empty(state))
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         """Take one batch, and update unless ``accumulate`` waits for more.
@@ -137,17 +152,6 @@ class TrainStep:
         check_integers(batch)
         state = self.adopt(state)
         return self._watched(self.jitted, state, self._placement.split(self.pad(batch), state))
-
-    def pad(self, batch: PyTree) -> PyTree:
-        """Apply the option ``pad``. Every method that takes one batch does so by itself.
-
-        Args:
-            batch: Any batch.
-
-        Returns:
-            The batch as the compiled code gets it.
-        """
-        return batch if self.options.pad is None else self.options.pad(batch)
 
     def flush(self, state: TrainState, batch: PyTree = None) -> tuple[TrainState, dict[str, Any]]:
         """Update with the batches that wait under ``accumulate``, as at the end of an epoch.
@@ -181,7 +185,7 @@ class TrainStep:
         Returns:
             The state after them, the last one's metrics, and their sums for ``Totals.add_sums``.
         """
-        if self._placement.workers is not None:
+        if self.workers is not None:
             raise ValueError("steps_per_call cannot be used with workers")
         check_integers(batches)
         state = self.adopt(state)
@@ -197,78 +201,8 @@ class TrainStep:
         Args:
             state: The latest state.
         """
-        if self.options.halts:
+        if self.config.halts:
             guard.raise_if_halted(state)
-
-    def evaluate(
-        self,
-        params: optax.Params,
-        batch: PyTree,
-        *,
-        model_state: PyTree = None,
-        epoch: int = 0,
-        step: int = 0,
-    ) -> dict[str, Any]:
-        """Score one batch in evaluation mode, on one device.
-
-        Args:
-            params: The weights, as from :meth:`eval_model`.
-            batch: The batch.
-            model_state: The model state that goes with the weights.
-            epoch: The epoch that traced hooks see.
-            step: The step that they see.
-
-        Returns:
-            The loss, ``examples`` and your own metrics, as arrays on the device.
-        """
-        check_integers(batch)
-        batch = self.pad(batch)
-        return self._programs.evaluate(params, model_state, np.int32(epoch), np.int32(step), batch)
-
-    def predict(
-        self,
-        params: optax.Params,
-        batch: PyTree,
-        *,
-        model_state: PyTree = None,
-        epoch: int = 0,
-        step: int = 0,
-    ) -> PyTree:
-        """Run the model on one batch in evaluation mode. The step must have a model.
-
-        Args:
-            params: As in :meth:`evaluate`.
-            batch: The model's input, or a batch as in training.
-            model_state: As in :meth:`evaluate`.
-            epoch: As in :meth:`evaluate`.
-            step: As in :meth:`evaluate`.
-
-        Returns:
-            The model's output, on the device.
-        """
-        check_integers(batch)
-        if not getattr(self.options.pad, "widens_output", False):
-            batch = self.pad(batch)
-        return self._programs.predict(params, model_state, np.int32(epoch), np.int32(step), batch)
-
-    def model_state_after(
-        self, params: optax.Params, batch: PyTree, model_state: PyTree, seed: int = 0
-    ) -> PyTree:
-        """Run the model in training mode, for its effect on the model state. This is not compiled.
-
-        Args:
-            params: The weights.
-            batch: A training batch.
-            model_state: The model state before it.
-            seed: The source of dropout.
-
-        Returns:
-            The model state after it.
-        """
-        check_integers(batch)
-        trace = Trace(True, jnp.int32(0), jnp.int32(0), params, batch)
-        key = jax.random.fold_in(as_key(key_data(0)), seed)
-        return self.options.objective.evaluate(trace, model_state, key).model_state
 
     def learning_rates(self, state: TrainState) -> list[float]:
         """Read the optimizer's current rates. This waits for the device.
@@ -279,7 +213,7 @@ class TrainStep:
         Returns:
             One for each group of parameters, or none if the optimizer hides its rate.
         """
-        rates = self.options.rates(extras_of(state))
+        rates = current_rates(state.opt_state, state.rate_factor)
         return [float(np.ravel(rate)[0]) for rate in gather(rates)]
 
     def scale_rate(self, state: TrainState, factor: float, floor: float = 0.0) -> TrainState:
@@ -295,10 +229,11 @@ class TrainStep:
         """
         _checks.up_to_one(factor=factor)
         _checks.non_negative(floor=floor)
-        if (extras := extras_of(state := self.adopt(state))).rate_factor is None:
+        state = self.adopt(state)
+        if state.rate_factor is None:
             raise ValueError("scale_rate needs a step that has adjustable_rate=True")
-        new, own = extras.rate_factor.times(RateFactor(factor, floor), extras.optimizer_state)
-        return state._replace(opt_state=extras._replace(optimizer_state=own, rate_factor=new))
+        rate_factor, opt_state = state.rate_factor.times(RateFactor(factor, floor), state.opt_state)
+        return state._replace(opt_state=opt_state, rate_factor=rate_factor)
 
     def eval_model(self, state: TrainState) -> tuple[optax.Params, PyTree]:
         """Copy the model to evaluate or save. Later steps leave the copy intact.
@@ -309,7 +244,7 @@ class TrainStep:
         Returns:
             The weights and the model state. With workers they are the centre and the mean.
         """
-        return self._placement.first(self._programs.eval_model(state))
+        return self._placement.first(self._eval_model(state))
 
     def eval_params(self, state: TrainState) -> optax.Params:
         """Copy the weights to evaluate or save.
@@ -331,7 +266,7 @@ class TrainStep:
         Returns:
             The same tree with None in the place of each frozen weight.
         """
-        return self.options.trainable(params)
+        return self.config.trainable(params)
 
     def with_frozen(self, params: optax.Params, trainable: optax.Params) -> optax.Params:
         """Undo :meth:`trainable`.
@@ -398,7 +333,7 @@ class TrainStep:
         Returns:
             Empty totals. ``add(metrics)`` adds a step's, and ``result()`` gives the means.
         """
-        return Totals(self._placement.total, self.options.objective.metrics)
+        return Totals(self._placement.total, self.objective.metrics)
 
     def traffic(self, state: TrainState) -> dict[str, int]:
         """Count what the workers have sent to each other so far.
@@ -437,28 +372,140 @@ class TrainStep:
         if (shardings := auto_shardings(state)) != self._shardings:
             self._compile_for(shardings)
 
-    def _compile_for(self, shardings: Any) -> None:
-        self._shardings = shardings
-        self.jitted, self._scan, self._flush = self._programs.steps(shardings)
-
     def _watched(self, call: Callable[..., Any], state: TrainState, *batch: Any) -> Any:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""
-        culprit, (latest, skipped) = state.fault.culprit, self._latest
-        together = self._placement.workers is not None and jax.process_count() > 1
-        if not self.options.halts or together or isinstance(culprit, jax.core.Tracer):
+        cause, (latest, skipped) = state.fault.cause, self._latest
+        together = self.workers is not None and jax.process_count() > 1
+        if not self.config.halts or together or isinstance(cause, jax.core.Tracer):
             return self._run(call, state, *batch)  # several processes raise together, in `check`
         # The call may donate the fault. For the state that we returned last, its metrics tell.
-        halted = skipped if culprit is latest else guard.has_halted(culprit)
+        halted = skipped if cause is latest else guard.has_halted(cause)
         result = new, metrics, *_ = self._run(call, state, *batch)
         if not isinstance(new.step, jax.core.Tracer):
-            self._latest = new.fault.culprit, metrics["skipped"]
+            self._latest = new.fault.cause, metrics["skipped"]
             if np.asarray(halted).any():
                 self.check(new)
         return result
 
     def _run(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        compiled = len(self._programs.shapes)
+        compiled = len(self.shapes)
         result = call(*arguments)
-        if len(self._programs.shapes) > compiled:
+        if len(self.shapes) > compiled:
             release_freed_memory()
         return result
+
+    def _compile_for(self, shardings: Any) -> None:
+        """Compile one batch, a loop of them and a flush, which hold the state to ``shardings``."""
+        mapped = self._placement.map(self._one_step)
+
+        def step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+            state, metrics = mapped(state, batch)
+            return pin(state, shardings), metrics
+
+        def flush(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+            state, metrics = self._placement.map(self._one_flush)(state, batch)
+            return pin(state, shardings), metrics
+
+        def loop(state: TrainState, batches: PyTree, count: jax.Array) -> tuple[Any, ...]:
+            def take(i: Any, state: TrainState) -> tuple[TrainState, dict[str, Any]]:
+                return jitted(state, jax.tree.map(lambda x: x[i], batches))
+
+            def turn(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                state, metrics = take(i, carry[0])
+                return state, metrics, with_batch(carry[2], metrics, i)
+
+            metrics = optax.tree.zeros_like(jax.eval_shape(take, 0, state)[1])
+            sums = no_sums(metrics, max(map(len, jax.tree.leaves(batches)), default=1))
+            state, *results = jax.lax.fori_loop(0, count, turn, (state, metrics, sums))
+            return pin(state, shardings), *results
+
+        compiled = partial(jax.jit, donate_argnums=self._donated)
+        self._shardings = shardings
+        self.jitted = jitted = compiled(under_mesh(step))
+        self._scan = compiled(under_mesh(loop))
+        self._flush = compiled(under_mesh(flush))
+
+    # The methods from here on are traced. They are written for one worker, and run on each.
+
+    @under_mesh
+    def _first_state(
+        self,
+        params: optax.Params,
+        model_state: PyTree,
+        key: jax.Array,
+        imported: optax.OptState,
+        step: jax.Array,
+    ) -> TrainState:
+        params, zero = _strong(params), jnp.zeros([], jnp.int32)
+        trainable = self.config.trainable(params)
+        self.config.coefficients(params)  # a misspelt module fails here, not at the first step
+        opt_state = _first_opt_state(self.config.optimizer, trainable, imported)
+        if self.config.eval_params is evaluation.eval_params:
+            evaluation.require_last(opt_state, names_are_in_order=True)
+        accumulates = self.config.accumulate > 1
+        state = TrainState(
+            params=params,
+            opt_state=like_weights(opt_state, trainable),
+            model_state=model_state,
+            key=key,
+            step=step,
+            epoch=zero + 1,
+            batch=zero,
+            skipped=zero,
+            accumulated=Accumulated.empty(trainable, step) if accumulates else None,
+            fault=Fault(zero, zero),
+        )
+        return self._placement.start(_strong(self.config.completed(state)))
+
+    def _one_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        self.shapes.note("training", batch)
+        with foreign.matmul_precision(state.opt_state):
+            return Pipeline(self.config, state, batch).run()
+
+    def _one_flush(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        return Pipeline(self.config, state, batch, is_taken=True).flush()
+
+    @under_mesh
+    def _nothing_accumulated(self, state: TrainState) -> Accumulated:
+        return _strong(Accumulated.empty(self.config.trainable(state.params), state.step))
+
+    @under_mesh
+    def _model_to_evaluate(self, state: TrainState) -> tuple[optax.Params, PyTree]:
+        model_state = state.model_state
+        trainable = self.config.trainable(state.params)
+        weights = self.config.eval_params(state.opt_state, trainable)
+        if state.average is not None:
+            weights = state.average.eval_params(weights)
+            model_state = state.average.eval_model_state(model_state)
+        model_state, _ = self._placement.average(model_state, jnp.float32(1))
+        model = _strong((with_frozen(state.params, weights), model_state))
+        return like(model, (state.params, state.model_state))
+
+
+def _first_opt_state(
+    optimizer: optax.GradientTransformation, params: optax.Params, imported: optax.OptState
+) -> optax.OptState:
+    """The optimizer's first state. An ``imported`` one is all of it, or its part of a chain."""
+    if isinstance(optimizer, Continued) and imported is not None:
+        return foreign.init(partial(optimizer.init_from, imported), params)
+    state = foreign.init(optimizer.init, params)
+    if imported is None:
+        return state
+    if len(parts := parts_like(state, imported)) != 1:
+        raise OptionError(
+            "the imported run's optimizer state does not fit this step: give the step run.tx as "
+            "its optimizer, and the same frozen= as from_torch. To start afresh, pass run.params"
+        )
+
+    def fits(node: Any) -> bool:
+        return node is parts[0]
+
+    return jax.tree.map(lambda node: imported if fits(node) else node, state, is_leaf=fits)
+
+
+def _strong(tree: PyTree) -> PyTree:
+    """Copy ``tree`` without weak types, which would cost a second compilation.
+
+    No two leaves of the copy share a buffer, so all of them can be donated.
+    """
+    return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), tree)

@@ -1,8 +1,10 @@
 """A folder of numbered snapshots, each of which appears whole or not at all."""
 
 import contextlib
+import math
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +16,12 @@ from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import highest
 from optim_jax.errors import CheckpointError
 from optim_jax.training import migrations
+from optim_jax.training.migrations import Kind
 from optim_jax.training.saving import Save
-from optim_jax.training.snapshot import Kind, Snapshot
+from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.stored import (
     DamagedError,
+    is_save,
     marker_of,
     open_arrays,
     read_header,
@@ -62,6 +66,18 @@ class Store:
         last = max(self.numbers(), default=0)
         last = highest(last)[0] if together else last
         return Save(self.directory / str(last + 1), trees, data, kind, remove_oldest, together)
+
+    def to_resume(self, resume: bool | int) -> int | None:
+        """The number of the checkpoint that ``resume`` asks for: none, the last, or itself."""
+        folder = self.directory
+        if is_save(folder):
+            raise CheckpointError(
+                f"{folder} is one checkpoint: give the folder that holds it, and its number "
+                "as resume"
+            )
+        if resume is False and self.numbers():
+            raise CheckpointError(f"{folder} has checkpoints: pass resume=True, or another folder")
+        return max(self.numbers(), default=None) if isinstance(resume, bool) else resume
 
     def load(self, number: int | None = None) -> Snapshot:
         """As :meth:`read`, for a run to go on from. An error says how it still can."""
@@ -119,13 +135,72 @@ class Store:
         return {}
 
 
+class Saver:
+    """Saves a run in the background, one save at a time, and tells when the next is due.
+
+    That is after ``every_seconds`` or, if that is given, at each multiple of ``every_steps``. With
+    ``together``, all processes must call the methods together, but for :meth:`is_due`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        every_seconds: float = math.inf,
+        every_steps: int | None = None,
+        together: bool = False,
+    ) -> None:
+        self.store = store
+        self._every_seconds = every_seconds
+        self._every_steps = every_steps
+        self._together = together
+        self._pending: Save | None = None
+        self.count_from(0)
+
+    def count_from(self, step: int) -> None:
+        """Take the run for saved now, at this step."""
+        self._saved_at = time.monotonic()
+        self._saved_step = step
+
+    def is_due(self, step: int) -> bool:
+        if self._every_steps is not None:
+            return step // self._every_steps > self._saved_step // self._every_steps
+        has_advanced = step > self._saved_step
+        return has_advanced and time.monotonic() - self._saved_at >= self._every_seconds
+
+    def save(self, trees: dict[str, PyTree], data: dict[str, Any], kind: Kind, step: int) -> None:
+        """Wait for the save before, and begin this one."""
+        self.wait()
+        self._pending = self.store.begin_save(trees, data, kind, self._together)
+        self.count_from(step)
+
+    def is_busy(self) -> bool:
+        """Whether a save is being written. If it has failed, that is raised, once."""
+        save = self.abandon()
+        if save is not None and not save.is_done():
+            self._pending = save
+        return self._pending is not None
+
+    def wait(self) -> None:
+        """Wait until the latest save is on disk. If it has failed, that is raised, once."""
+        save = self.abandon()
+        if save is not None:
+            save.wait()
+
+    def abandon(self) -> Save | None:
+        """Let go of the latest save, and return it."""
+        save = self._pending
+        self._pending = None
+        return save
+
+
 def read_save(folder: Path, use: Callable[[Snapshot], T]) -> T:
     """Call ``use`` on the snapshot in ``folder``, brought to the current format, and verify it."""
     if marker_of(folder).is_file():
         raise DamagedError(f"{folder} is not a finished save")
     header = read_header(folder)
     arrays = open_arrays(folder, header)
-    result = use(migrations.current(header, arrays))
+    migrated, kind = migrations.current(header, arrays)
+    result = use(Snapshot(migrated, header["data"], kind))
     for array in arrays.values() if jax.process_count() == 1 else ():
         array.verify()  # the blocks that were not needed
     return result
@@ -133,3 +208,17 @@ def read_save(folder: Path, use: Callable[[Snapshot], T]) -> T:
 
 def _in_memory(saved: Snapshot) -> Snapshot:
     return saved._replace(arrays={path: np.asarray(x) for path, x in saved.arrays.items()})
+
+
+@contextlib.contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Hold ``directory`` for this run. The system lets go of it when the process dies."""
+    import filelock
+
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(directory / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise CheckpointError(f"another run is using {directory}") from None
+    with lock:
+        yield

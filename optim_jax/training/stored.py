@@ -20,7 +20,7 @@ import numpy as np
 from optim_jax.errors import CheckpointError
 from optim_jax.training import orbax_io
 
-FORMAT = 5
+FORMAT = 6
 
 
 class DamagedError(CheckpointError):

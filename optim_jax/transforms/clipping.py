@@ -8,7 +8,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._branches import rarely
-from optim_jax._transformation import as_transformation
+from optim_jax._transformation import AdjustRate, as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, widen
 
 
@@ -86,7 +86,7 @@ def clip_by_global_norm(max_norm: Scalar) -> optax.GradientTransformation:
     _checks.positive(max_norm=max_norm)
 
     def update(
-        grads: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None
+        grads: optax.Updates, state: optax.EmptyState, params: optax.Params | None, _: AdjustRate
     ) -> tuple[optax.Updates, optax.EmptyState]:
         return clip(grads, global_norm(grads), max_norm), state
 

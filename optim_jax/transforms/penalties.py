@@ -8,7 +8,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._patterns import spread
-from optim_jax._transformation import as_transformation
+from optim_jax._transformation import AdjustRate, as_transformation
 from optim_jax._trees import PyTree, squared, widen
 
 
@@ -91,7 +91,7 @@ def _add_penalty(
         return (wide + _times(c, slope(widen(w))).astype(wide.dtype)).astype(jnp.result_type(g))
 
     def update(
-        grads: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None
+        grads: optax.Updates, state: optax.EmptyState, params: optax.Params | None, _: AdjustRate
     ) -> tuple[optax.Updates, optax.EmptyState]:
         if params is None:
             raise ValueError(f"add_{name} needs the parameters: call update(grads, state, params)")

@@ -70,22 +70,19 @@ def test_a_bug_or_a_devices_error_is_raised_as_it_is(cli, tiny, tmp_path, error)
 
 @pytest.mark.slow
 def test_a_device_that_is_out_of_memory_keeps_its_own_text(cli, tiny, tmp_path):
-    text = "RESOURCE_EXHAUSTED: Out of memory allocating 123 bytes"
-    with at_batch(0, fail_with(jax.errors.JaxRuntimeError(text))):
+    text = "Out of memory allocating"
+    with at_batch(0, lambda *_: jax.numpy.ones((2**30, 2**20)).block_until_ready()):
         status, _, err = cli(*tiny, "--out", tmp_path)
     assert (status, text in err, "--batch-size" in err) == (1, True, True)
 
 
-@pytest.mark.parametrize(
-    ("text", "is_death"),
-    [("NCCL: unhandled cuda error", False), ("Connection reset by peer", True)],
-)
-def test_with_several_processes_the_devices_text_shows(cli, tiny, monkeypatch, text, is_death):
+def test_with_several_processes_the_devices_text_shows(cli, tiny, monkeypatch):
+    text = "Connection reset by peer"
     monkeypatch.setattr("optim_jax.cli.cluster.connect", lambda *_, **__: None)
     monkeypatch.setattr("optim_jax.runs.fit.fit", fail_with(jax.errors.JaxRuntimeError(text)))
     monkeypatch.setattr(os, "_exit", sys.exit)
     status, _, err = cli(*tiny, "--detect-cluster", "--out", "unused")
-    assert (status, text in err, "another process has died" in err) == (1, True, is_death)
+    assert (status, text in err, "another process has died" in err) == (1, True, True)
 
 
 def test_running_out_of_memory_while_reading_names_the_file(refused, tiny, data, monkeypatch):

@@ -14,7 +14,7 @@ from optim_jax.runs.optimizer import RULES
 from optim_jax.runs.presets import PRESETS, optimizer_of, preset
 from optim_jax.runs.recipe import build_engine
 from optim_jax.text import Classifier
-from optim_jax.training.hooks.checkpoint import locked
+from optim_jax.training.store import locked
 from tests.commands import contents
 from tests.helpers import assert_close
 

@@ -59,7 +59,7 @@ def check_there_and_back(build, fit=fit, tolerance=1e-10, **options):
     again = build()
     here = {"params": params, "tx": run.tx, "opt_state": state}
     back = pytorch.to_torch(*again[:2], scheduler=again[2], **here)
-    for part, saved in zip(again, (*back, back.scheduler), strict=True):
+    for part, saved in zip(again, back, strict=True):
         if part is not None:
             part.load_state_dict(saved)
     assert_close(weights(fit(again, 27, 42)[0]), weights(fit(there, 27, 42)[0]), tolerance)
@@ -172,7 +172,6 @@ def test_results_still_unpack_as_before(torch):
     there = fit(grouped(torch), 0, 2)
     params, state, model_state, step = run = moved(there)
     assert (model_state, step) == (None, 2)
-    assert run._replace(step=3).tx is run.tx
     assert len(pytorch.to_torch(*there[:2], params=params, tx=run.tx, opt_state=state)) == 2
 
 

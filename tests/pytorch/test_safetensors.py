@@ -68,4 +68,6 @@ def test_a_square_matrix_beside_ones_that_are_stored_as_kernels_is_refused():
     params = {name.split(".")[0]: {"kernel": x} for name, x in weights.items()}
     with pytest.raises(ValueError, match=r"square mix\.weight"):
         pytorch.from_torch(weights, params=params, layouts={"up.weight": np.asarray})
-    assert_close(pytorch.from_torch(weights, params=params, layouts={"*": np.asarray})[0], params)
+    assert_close(
+        pytorch.from_torch(weights, params=params, layouts={"*": np.asarray}).params, params
+    )

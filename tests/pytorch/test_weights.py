@@ -32,9 +32,9 @@ def check_both_ways(weights, params, model_state=None, **options):
 def test_a_kernel_of_any_rank_keeps_each_elements_meaning(shape, data):
     weight = np.arange(float(np.prod(shape))).reshape(shape)
     out, into, *window = (data.draw(st.integers(0, n - 1)) for n in shape)
-    params = from_torch({"weight": weight}, params={"kernel": np.zeros(shape[2:] + shape[1::-1])})[
-        0
-    ]
+    params = from_torch(
+        {"weight": weight}, params={"kernel": np.zeros(shape[2:] + shape[1::-1])}
+    ).params
     assert np.asarray(params["kernel"])[*window, into, out] == weight[out, into, *window]
     assert_close(to_torch({"weight": 0 * weight}, params=params).model, {"weight": weight})
 

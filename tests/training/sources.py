@@ -317,7 +317,7 @@ class Recorder:
             sys.modules["torch"].manual_seed(seed)
         if self.folder is not None and saved is None:
             shutil.rmtree(self.folder, ignore_errors=True)
-        self.engine._previous = None  # or it would go on with a function's open pass
+        self.engine._ending = None  # or it would go on with a function's open pass
         vars(self).update(source=make(), saved=saved, stop=stop, draws=draws, seen=[], events=[])
         self.run = self.engine.train(np.float32(1), self.source, valid=valid and valid(), **options)
         return self.seen, (self.run.state, json.loads(json.dumps(self.run.progress())))

@@ -100,7 +100,7 @@ def test_an_overflow_under_loss_scaling_skips_the_remainder_and_lowers_the_scale
     scale = oj.LossScale(init_scale=4.0)
     engine = oj.Engine(linear, oj.sgd(1.0), accumulate=3, loss_scale=scale)
     run = engine.train(0.0, list(np.float32([1, 1, 1, 3e38, 1])))
-    assert (run.step, run.state.params, run.state.opt_state.loss_scale.scale) == (2, -1, 2)
+    assert (run.step, run.state.params, run.state.loss_scale.scale) == (2, -1, 2)
 
 
 def test_a_state_goes_on_under_another_accumulate_with_the_batches_that_wait():

@@ -31,7 +31,7 @@ def test_the_average_is_validated_kept_and_saved(tmp_path):
     model = {"w": -7.0, "still": 0.0}, {"seen": 8.0}
     assert_close((run.best_params, run.best_model_state), model)
     assert_close(oj.hooks.load_model(tmp_path, start, seen), model)
-    assert oj.eval_params(run.state.opt_state, run.state.params)["w"] == -7
+    assert engine.step.eval_params(run.state)["w"] == -7
 
 
 def test_ema_follows_updates_and_not_batches():
@@ -41,7 +41,7 @@ def test_ema_follows_updates_and_not_batches():
     state = step.init(0.0)._replace(opt_state=oj.sgd(1.0).init(0.0))  # as after from_torch
     for x in 1.0, 1.0, np.nan, 1.0, 1.0, 1.0:
         state, _ = step(state, x)
-    assert (state.params, step.eval_params(state), len(state)) == (-2, -1.5, 10)
+    assert (state.params, step.eval_params(state), state.opt_state.count) == (-2, -1.5, 2)
 
 
 @pytest.mark.torch

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -31,6 +32,10 @@ def halving(**options):
     return ReduceLROnPlateau("score", factor=0.5, patience=0, **options)
 
 
+def without_extra_arguments(tx):
+    return optax.GradientTransformation(tx.init, lambda g, state, w=None: tx.update(g, state, w))
+
+
 def groups(rate):
     return pytorch.param_groups({"a": pytorch.AdamW(rate(0.2))}, pytorch.SGD(rate(0.08), 0.9))
 
@@ -39,7 +44,8 @@ def groups(rate):
     ("build", "floor", "options"),
     [
         (lambda rate: optax.chain(optax.clip(9.0), oj.msgd(rate(0.2), 0.9)), 0.0, {}),
-        (lambda rate: optax.adamw(rate(0.2)), 0.07, {}),
+        (lambda rate: optax.adamw(rate(0.2)), 0, {}),
+        (lambda rate: without_extra_arguments(oj.sgd(rate(0.2))), 0.07, {}),
         (groups, 0.07, {}),
         slow(lambda rate: optax.inject_hyperparams(optax.sgd)(rate(0.2), 0.9), 0.07, {}),
         slow(
@@ -60,12 +66,13 @@ def test_it_acts_as_a_lower_rate_would(build, floor, options):
     planned = engine(build(stepped), **options).train(START, BATCHES, epochs=4)
     assert_close(lowered.state.params, planned.state.params, 1e-5)
     for ours, theirs, rate in zip(
-        lowered.history, planned.history, [0.2, 0.2, 0.1, 0.07], strict=True
+        lowered.history, planned.history, [0.2, 0.2, 0.1, 0.05], strict=True
     ):
-        assert ours["learning_rate"] == pytest.approx(theirs.get("learning_rate", rate))
+        own = ours.get("learning_rate") or 0.2 * ours["learning_rate_factor"]
+        assert own == pytest.approx(theirs.get("learning_rate", max(rate, floor)))
 
 
-@pytest.mark.parametrize("sgd", [oj.sgd, optax.sgd])
+@pytest.mark.parametrize("sgd", [oj.sgd, optax.inject_hyperparams(optax.sgd)])
 def test_on_top_of_a_schedule_with_accumulation(sgd):
     tx = sgd(lambda updates: jnp.where(updates < 100, 0.2, 0.0))
     run = engine(tx, halving(), accumulate=4).train(START, BATCHES, epochs=4)
@@ -84,10 +91,13 @@ def test_its_counters_survive_a_resume_and_it_can_join_a_run(tmp_path):
     assert_close(rates, [0.2, 0.2, 0.2, 0.2, 0.1], rtol=1e-6)
 
 
-def test_a_second_call_goes_on_counting():
+@pytest.mark.parametrize(("shift", "last"), [(0, 0.1), (1, 0.2)])
+def test_a_second_call_goes_on_counting_from_a_copy_but_not_from_other_weights(shift, last):
     trainer = engine(oj.sgd(0.2), ReduceLROnPlateau("score", factor=0.5, patience=1))
-    run = trainer.train(trainer.train(START, BATCHES, epochs=2).state, BATCHES, epochs=4)
-    assert_close([x["learning_rate"] for x in run.history], [0.2, 0.1], rtol=1e-6)
+    state = jax.device_get(trainer.train(START, BATCHES, epochs=2).state)
+    state = state._replace(params=jax.tree.map(lambda w: w + shift, state.params))
+    run = trainer.train(state, BATCHES, epochs=4)
+    assert_close([x["learning_rate"] for x in run.history], [0.2, last], rtol=1e-6)
 
 
 def test_what_cannot_work_is_refused():
@@ -95,6 +105,9 @@ def test_what_cannot_work_is_refused():
         engine(optax.adafactor(0.1), halving(min_lr=0.01)).train(START, BATCHES)
     with pytest.raises(ValueError, match="ScheduleFreeState"):
         engine(optax.contrib.schedule_free_sgd(0.1), halving()).train(START, BATCHES)
+    half = pytorch.param_groups({"a": pytorch.AdamW()}, without_extra_arguments(oj.sgd(0.1)))
+    with pytest.raises(ValueError, match="pass on the extra arguments"):
+        engine(half, halving()).train(START, BATCHES)
     with pytest.raises(ValueError, match="factor"):
         ReduceLROnPlateau(factor=1.0)
 

@@ -174,3 +174,20 @@ def test_many_shapes_bring_one_warning():
             assert len(heard) == (rows > 8)
             step.jitted.trace(state, X[:rows])
     assert "each of the 8 needs a compilation" in str(heard[0].message)
+
+
+def test_an_evaluator_scores_and_predicts_as_an_engine_does():
+    x = np.random.default_rng(0).normal(size=(7, 3)).astype("f4")
+    batches = [(rows, rows.argmax(-1)) for rows in (x[:5], x[5:])]
+    weights = np.float32([[1, 0, 0], [0, 1, 0], [0, 0, -1]])
+    criterion = optax.softmax_cross_entropy_with_integer_labels
+    evaluator = oj.Evaluator(
+        lambda w, x: x @ w, criterion=criterion, metrics={"accuracy": oj.metrics.accuracy}
+    )
+    logits = x @ weights
+    expected = {"loss": float(criterion(logits, x.argmax(-1)).mean()), "examples": 7}
+    expected["accuracy"] = np.mean(logits.argmax(-1) == x.argmax(-1))
+    assert evaluator.evaluate(weights, batches) == pytest.approx(expected)
+    assert_close(oj.Evaluator(lambda w, x: x @ w).predict(weights, batches), logits, 1e-6)
+    with pytest.raises(TypeError, match="eval_model"):
+        evaluator.evaluate(oj.make_train_step(np.dot, oj.sgd(1)).init(weights), batches)

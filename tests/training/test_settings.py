@@ -29,7 +29,7 @@ def network(p, x, activation=jax.nn.relu, gain=1.5):
 
 def described(tx=None, fn=network, params=WEIGHTS, batch=BATCH, **options):
     step = oj.make_train_step(fn, tx or optax.identity(), **options)
-    return settings.describe(step.options, params, None, outline(batch))
+    return settings.describe(step.config, params, None, outline(batch))
 
 
 def changes(old, new):

@@ -60,10 +60,12 @@ def with_view(
         return ViewState(addends, tx.init(view(params, addends)))
 
     def update(
-        grads: optax.Updates, state: ViewState, params: optax.Params | None = None, **_: Any
+        grads: optax.Updates, state: ViewState, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, ViewState]:
         seen = None if params is None else view(params, state.addends)
-        steps, inner_state = tx.update(view(grads, None), state.inner_state, seen)
+        steps, inner_state = optax.with_extra_args_support(tx).update(
+            view(grads, None), state.inner_state, seen, adjust_rate=extra.get("adjust_rate")
+        )
         leaves, addends = _by_path(grads), dict(state.addends)
         updates = {path: steps[path] for path in leaves if path not in hidden}
         for link in links:

@@ -1,5 +1,6 @@
 """The run of an imported model, and its way back into the user's own objects."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Origin(NamedTuple):
     names: Sequence[str] | None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class ImportedModel(Imported):
     """What ``from_torch(..., example=)`` returns. ``Engine.train`` and ``step.init`` take it whole.
 
@@ -59,8 +61,9 @@ class ImportedModel(Imported):
             opt_state: The state of ``tx`` that goes with them. Without it, only the model changes.
         """
         params = state
+        rate_factor = None
         if hasattr(state, "opt_state"):
-            params, model_state, opt_state = _of_one_worker(gather(state))
+            params, model_state, opt_state, rate_factor = _of_one_worker(gather(state))
         if not isinstance(params, Mapping):
             raise TypeError(f"state must be a TrainState or a dict, not {type(state).__name__}")
         own = {**self.params, **(self.model_state or {})}
@@ -68,12 +71,14 @@ class ImportedModel(Imported):
         if missing := [name for name in own if leaves.get(name) is None]:
             raise ValueError(f"the weights and model_state= lack {listing(missing)}")
         model = MatchedModel.unchanged(self.origin.model, leaves)
-        for target, saved in self._loads(model, params, opt_state):
+        for target, saved in self._loads(model, params, opt_state, rate_factor):
             target.load_state_dict(saved)
         for name, tensor in model.weights.items():
             tensor.detach().copy_(tensors.from_numpy(np.asarray(leaves[name]), tensor))
 
-    def _loads(self, model: MatchedModel, params: PyTree, opt_state: Any) -> list[tuple[Any, Any]]:
+    def _loads(
+        self, model: MatchedModel, params: PyTree, opt_state: Any, rate_factor: Any
+    ) -> list[tuple[Any, Any]]:
         """Each live optimizer and scheduler, with its new ``state_dict``."""
         _, optimizers, scheduler, frozen, names = self.origin
         if opt_state is None or not optimizers or not all(map(_is_live, optimizers)):
@@ -88,9 +93,9 @@ class ImportedModel(Imported):
         states, positions = matched.to_torch(self.tx, parts[0], schedulers)
         for optimizer, saved in zip(optimizers, states, strict=True):
             saved["state"] = optimizer.state_dict()["state"] | saved["state"]  # the frozen ones'
-            if (factor := getattr(opt_state, "rate_factor", None)) is not None:
+            if rate_factor is not None:
                 for group in saved["param_groups"]:
-                    group["lr"] = float(factor.of(jnp.asarray(group["lr"])))
+                    group["lr"] = float(rate_factor.of(jnp.asarray(group["lr"])))
         return list(zip([*optimizers, *schedulers], [*states, *positions], strict=True))
 
 
@@ -98,19 +103,19 @@ def _is_live(x: Any) -> bool:
     return hasattr(x, "load_state_dict")
 
 
-def _of_one_worker(state: Any) -> tuple[PyTree, PyTree, PyTree]:
-    """The weights, the buffers and the optimizer's state of a ``TrainState``."""
+def _of_one_worker(state: Any) -> tuple[PyTree, ...]:
+    """The weights, the buffers, the optimizer's state and the rate's factor of a ``TrainState``."""
     if state.accumulated is not None and np.any(state.accumulated.batches):
         raise ValueError("some batches still wait for their update: call step.flush(state) first")
-    parts = state.params, state.model_state, state.opt_state
+    parts = state.params, state.model_state, state.opt_state, state.rate_factor
     if not np.ndim(state.step):
         return parts
     parts = jax.device_get(parts)
     workers = [jax.tree.map(operator.itemgetter(i), parts) for i in range(len(state.step))]
-    params, _, opt_state = workers[0]
+    params, _, opt_state, rate_factor = workers[0]
     if not all(jax.tree.all(jax.tree.map(np.array_equal, x[0], params)) for x in workers):
         raise ValueError(
             "each worker has a model of its own. Take their common one from "
             "step.eval_model(state), and pass its weights and model_state="
         )
-    return params, mean_of([x[1] for x in workers]), opt_state
+    return params, mean_of([x[1] for x in workers]), opt_state, rate_factor

@@ -39,7 +39,6 @@ _PROMOTING |= {
     "erfc": special.erfc,
     "erfinv": special.erfinv,
     "lgamma": special.gammaln,
-    "i0": lambda x: special.i0(absolute(x)),
     "special_i0e": special.i0e,
     "special_i1": special.i1,
     "special_i1e": special.i1e,
@@ -116,6 +115,11 @@ def absolute(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return jnp.abs(x)
     return x * jax.lax.stop_gradient(jnp.sign(x))  # JAX's own has the slope 1 at zero
+
+
+@rule("i0")
+def i0(x: Array) -> Array:
+    return special.i0(absolute(x))
 
 
 @rule("sign")

@@ -1,13 +1,9 @@
 """The hook that saves a run and resumes it."""
 
-import contextlib
 import json
 import os
 import signal
-import time
-from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,19 +16,16 @@ from optim_jax.distributed.processes import failing_together, highest, is_first
 from optim_jax.errors import CheckpointError, Interrupted
 from optim_jax.training import resuming, settings
 from optim_jax.training.engine import Engine
-from optim_jax.training.extras import extras_of
+from optim_jax.training.handlers import Order
 from optim_jax.training.hooks.logs import is_new
-from optim_jax.training.migrations import counting_updates
 from optim_jax.training.outline import outline
-from optim_jax.training.policy import checkpoint_to_resume, report_signal
+from optim_jax.training.policy import report_signal
 from optim_jax.training.run import Run
-from optim_jax.training.saving import Save
 from optim_jax.training.snapshot import Snapshot
 from optim_jax.training.state import TrainState
-from optim_jax.training.store import Store
+from optim_jax.training.store import Saver, Store, locked
 
 _AGREE_EVERY = 16  # batches between the votes of several processes
-_BEFORE_ALL = -(10**9)
 
 
 class Checkpoint:
@@ -74,12 +67,14 @@ class Checkpoint:
     ) -> None:
         _checks.counting(keep=keep, every_steps=_checks.optional(every_steps))
         _checks.positive(every_seconds=every_seconds)
-        self._store, self._resume = Store(directory, keep), resume
-        self._every_seconds, self._every_steps = every_seconds, every_steps
+        self._store = Store(directory, keep)
+        self._resume = resume
+        self._every_seconds = every_seconds
+        self._every_steps = every_steps
+        self._saver = Saver(self._store, together=jax.process_count() > 1)
         self._metadata = json.loads(json.dumps(metadata or {}))
         self._allow_changes = allow_changes
         self._settings: settings.Settings | None = None
-        self._pending: Save | None = None
         self._copy: TrainState | None = None
         self._is_training = False
 
@@ -91,17 +86,20 @@ class Checkpoint:
         """
         self._engine = engine
         # Restore before any other hook looks, and save after all have had their say.
-        engine.on("start", self._start, training=True, order=-100)
-        engine.on("update", self._save_if_due, order=100, exact=False)
+        engine.on("start", self._start, training=True, order=Order.RESTORE)
+        engine.on("update", self._save_if_due, order=Order.SAVE, exact=False)
         if self._every_steps is not None:
-            engine.on("update", self._save_unless_stopped, every=self._every_steps, order=100)
+            engine.on(
+                "update", self._save_unless_stopped, every=self._every_steps, order=Order.SAVE
+            )
         # After a signal, every checkpoint hook saves before the first of them ends the run.
-        engine.on("end", self._save_if_signalled, training=True, order=_BEFORE_ALL - 1)
-        engine.on("end", self._interrupt, training=True, order=_BEFORE_ALL)
-        engine.on("end", self._end, training=True, order=100)
+        engine.on("end", self._save_if_signalled, training=True, order=Order.SAVE_ON_SIGNAL)
+        engine.on("end", self._interrupt, training=True, order=Order.INTERRUPT)
+        engine.on("end", self._end, training=True, order=Order.SAVE)
 
     def _start(self, run: Run) -> None:
-        self._saved_at = time.monotonic()
+        together = jax.process_count() > 1
+        self._saver = Saver(self._store, self._every_seconds, self._every_steps, together)
         self._signal = 0
         self._settings = None
         run.cleanup.enter_context(on_signals(partial(self._note_signal, run)))
@@ -110,13 +108,14 @@ class Checkpoint:
         run.cleanup.callback(self._leave)
         self._is_training = True
         with failing_together(CheckpointError("another process could not read the checkpoint")):
-            if (number := checkpoint_to_resume(self._store, self._resume)) is not None:
+            if (number := self._store.to_resume(self._resume)) is not None:
                 self._store.load_with(partial(self._restore, run), number)
             elif self._resume:
                 run.restored = is_new(run)  # the logs of a run that died before any save go
         if highest(run.step, -run.step) != [run.step, -run.step]:
             raise CheckpointError(f"all processes must see the same folder {self._store.directory}")
         self._voted_at = run.step
+        self._saver.count_from(run.step)
 
     def _restore(self, run: Run, saved: Snapshot) -> None:
         if saved.kind != "engine":
@@ -126,7 +125,7 @@ class Checkpoint:
                 "another folder from the result of load_model"
             )
         step = self._engine.step
-        saved = counting_updates(saved, step.accumulate)
+        saved = saved.for_resuming(step.accumulate)
         # With only their shapes kept, the devices never hold two states.
         model = resuming.described(step.eval_model(run.state))
         run.state = resuming.template_for(saved, step, run.state)
@@ -136,7 +135,7 @@ class Checkpoint:
         if self.compares_settings and (old := saved.data.get("settings")):
             new = self._describe(run, model, old["batch"])
             changes = settings.check(old, new, self._allow_changes)
-            saved = resuming.with_hyperparameters(saved, settings.new_hyperparameters(old, new))
+            saved = settings.with_hyperparameters(saved, settings.new_hyperparameters(old, new))
             self._settings = new
         state = resuming.restored_state(saved, step, run.state, self._allow_changes)
         run.restore(state, saved.data)
@@ -147,7 +146,7 @@ class Checkpoint:
 
     def _describe(self, run: Run, model: tuple[PyTree, PyTree], batch: Any) -> settings.Settings:
         told = {"epochs": run.epochs or None, "steps": run.steps or None}
-        return settings.describe(self._engine.step.options, *model, batch, **told)
+        return settings.describe(self._engine.step.config, *model, batch, **told)
 
     def _settings_to_save(self, run: Run, model: tuple[PyTree, PyTree]) -> settings.Settings | None:
         """They are described once. A model that is not known yet is tried on this run's batch."""
@@ -164,7 +163,7 @@ class Checkpoint:
             run.stopped = signal.Signals(number).name  # it outranks an early stop
 
     def _save_if_due(self, run: Run) -> None:
-        due: int = time.monotonic() - self._saved_at >= self._every_seconds
+        due: int = self._every_steps is None and self._saver.is_due(run.step)
         if jax.process_count() > 1:  # each has its own clock and signals, but they must act as one
             interval = max(_AGREE_EVERY // self._engine.step.accumulate, 1)
             if run.step // interval == self._voted_at // interval:
@@ -173,10 +172,7 @@ class Checkpoint:
             due, number = highest(due, self._signal)
             if number:
                 run.stop(signal.Signals(number).name)
-        if self._pending is not None:
-            save, self._pending = self._pending, None
-            self._pending = None if save.is_done() else save
-        if due and self._every_steps is None and self._pending is None:
+        if not self._saver.is_busy() and due:
             self._save_unless_stopped(run)
 
     def _save_unless_stopped(self, run: Run) -> None:
@@ -204,7 +200,7 @@ class Checkpoint:
         self._is_training, self._copy = False, None
         if jax.process_count() == 1:
             self.wait()
-        self._pending = None
+        self._saver.abandon()
 
     def save(self, run: Run) -> None:
         """Start a checkpoint, which is written while the run goes on.
@@ -228,24 +224,20 @@ class Checkpoint:
         if run.best_params is not None:
             trees["best"] = run.best_params, run.best_model_state
         weights, model_state = step.eval_model(run.state)
-        if extras_of(run.state).weight_average is not None:
+        if run.state.average is not None:
             trees["model_state"] = model_state
         if run.state.step.ndim or not _are_equal(weights, params):
             trees["weights"] = weights
         data = run.progress() | {"has_best": "best" in trees, "metadata": self._metadata}
         data["outline"] = {"params": outline(weights), "model_state": outline(model_state)}
         data["settings"] = self._settings_to_save(run, (weights, model_state))
-        together = jax.process_count() > 1
-        self._pending = self._store.begin_save(trees, data, "engine", together)
-        self._saved_at = time.monotonic()
+        self._saver.save(trees, data, "engine", run.step)
         if not self._is_training:  # nothing else would wait for it
             self.wait()
 
     def wait(self) -> None:
         """Wait until the latest save is on disk, and raise ``CheckpointError`` if it has failed."""
-        save, self._pending = self._pending, None
-        if save is not None:
-            save.wait()
+        self._saver.wait()
 
     def _staged(self, state: TrainState) -> TrainState:
         """On a CPU, a copy of ``state`` in the memory of the last one.
@@ -272,17 +264,3 @@ def _are_finite(tree: PyTree) -> jax.Array:
 @jax.jit
 def _are_equal(one: PyTree, other: PyTree) -> jax.Array:
     return jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other))).all()
-
-
-@contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Hold ``directory`` for this run. The system lets go of it when the process dies."""
-    import filelock
-
-    directory.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(directory / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise CheckpointError(f"another run is using {directory}") from None
-    with lock:
-        yield

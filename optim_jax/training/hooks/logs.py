@@ -10,6 +10,7 @@ from optim_jax._files import local_path, replace_text
 from optim_jax.distributed.processes import is_first
 from optim_jax.errors import MissingExtraError
 from optim_jax.training.engine import Engine
+from optim_jax.training.handlers import Order
 from optim_jax.training.run import Run
 
 
@@ -36,7 +37,7 @@ class JsonLines:
         if not is_first():
             return
         engine.on("start", self._start, training=True)
-        engine.on("record", self._append, order=1)  # after hooks that add to the record
+        engine.on("record", self._append, order=Order.REPORT)
 
     def _start(self, run: Run) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +80,7 @@ class TensorBoard:
         if not is_first():
             return
         engine.on("start", self._start, training=True)
-        engine.on("record", self._write, order=1)
+        engine.on("record", self._write, order=Order.REPORT)
 
     def _start(self, run: Run) -> None:
         self._writer = run.cleanup.enter_context(self._open(run.step))

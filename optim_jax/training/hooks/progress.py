@@ -6,6 +6,7 @@ import sys
 from optim_jax._signals import print_or_stop
 from optim_jax.distributed.processes import is_first
 from optim_jax.training.engine import Engine
+from optim_jax.training.handlers import Order
 from optim_jax.training.policy import progress_line
 from optim_jax.training.run import Run
 
@@ -23,7 +24,7 @@ class Progress:
             return
         engine.on("start", self._start, training=True)
         engine.on("update", self._advance, exact=False)
-        engine.on("record", self._report, order=1)
+        engine.on("record", self._report, order=Order.REPORT)
 
     def _start(self, run: Run) -> None:
         from rich import console, progress

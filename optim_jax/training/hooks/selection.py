@@ -9,6 +9,7 @@ from typing import Literal
 from optim_jax import _checks
 from optim_jax.errors import log
 from optim_jax.training.engine import Engine
+from optim_jax.training.handlers import Order
 from optim_jax.training.policy import Monitor, Record
 from optim_jax.training.run import Run
 
@@ -124,5 +125,5 @@ def on_records(engine: Engine, monitor: Monitor, action: Callable[[Run], None]) 
             monitor.require(run.history[-1])
 
     engine.on("record", early)
-    engine.on("record", late, order=99)
-    engine.on("end", at_end, training=True, order=101)  # after the last checkpoint
+    engine.on("record", late, order=Order.DECIDE)
+    engine.on("end", at_end, training=True, order=Order.AFTER_SAVE)
