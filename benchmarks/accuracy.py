@@ -25,10 +25,10 @@ from typing import Any
 import numpy as np
 
 from optim_jax.data.examples import Example
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.settings import Settings
-from optim_jax.runs.task import Task
-from optim_jax.text.pretrained import load_encoder
+from optim_jax.text.encoder import load_encoder
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.settings import Settings
+from optim_jax.text.runs.task import Task
 from optim_jax.text.vocabulary import tokenize
 
 Rows = list[Example]

@@ -20,10 +20,10 @@ import numpy as np
 from jax.experimental import io_callback
 
 import optim_jax as oj
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.recipe import step_options
-from optim_jax.runs.settings import Settings
-from optim_jax.runs.task import Task
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.settings import Settings
+from optim_jax.text.runs.task import Task
+from optim_jax.text.runs.trainers import step_options
 from tests.parameter_server import local_ray
 
 WORKERS, SLOWDOWN = 3, 5

@@ -10,10 +10,10 @@ import numpy as np
 from benchmarks.harness import Work
 from benchmarks.workload import CLIP, Workload
 from optim_jax import Engine, TrainState
-from optim_jax.runs.presets import optimizer_of, preset
-from optim_jax.runs.recipe import build_engine
 from optim_jax.text import Classifier
 from optim_jax.text.batches import Batcher
+from optim_jax.text.runs.presets import optimizer_of, preset
+from optim_jax.text.runs.trainers import build_engine
 from optim_jax.text.vocabulary import Corpus, Vocabulary
 
 

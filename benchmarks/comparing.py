@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import optim_jax as oj
-from optim_jax.comparison import group
+from optim_jax.comparison import compare
 
 
 def network(params: list[jnp.ndarray], x: jnp.ndarray) -> jnp.ndarray:
@@ -20,8 +20,8 @@ def main() -> None:
     oj.tune_for_cpu()
     rng, stacked = np.random.default_rng(0), []
     batches = [(x, x[:, :10]) for x in rng.normal(size=(100, 32, 32)).astype("f4")]
-    train = group.Group.train
-    group.Group.train = lambda *args: (stacked.append(len(args[1]) > 1), train(*args))[1]
+    train = compare.Group.train
+    compare.Group.train = lambda *args: (stacked.append(len(args[1]) > 1), train(*args))[1]
     print("| Hidden width | One at a time, ms a step | Together | Chosen |\n|--:|--:|--:|---|")
     for width in (8, 32, 64, 128, 256, 512):
         shapes = (32, width), (width, width), (width, 10)

@@ -8,7 +8,7 @@ MODEL, MOST_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 256
 
 
 def ours(texts: list[str]) -> Work:
-    from optim_jax.text.pretrained import load_encoder
+    from optim_jax.text.encoder import load_encoder
 
     encoder = load_encoder(MODEL)
 

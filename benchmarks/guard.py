@@ -17,9 +17,9 @@ import optim_jax as oj
 from benchmarks import cnn_ours
 from benchmarks.suites import real_text
 from benchmarks.workload import CLIP
-from optim_jax._transformation import as_transformation
-from optim_jax.runs.presets import preset
-from optim_jax.runs.recipe import step_options
+from optim_jax.specs import as_transformation
+from optim_jax.text.runs.presets import preset
+from optim_jax.text.runs.trainers import step_options
 
 ROUNDS, STEPS = 60, 10
 OPTIMIZERS = {

@@ -70,8 +70,8 @@ def launch(data: Path | None, scratch: str, *, cached: bool) -> Work:
 def million_rows(data: Path | None, folder: Path, rows: int = 10**6) -> Path:
     """A CSV file of the rows of ``data`` over and over, each time with its words in a new order."""
     from optim_jax.data.demo import standard_library
-    from optim_jax.data.options import FileOptions
     from optim_jax.data.reading import read_examples
+    from optim_jax.data.tables import FileOptions
 
     examples = read_examples(data, FileOptions()) if data else standard_library()
     rng = random.Random(0)

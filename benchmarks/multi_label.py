@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy import OURS, command, tf_idf
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.settings import Settings
-from optim_jax.runs.task import Task
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.settings import Settings
+from optim_jax.text.runs.task import Task
 from optim_jax.text.thresholds import flags_of
 
 THRESHOLDS = np.arange(1, 100) / 100

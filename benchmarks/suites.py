@@ -37,8 +37,8 @@ def _build(where: str, *args: Any, **kwargs: Any) -> Work:
 
 def _examples(data: Path | None) -> tuple[str, list[Any]]:
     from optim_jax.data.demo import standard_library
-    from optim_jax.data.options import FileOptions
     from optim_jax.data.reading import read_examples
+    from optim_jax.data.tables import FileOptions
 
     if data is None:
         return "the built-in docstrings", list(standard_library())

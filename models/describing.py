@@ -10,7 +10,7 @@ from flax import linen, nnx
 
 from optim_jax._trees import PyTree, path_name
 from optim_jax.models.mlp import MLP
-from optim_jax.pytorch.conversion import ports
+from optim_jax.pytorch.conversion import layers
 
 Modules: TypeAlias = dict[str, Any]  # by their paths
 
@@ -57,7 +57,7 @@ def describe(params: PyTree, modules: Mapping[str, Any]) -> None:
         heads = (getattr(x, name, None) for x in owners for name in ("num_heads", "heads"))
         settings["heads"] = next((x for x in heads if isinstance(x, int)), None)
         settings["activation"] = activations.get(id(layer))
-        ports.note(leaf, {name: x for name, x in settings.items() if x is not None})
+        layers.note(leaf, {name: x for name, x in settings.items() if x is not None})
 
 
 def _activations(modules: Mapping[str, Any]) -> dict[int, str]:

@@ -9,9 +9,8 @@ from flax import nnx
 from optim_jax import _checks
 from optim_jax._branches import stored
 from optim_jax._trees import widen
-from optim_jax.models.layers import embedding_table, linear, to_scores
+from optim_jax.models.layers import embedding_table, linear, on_any_axes, to_scores
 from optim_jax.models.packing import END, Packed
-from optim_jax.models.sharding import on_any_axes
 from optim_jax.models.text_cnn import Convolution, hide_words
 
 

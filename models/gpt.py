@@ -1,6 +1,7 @@
-"""A decoder-only transformer with GPT-2's layers."""
+"""A decoder-only transformer with GPT-2's layers, and the names that Hugging Face gives them."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,36 @@ from flax import nnx
 from optim_jax import _checks
 from optim_jax._trees import widen
 from optim_jax.layers import attention, embedding, gelu, linear, remat
-from optim_jax.models.gpt2_names import FromGPT2
-from optim_jax.models.layers import LayerNorm, Linear
-from optim_jax.models.sharding import on_any_axes
+from optim_jax.models.layers import LayerNorm, Linear, on_any_axes
+from optim_jax.pytorch.conversion.layers import Renaming
 
+_NAMES = {
+    "transformer.wte": "tokens",
+    "transformer.wpe": "positions",
+    "transformer.h.*.ln_1": "blocks/*/attention_norm",
+    "transformer.h.*.attn.c_attn": "blocks/*/query_key_value",
+    "transformer.h.*.attn.c_proj": "blocks/*/attention_output",
+    "transformer.h.*.ln_2": "blocks/*/mlp_norm",
+    "transformer.h.*.mlp.c_fc": "blocks/*/mlp_hidden",
+    "transformer.h.*.mlp.c_proj": "blocks/*/mlp_output",
+    "transformer.ln_f": "norm",
+}
+_CONFIG = {
+    "activation_function": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+}
 _DEVIATION = 0.02  # of the initial weights
+
+
+class FromGPT2:
+    """``GPT.FROM_GPT2``. That of a model also has its settings, which no weight's shape shows."""
+
+    def __get__(self, model: Any, owner: type) -> Renaming:
+        if model is None:
+            return Renaming(_NAMES, _CONFIG)
+        own = {"n_head": (model.blocks[0].heads,), "layer_norm_epsilon": (model.norm.epsilon,)}
+        return Renaming(_NAMES, _CONFIG | own)
 
 
 class GPT(nnx.Module):

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optim_jax import _checks
-from optim_jax.models.layers import linear
-from optim_jax.models.sharding import on_any_axes
+from optim_jax.models.layers import linear, on_any_axes
 
 
 class MLP(nnx.Module):

@@ -9,10 +9,9 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax.layers import embedding
-from optim_jax.models.layers import embedding_table, linear, to_scores
+from optim_jax.models.layers import embedding_table, linear, on_any_axes, to_scores
 from optim_jax.models.packing import BEGIN, CHUNK, END, RESERVED, UNKNOWN, Packed, pack
 from optim_jax.models.pooling import convolve_and_pool
-from optim_jax.models.sharding import on_any_axes
 
 
 class TextCNN(nnx.Module):

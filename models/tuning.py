@@ -11,11 +11,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
+from flax.linen.recurrent import flip_sequences
 
 from optim_jax._sharding import mesh_of
 from optim_jax.layers import convolution, products
 from optim_jax.layers.dot_product_attention import Operands, as_rows, attend
-from optim_jax.models import tuned_rnn
+from optim_jax.layers.products import dot_general
+from optim_jax.layers.recurrent import gru_states, lstm_states
+
+# For each cell, the names of the layers that read the input and of those that read the state.
+_PARTS = {
+    linen.LSTMCell: ("ii if ig io", "hi hf hg ho"),
+    linen.OptimizedLSTMCell: ("ii if ig io", "hi hf hg ho"),
+    linen.GRUCell: ("ir iz in", "hr hz hn"),
+    nnx.LSTMCell: ("ii if_ ig io", "hi hf hg ho"),
+    nnx.OptimizedLSTMCell: ("dense_i", "dense_h"),
+    nnx.GRUCell: ("dense_i", "dense_h"),
+}
+_SWITCHES = "return_carry", "time_major", "reverse", "keep_order"
 
 
 def _tuned_attention(original: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -96,7 +109,7 @@ def tune_nnx(model: nnx.Module) -> None:
     for _, layer in nnx.iter_graph(model):
         _replace_function(layer)
         if type(layer) is nnx.RNN:
-            object.__setattr__(layer, "__class__", tuned_rnn.RNN)
+            object.__setattr__(layer, "__class__", RNN)
 
 
 def tune_linen(
@@ -107,7 +120,7 @@ def tune_linen(
     if context.method_name == "__call__" and layer.scope is not None:
         _replace_function(layer)
         if type(layer) is linen.RNN:
-            return tuned_rnn.call(layer, method, *args, **kwargs)
+            return call(layer, method, *args, **kwargs)
     return method(*args, **kwargs)
 
 
@@ -115,3 +128,73 @@ def _replace_function(layer: Any) -> None:
     for kinds, field, default, tuned in _FIELDS:
         if isinstance(layer, kinds) and getattr(layer, field) is default:
             object.__setattr__(layer, field, tuned)
+
+
+class RNN(nnx.RNN):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call(self, super().__call__, *args, **kwargs)
+
+
+def call(rnn: Any, original: Callable[..., Any], inputs: jax.Array, **options: Any) -> Any:
+    """Do what ``original``, the call of ``rnn``, does. Anything unusual is left to that."""
+    weights, cell = _weights(rnn.cell), rnn.cell
+    given = {name: value for name, value in options.items() if value is not None}
+    if weights is None or jnp.ndim(inputs) != 3 or not inputs.size or "rngs" in given:
+        return original(inputs, **options)
+    if "init_key" in given or mesh_of((inputs, weights)) is not None:
+        return original(inputs, **options)
+    is_on = {name: given.get(name, getattr(rnn, name)) for name in _SWITCHES}
+    x, lengths = inputs if is_on["time_major"] else inputs.swapaxes(0, 1), given.get("seq_lengths")
+    carry = given.get("initial_carry")
+    if carry is None:
+        if isinstance(rnn, linen.RNN):
+            carry = cell.initialize_carry(jax.random.key(0), x.shape[1:])
+        else:
+            carry = cell.initialize_carry(x.shape[1:], rnn.rngs)
+    is_lstm = not isinstance(cell, linen.GRUCell | nnx.GRUCell)
+    first = tuple(reversed(carry)) if is_lstm else (carry,)  # Flax has the cell state first
+    dtypes = {own.dtype for own in (*first, *weights)} | {jnp.result_type(x, *weights)}
+    if dtypes not in ({jnp.dtype("float32")}, {jnp.dtype("float64")}):
+        return original(inputs, **options)
+
+    if is_on["reverse"]:
+        x = flip_sequences(x, lengths, 1, time_major=True)
+    states = (lstm_states if is_lstm else gru_states)(x.astype(dtypes.pop()), first, *weights)
+    outputs = states[0]
+    if is_on["reverse"] and is_on["keep_order"]:
+        outputs = flip_sequences(outputs, lengths, 1, time_major=True)
+    outputs = outputs if is_on["time_major"] else outputs.swapaxes(0, 1)
+    if not is_on["return_carry"]:
+        return outputs
+    place = -1 if lengths is None else (lengths - 1, jnp.arange(x.shape[1]))
+    last = tuple(own[place] for own in reversed(states))
+    return last if is_lstm else last[0], outputs
+
+
+def _weights(cell: Any) -> list[jax.Array] | None:
+    """The two weights and the two biases as PyTorch stacks them, if ``cell`` is an ordinary one."""
+    if type(cell) not in _PARTS or cell.dtype is not None:
+        return None
+    if cell.gate_fn is not jax.nn.sigmoid or cell.activation_fn is not jax.nn.tanh:
+        return None
+    groups = [names.split() for names in _PARTS[type(cell)]]
+    layers: list[list[Any]]
+    if isinstance(cell, linen.Module):
+        if cell.is_initializing() or not cell.has_variable("params", groups[0][0]):
+            return None
+        layers = [[cell.get_variable("params", name) for name in names] for names in groups]
+        layers = linen.meta.unbox(layers)
+    else:
+        parts = [[getattr(cell, name) for name in names] for names in groups]
+        if not all(_is_plain(part) for own in parts for part in own):
+            return None
+        layers = [[nnx.to_pure_dict(nnx.state(part)) for part in own] for own in parts]
+    if any(x["kernel"].ndim != 2 for own in layers for x in own):  # other weights in each step
+        return None
+    kernels = [jnp.concatenate([x["kernel"] for x in own], axis=1).T for own in layers]
+    biases = [[x.get("bias", jnp.zeros_like(x["kernel"][0])) for x in own] for own in layers]
+    return [*kernels, *map(jnp.concatenate, biases)]
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) is nnx.Linear and layer.dot_general is dot_general and not layer.precision

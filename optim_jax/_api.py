@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from optim_jax import layers, pytorch
+from optim_jax import hooks, layers, metrics, pytorch
 from optim_jax._padding import Padding
 from optim_jax._tuning import tune_for_cpu
 from optim_jax.comparison.compare import compare
@@ -10,34 +10,30 @@ from optim_jax.comparison.results import Comparison
 from optim_jax.distributed.methods import diloco, downpour, eamsgd, elastic, on_server, on_workers
 from optim_jax.distributed.processes import connect
 from optim_jax.distributed.workers import over_workers
+from optim_jax.engine.engine import Engine
+from optim_jax.engine.evaluator import Evaluator
+from optim_jax.engine.run import Order, Run
 from optim_jax.errors import CheckpointError, InputError
-from optim_jax.lbfgs.minimize import minimize
-from optim_jax.lbfgs.status import LBFGSStatus
-from optim_jax.lbfgs.transformation import lbfgs
 from optim_jax.optimizers.adadelta import adadelta
 from optim_jax.optimizers.adagrad import adagrad
 from optim_jax.optimizers.adam import adam
 from optim_jax.optimizers.adamax import adamax
-from optim_jax.optimizers.evaluation import eval_params
 from optim_jax.optimizers.msgd import msgd
 from optim_jax.optimizers.rmsprop import rmsprop
 from optim_jax.optimizers.sgd import sgd
-from optim_jax.optimizers.states import clear_history
+from optim_jax.optimizers.states import clear_history, eval_params
 from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import train_on_ray
+from optim_jax.quasi_newton.lbfgs import lbfgs
+from optim_jax.quasi_newton.minimize import minimize
+from optim_jax.quasi_newton.state import LBFGSStatus
 from optim_jax.registry import make_optimizer
-from optim_jax.training import hooks, metrics
-from optim_jax.training.averaging import EMA, SWA
-from optim_jax.training.build import make_train_step
-from optim_jax.training.engine import Engine
-from optim_jax.training.evaluator import Evaluator
-from optim_jax.training.events import Replace, Trace
-from optim_jax.training.guard import NonFiniteError
-from optim_jax.training.handlers import Order
-from optim_jax.training.run import Run
-from optim_jax.training.scaling import LossScale
-from optim_jax.training.state import TrainState
-from optim_jax.training.step import TrainStep
+from optim_jax.step.averaging import EMA, SWA
+from optim_jax.step.events import Replace, Trace
+from optim_jax.step.guard import NonFiniteError
+from optim_jax.step.mixed_precision import LossScale
+from optim_jax.step.state import TrainState
+from optim_jax.step.train_step import TrainStep, make_train_step
 from optim_jax.transforms.clipping import clip_by_global_norm
 from optim_jax.transforms.noise import add_gradient_noise
 from optim_jax.transforms.penalties import add_l1, add_l2

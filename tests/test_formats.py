@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import optim_jax as oj
+from optim_jax.checkpoint.store import Store
 from optim_jax.cli import main
 from optim_jax.text import Classifier
-from optim_jax.training.store import Store
 from tests.helpers import assert_close
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -1,6 +1,5 @@
 """The package keeps its layers and types, and can be extended as the manual says."""
 
-import importlib
 import inspect
 import re
 import shutil
@@ -29,11 +28,6 @@ def test_no_module_imports_itself_through_others():
 def test_reading_files_loads_no_jax():
     code = "import sys, optim_jax.data.splits, optim_jax.data.vectors; print(*sys.modules)"
     assert "jax" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
-
-
-def test_the_function_lbfgs_is_not_hidden_by_its_package():
-    importlib.import_module("optim_jax.lbfgs.state")
-    assert inspect.isfunction(oj.lbfgs)
 
 
 @pytest.mark.slow

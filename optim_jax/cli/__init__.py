@@ -59,19 +59,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, arguments: list[str]) -> int:
-    from optim_jax.cli import cache, failures
+    from optim_jax.cli import output, process
 
     try:
         with warnings.catch_warnings(), raising_interrupted():
             warnings.showwarning = lambda text, *_, **__: log.warning("%s", text)
             module = importlib.import_module(f"optim_jax.cli.{command}")
             options = module.read_options(arguments)  # help and refusals come before JAX loads
-            cache.cache_compilations()
+            process.cache_compilations()
             return module.run(options)
     except BrokenPipeError:  # the reader has gone, as in `| head`
         return _BROKEN_PIPE
     except Exception as error:
-        if (status := failures.report(error)) is None:
+        if (status := output.report(error)) is None:
             raise
         return status
 

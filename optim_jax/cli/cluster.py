@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import jax
 
-from optim_jax.cli import failures, process
+from optim_jax.cli import output, process
 from optim_jax.distributed.processes import connect
 from optim_jax.errors import OptionError, log
-from optim_jax.runs.settings import Cluster, Settings
+from optim_jax.text.runs.settings import Cluster, Settings
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def joined(settings: Settings) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        status = failures.report(error)
+        status = output.report(error)
         if status is None:
             traceback.print_exc()
             log.error("if another process has died, start them all again with --resume")

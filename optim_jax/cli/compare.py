@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from optim_jax._files import local_path, replace_text, require_writable
 from optim_jax.cli.parsing import filled, parse
-from optim_jax.data.options import FileOptions
+from optim_jax.data.tables import FileOptions
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.runs.presets import COMPARED, COMPARISON_DEFAULTS, NOT_COMPARED, preset
-from optim_jax.runs.settings import Data, Optimizer, Training
 from optim_jax.text.architecture import SIZES, Model
+from optim_jax.text.runs.presets import COMPARED, COMPARISON_DEFAULTS, NOT_COMPARED, preset
+from optim_jax.text.runs.settings import Data, Optimizer, Training
 
 if TYPE_CHECKING:
     from optim_jax.comparison.results import Comparison
@@ -59,9 +59,9 @@ class Compare:
 
 
 def run(options: tuple[Grid, dict[str, Any]]) -> int:
-    from optim_jax.runs import comparing
-    from optim_jax.runs.folder import RUNS, new_folder
-    from optim_jax.runs.origin import resolve
+    from optim_jax.text.runs import comparing
+    from optim_jax.text.runs.folder import RUNS, new_folder
+    from optim_jax.text.runs.origin import resolve
 
     grid, given = options
     rates = _numbers("--learning-rates", grid.learning_rates)
@@ -113,8 +113,8 @@ def _numbers(option: str, values: Sequence[str]) -> list[float]:
 
 def _report(found: "Comparison", settings: dict[str, Any], folder: Path, finished: bool) -> None:
     """Save the figures and print them. Neither is lost if the other fails."""
-    from optim_jax.training.hooks.logs import to_json
-    from optim_jax.training.stored import FORMAT
+    from optim_jax._json import to_json
+    from optim_jax.checkpoint.arrays import FORMAT
 
     rows = [row._asdict() | {"trials": [x._asdict() for x in row.trials]} for row in found.rows]
     # Another model or the word vectors set these, whatever the options say.

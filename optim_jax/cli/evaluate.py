@@ -8,10 +8,10 @@ from typing import Any
 
 import tyro
 
+from optim_jax.cli.output import print_table
 from optim_jax.cli.parsing import filled, parse
-from optim_jax.cli.tables import print_table
-from optim_jax.data.options import FileOptions, Labelling
 from optim_jax.data.splits import read_split
+from optim_jax.data.tables import FileOptions, Labelling
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ def read_options(arguments: Sequence[str]) -> tuple[Evaluate, set[str]]:
 
 
 def run(parsed: tuple[Evaluate, set[str]]) -> int:
-    from optim_jax.runs.origin import origin_of
     from optim_jax.text.classifier import Classifier
+    from optim_jax.text.runs.origin import origin_of
     from optim_jax.text.scoring import score
 
     options, given = parsed

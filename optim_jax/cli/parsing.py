@@ -38,7 +38,7 @@ def parse(
         titled = Annotated[form, tyro.conf.arg(name=name)]  # type: ignore[valid-type]
         top.append((f"{name}_group", titled, dataclasses.field(default=form())))
     parsed: Any = tyro.cli(
-        _subclass([kind, *groups.values()], top),
+        _subclass([*groups.values(), kind], top),
         prog=f"optim-jax {command}",
         args=arguments,
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
@@ -84,7 +84,7 @@ def _subclass(bases: list[Any], fields: list[Any]) -> Any:
         "_",
         [*fields, *dict.fromkeys(left_out)],
         bases=tuple(reversed(bases)),
-        namespace={"__doc__": bases[0].__doc__, "__post_init__": lambda self: None},
+        namespace={"__doc__": bases[-1].__doc__, "__post_init__": lambda self: None},
         frozen=True,
         kw_only=True,
     )

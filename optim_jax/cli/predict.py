@@ -16,11 +16,10 @@ from optim_jax import _checks
 from optim_jax._files import local_path
 from optim_jax.cli.parsing import filled, parse
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
-from optim_jax.data.lists import free_separator
+from optim_jax.data.labels import free_separator
 from optim_jax.data.opening import undecodable
-from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import read_texts
-from optim_jax.data.tables import Table
+from optim_jax.data.tables import FileOptions, Table
 from optim_jax.data.writing import (
     distinct_names,
     require_output,
@@ -82,8 +81,8 @@ def read_options(arguments: Sequence[str]) -> tuple[Predict, set[str]]:
 
 
 def run(parsed: tuple[Predict, set[str]]) -> int:
-    from optim_jax.runs.origin import origin_of
     from optim_jax.text.classifier import Classifier
+    from optim_jax.text.runs.origin import origin_of
 
     options, given = parsed
     classifier = Classifier.load(options.run)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from optim_jax._files import local_path
+from optim_jax.cli.output import print_table
 from optim_jax.cli.parsing import parse
-from optim_jax.cli.tables import print_table
 from optim_jax.errors import log
-from optim_jax.runs.presets import preset
-from optim_jax.runs.settings import Settings
 from optim_jax.text.architecture import SIZES
+from optim_jax.text.runs.presets import preset
+from optim_jax.text.runs.settings import Settings
 
 if TYPE_CHECKING:
-    from optim_jax.runs.fit import Fitted
+    from optim_jax.text.runs.fit import Fitted
 
 
 _USUAL = "train valid test out resume preset epochs batch_size optimizer learning_rate".split()
@@ -33,9 +33,9 @@ def read_options(arguments: Sequence[str]) -> tuple[dict[str, Any], float]:
 def run(options: tuple[dict[str, Any], float]) -> int:
     from optim_jax.cli.cluster import joined
     from optim_jax.distributed.processes import is_first
-    from optim_jax.runs.fit import Stopped, fit
-    from optim_jax.runs.folder import find_manifest
-    from optim_jax.runs.origin import resolve
+    from optim_jax.text.runs.fit import Stopped, fit
+    from optim_jax.text.runs.folder import find_manifest
+    from optim_jax.text.runs.origin import resolve
 
     given, began = options
     stored = find_manifest(local_path(given["out"])) if _resumes(given) else None

@@ -1,13 +1,15 @@
-"""Telling which column holds the text and which the label, by its name or its contents."""
+"""Telling which columns hold the text and the labels: by name, by contents, or as in training."""
 
+import dataclasses
 import re
 import statistics
+from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from optim_jax.data.examples import clean_label, some
-from optim_jax.data.labels import resolve
-from optim_jax.data.options import FileOptions
-from optim_jax.data.tables import Table
+from optim_jax.data.labels import ERROR_VALUES, resolve
+from optim_jax.data.tables import FileOptions, Table, Unreadable, as_text, unformatted
 from optim_jax.errors import InputError, log
 
 # Header names in two ranks: one of the first rank wins over any of the second.
@@ -20,6 +22,8 @@ _LABEL_NAMES = ("label labels", "category class intent target topic sentiment ta
 USUAL_NAMES = {"text": " ".join(_TEXT_NAMES).split(), "label": " ".join(_LABEL_NAMES).split()}
 _ASK = "Name the columns with --text-column and --label-column"
 _WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
+_FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True)
+_FLAGS |= dict.fromkeys(["0", "false", "no", "n", ""], False)
 
 
 def names_columns(row: Sequence[str], options: FileOptions) -> int:
@@ -239,3 +243,131 @@ def _described(column: int, header: Sequence[str] | None) -> str:
 
 def _fold(name: str) -> str:
     return clean_label(name).casefold()
+
+
+def take_flag_columns(table: Table, options: FileOptions, taken: Collection[int]) -> list[int]:
+    """Find the labels' columns, if there are several. Their names become the header."""
+    if table.fixed or (table.header is None and options.header == "no"):
+        return []
+    header = table.header or [as_text(cell) for cell in table.rows[0].cells]
+    if options.label_column:
+        columns = asked_columns(table.path, "--label-column", options.label_column, header)
+    else:
+        rows = [row.cells for row in table.rows[table.header is None :]]
+        named = (i for i, name in enumerate(header) if i not in taken and _flag(name) is None)
+        columns = [i for i in named if _are_flags([x[i] for x in rows if i < len(x)])]
+        if has_label_column([name for i, name in enumerate(header) if i not in columns]):
+            return []
+    if len(columns) < 2:
+        return []
+    if table.header is None:
+        table.header, table.rows = header, table.rows[1:]
+    return columns
+
+
+def flagged(header: list[str], columns: list[int], cells: list[Any]) -> list[str]:
+    """The names of the columns in which a row is marked, or the error that a formula shows."""
+    flags = {i: _flag(cells[i]) for i in columns}
+    if (i := next((i for i, flag in flags.items() if flag is None), None)) is not None:
+        if as_text(cells[i]) in ERROR_VALUES:
+            return [as_text(cells[i])]
+        raise InputError(
+            f"{header[i]!r} must be 1 or 0, not {as_text(cells[i])[:60]!r}. If it is no label, "
+            "name the labels' columns with --label-column"
+        )
+    return [header[i] for i, flag in flags.items() if flag]
+
+
+def _flag(cell: Any) -> bool | None:
+    if (text := as_text(unformatted(cell)).strip().casefold()) in _FLAGS:
+        return _FLAGS[text]
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return None
+
+
+def _are_flags(cells: list[Any]) -> bool:
+    """Whether most filled cells are flags. The rest are then mistakes to report."""
+    filled = Counter(filter(str.strip, map(as_text, map(unformatted, cells))))
+    count = sum(n for cell, n in filled.items() if _flag(cell) is not None)
+    errors = sum(filled[error] for error in ERROR_VALUES)
+    if errors == filled.total():  # formulas that were never computed may be meant as flags
+        return any(isinstance(cell, Unreadable) for cell in cells)
+    return 2 * count > filled.total() - errors
+
+
+def with_usual_names(options: FileOptions, usual: FileOptions) -> FileOptions:
+    """Options for finding the header, by the training file's names as well as the common ones."""
+
+    def names(given: str | None, own: str | None, role: str) -> str | None:
+        if given or not own or is_numbers(own):
+            return given
+        return ",".join([own, *USUAL_NAMES[role]])
+
+    return dataclasses.replace(
+        options,
+        text_column=names(options.text_column, usual.text_column, "text"),
+        label_column=names(options.label_column, usual.label_column, "label"),
+    )
+
+
+def with_usual_columns(
+    options: FileOptions, usual: FileOptions, table: Table, known: Collection[str], several: bool
+) -> FileOptions:
+    """``options``, with the training file's columns for those that they leave open.
+
+    A name fits if the header has it, and a number if the column holds what it should. The labels
+    may be in several columns only with ``several``.
+    """
+    if table.fixed or not (usual.text_column or usual.label_column):
+        return options
+    cells = list(zip(*table.sample(), strict=True))
+    texts = found(table, usual.text_column)
+    if texts and not _are_named(table, usual.text_column):
+        own = [cells[i][table.header is None :] or cells[i] for i in texts]
+        if all(are_numbers(x) or holds_labels(x, known) for x in own):
+            texts = []
+    labels = found(table, usual.label_column)
+    if len(labels) > 1 and not several:
+        labels = []
+    if len(labels) == 1 and not _are_named(table, usual.label_column):
+        filled = [cell for cell in cells[labels[0]] if cell.strip()]
+        labels = labels if holds_labels(filled, known) else []
+
+    taken = {*found(table, options.text_column), *found(table, options.label_column)}
+    if texts and taken.isdisjoint(texts) and not options.text_column:
+        options = dataclasses.replace(options, text_column=usual.text_column)
+    if labels and taken.isdisjoint(labels) and not options.label_column:
+        options = dataclasses.replace(options, label_column=usual.label_column)
+    return options
+
+
+def as_used(options: FileOptions, table: Table, texts: list[int], labels: list[int]) -> FileOptions:
+    """``options`` with the names of the columns that were read, where they have names."""
+
+    def names(columns: list[int], given: str | None) -> str | None:
+        if table.fixed or not table.header:
+            return given
+        joined = ",".join(table.header[i].strip() for i in columns)
+        return joined if columns and found(table, joined) == columns else given
+
+    return dataclasses.replace(
+        options,
+        text_column=names(texts, options.text_column),
+        label_column=names(labels, options.label_column),
+    )
+
+
+def found(table: Table, given: str | None) -> list[int]:
+    """The columns that an option's value names, or none unless the table has them all."""
+    if not given or table.fixed:
+        return []
+    try:
+        return asked_columns(table.path, "", given, table.header, table.width)
+    except InputError:
+        return []
+
+
+def _are_named(table: Table, given: str | None) -> bool:
+    return not is_numbers(given or "") or given in (table.header or ())

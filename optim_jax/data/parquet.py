@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from optim_jax.data.examples import MAX_FILE_BYTES, some
-from optim_jax.data.folders import entries_of
-from optim_jax.data.opening import read_bytes, require_within_limit, suffix_of
+from optim_jax.data.opening import entries_of, read_bytes, require_within_limit, suffix_of
 from optim_jax.data.tables import CELL_BYTES, Row, Table, Unreadable, as_text, exported
 from optim_jax.errors import InputError, MissingExtraError, log
 

@@ -1,33 +1,56 @@
 """From a file or a folder to its texts and labels, whatever the format."""
 
 import itertools
-from collections.abc import Collection, Iterator
+import operator
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optim_jax._files import local_path
-from optim_jax.data import cells, delimited, lines, parquet, records, workbooks
-from optim_jax.data.columns import choose_columns, report_columns, weight_column_of
+from optim_jax.data import delimited, parquet, records, workbooks
+from optim_jax.data.columns import (
+    as_used,
+    choose_columns,
+    flagged,
+    found,
+    report_columns,
+    take_flag_columns,
+    weight_column_of,
+    with_usual_columns,
+    with_usual_names,
+)
 from optim_jax.data.examples import (
     Example,
+    checked_labels,
     checked_text,
+    checked_weight,
     distinct_labels,
     noting_memory,
     some,
     without_collection,
 )
-from optim_jax.data.flags import take_flag_columns
-from optim_jax.data.folders import read_folder
-from optim_jax.data.headers import take_unnamed_header
-from optim_jax.data.labels import ERROR_VALUES, respelled
-from optim_jax.data.opening import decode, numbered_lines, read_bytes
-from optim_jax.data.options import FileOptions, Labelling
-from optim_jax.data.summaries import restore_examples, take_summaries
-from optim_jax.data.tables import Row, Table
-from optim_jax.data.usual import as_used, found, with_usual_columns, with_usual_names
+from optim_jax.data.headers import restore_examples, take_summaries, take_unnamed_header
+from optim_jax.data.labels import ERROR_VALUES, resolve, respelled, split_lists
+from optim_jax.data.opening import decode, numbered_lines, read_bytes, read_folder
+from optim_jax.data.tables import (
+    FileOptions,
+    Formatted,
+    Labelling,
+    Row,
+    Table,
+    Unreadable,
+    as_text,
+    unformatted,
+)
 from optim_jax.errors import InputError, log
 
 _ONE_LABEL = Labelling()
+Cells = list[Any]
+LabelReader = Callable[[Cells], tuple[str, ...]]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_PLAIN = (list, dict, Unreadable)
+_LABELS = "a label or a list of labels"
 
 
 class _Columns(NamedTuple):
@@ -128,10 +151,10 @@ def _read_table(
         raise InputError(f"{path} is empty")
     if records.is_json(path, head):
         return records.read_json(path, text, options, labelling)
-    if lines.is_fasttext(head):
-        return lines.read_fasttext(path, text, bool(labelling and not labelling.multi_label))
-    if lines.starts_with_labels(text, head, options, known, labelling is not None):
-        return lines.read_label_lines(path, text, options, known)
+    if delimited.is_fasttext(head):
+        return delimited.read_fasttext(path, text, bool(labelling and not labelling.multi_label))
+    if delimited.starts_with_labels(text, head, options, known, labelling is not None):
+        return delimited.read_label_lines(path, text, options, known)
     if labelling or delimited.has_columns(path, text, options, known):
         return delimited.read_delimited(path, text, options, legacy)
     return delimited.read_one_column(path, text, options)
@@ -161,7 +184,7 @@ def _find_columns(
     columns = _Columns(texts, label, flags, weight)
     restore_examples(table, summaries, columns.labels, known)
     if label is not None:
-        cells.drop_unknown_formats(table, label, known)
+        drop_unknown_formats(table, label, known)
     report_columns(table, texts, columns.labels, weight)
     return columns
 
@@ -177,14 +200,14 @@ def _read_rows(
     table: Table, columns: _Columns, known: Collection[str], multi_label: bool
 ) -> list[Example]:
     texts, label, flags, weight = columns
-    text_of = cells.text_reader(table, texts)
-    weight_of = cells.weight_reader(table, weight)
+    text_of = text_reader(table, texts)
+    weight_of = weight_reader(table, weight)
     if flags:
-        labels_of = cells.flag_reader(table, flags)
+        labels_of = flag_reader(table, flags)
     elif multi_label and label is not None:
-        labels_of = cells.list_reader(table, label, known)
+        labels_of = list_reader(table, label, known)
     else:
-        labels_of = cells.label_reader(table, label)
+        labels_of = label_reader(table, label)
     examples = []
     for number, row in _whole_rows(table, needed=max(*texts, *columns.labels, weight or 0) + 1):
         try:
@@ -234,3 +257,105 @@ def _whole_rows(table: Table, needed: int) -> Iterator[Row]:
             )
         else:
             yield row
+
+
+def text_reader(table: Table, columns: list[int]) -> Callable[[Cells], str]:
+    if table.separator and len(columns) == 1:
+        return operator.itemgetter(columns[0])
+
+    def read(cells: Cells) -> str:
+        return " ".join(filter(None, (_plain(table, i, cells[i], "text") for i in columns)))
+
+    return read
+
+
+def label_reader(table: Table, column: int | None) -> LabelReader:
+    """For rows that must have a label, if there is a ``column`` of them."""
+    if column is None:
+        return lambda cells: ()
+    if table.separator:
+        return lambda cells: _at_least_one(checked_labels(cells[column]))
+
+    def read(cells: Cells) -> tuple[str, ...]:
+        if (cell := cells[column]) is None and table.keyed:
+            raise InputError(f"{_name(table, column)} is missing or null")
+        given = cell if isinstance(cell, list) else [cell]
+        return _at_least_one(checked_labels(*(_plain(table, column, x, _LABELS) for x in given)))
+
+    return read
+
+
+def list_reader(table: Table, column: int, known: Collection[str]) -> LabelReader:
+    """For rows with any number of labels in one cell."""
+    present = (row.cells[column] for row in table.rows if column < len(row.cells))
+    lists = split_lists((as_text(x) for x in present if not isinstance(x, list | dict)), known)
+
+    def read(cells: Cells) -> tuple[str, ...]:
+        if isinstance(cell := cells[column], list):
+            return checked_labels(*(_plain(table, column, x, _LABELS) for x in cell))
+        number = unformatted(cell)
+        if isinstance(number, float) and "." in as_text(number):
+            raise InputError(
+                f"the labels are stored as the number {number}. If a spreadsheet made that of a "
+                "list, format the column as text and enter it again"
+            )
+        return checked_labels(*lists[_plain(table, column, cell, _LABELS)])
+
+    return read
+
+
+def flag_reader(table: Table, columns: list[int]) -> LabelReader:
+    """For rows with a column for each label."""
+
+    def read(cells: Cells) -> tuple[str, ...]:
+        for column in () if table.separator else columns:
+            _require_readable(table, column, cells[column])
+        return checked_labels(*flagged(table.header or [], columns, cells))
+
+    return read
+
+
+def weight_reader(table: Table, column: int | None) -> Callable[[Cells], float]:
+    if column is None:
+        return lambda cells: 1.0
+
+    def read(cells: Cells) -> float:
+        _require_readable(table, column, cells[column])
+        return checked_weight(as_text(unformatted(cells[column])))
+
+    return read
+
+
+def drop_unknown_formats(table: Table, column: int, known: Collection[str]) -> None:
+    """Take 7, shown as 007, for the label 7 if that is ``known`` and 007 is not."""
+    if table.separator or not known:
+        return
+    for row in table.rows:
+        cell = row.cells[column]
+        if not isinstance(cell, Formatted) or resolve(as_text(cell), known):
+            continue
+        if resolve(as_text(cell.number), known):
+            row.cells[column] = cell.number
+
+
+def _at_least_one(labels: tuple[str, ...]) -> tuple[str, ...]:
+    if not labels:
+        raise InputError("the label is empty. If a row may have none, train with --multi-label")
+    return labels
+
+
+def _plain(table: Table, column: int, cell: Any, kind: str) -> str:
+    """The text of a cell that must be a single value."""
+    if isinstance(cell, _NOT_PLAIN) or _SURROGATE.search(text := as_text(cell)):
+        _require_readable(table, column, cell)
+        raise InputError(f"{_name(table, column)} must be {kind}")
+    return text
+
+
+def _require_readable(table: Table, column: int, cell: Any) -> None:
+    if isinstance(cell, Unreadable):
+        raise InputError(f"{_name(table, column)} {cell.cause}")
+
+
+def _name(table: Table, column: int) -> str:
+    return repr(table.header[column]) if table.header else f"column {column + 1}"

@@ -9,8 +9,7 @@ from typing import Any
 from optim_jax.data.columns import names_columns
 from optim_jax.data.headers import take_named_header
 from optim_jax.data.opening import numbered_lines, require_within_limit, suffix_of
-from optim_jax.data.options import FileOptions, Labelling
-from optim_jax.data.tables import CELL_BYTES, Row, Table, as_text, fold_name
+from optim_jax.data.tables import CELL_BYTES, FileOptions, Labelling, Row, Table, as_text, fold_name
 from optim_jax.errors import InputError
 
 _SPACE = re.compile(r"\s*")

@@ -10,8 +10,7 @@ import numpy as np
 
 from optim_jax._files import local_path
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
-from optim_jax.data.formats import refuse_other_formats
-from optim_jax.data.opening import opened, suffix_of, undecodable
+from optim_jax.data.opening import opened, refuse_other_formats, suffix_of, undecodable
 from optim_jax.errors import InputError, log
 
 # Words may hold other kinds of space, such as the thin one in "10 000".

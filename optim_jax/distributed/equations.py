@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import AdjustRate
 from optim_jax._trees import PyTree, Scalar, widen
 from optim_jax.optimizers.arithmetic import zeros
-from optim_jax.optimizers.evaluation import without_lookahead
+from optim_jax.optimizers.states import without_lookahead
+from optim_jax.specs import AdjustRate
 
 
 class WorkerState(NamedTuple):

@@ -12,11 +12,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from optim_jax import _checks
 from optim_jax._branches import apart
-from optim_jax._random import bernoulli
 from optim_jax._trees import wide_dtype, widen
 from optim_jax.layers import cudnn
 from optim_jax.layers.forms import WithDerivative, by_device, layer
 from optim_jax.layers.products import matmul
+from optim_jax.layers.random import bernoulli
 
 _MOST_KEYS_STORED = 256  # with more, the backward pass computes the scores again
 _SCORES_AT_ONCE = 2**21  # on a CPU, when they are computed again

@@ -9,8 +9,8 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._sharding import zeros_like
-from optim_jax._transformation import HIGHEST_RATE, AdjustRate, Bound, as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, wide_dtype, widen
+from optim_jax.specs import HIGHEST_RATE, AdjustRate, Bound, as_transformation
 
 
 def zero_count() -> jax.Array:

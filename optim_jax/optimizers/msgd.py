@@ -9,7 +9,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.arithmetic import as_rule, per_leaf, zeros
-from optim_jax.optimizers.evaluation import map_weights
+from optim_jax.optimizers.states import map_weights
 from optim_jax.specs import optimizer
 
 

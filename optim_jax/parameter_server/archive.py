@@ -11,12 +11,11 @@ import jax
 import optax
 
 from optim_jax._files import local_path
+from optim_jax._json import outline
 from optim_jax._trees import PyTree
+from optim_jax.checkpoint.store import Saver, Snapshot, Store, locked
 from optim_jax.errors import CheckpointError, log
 from optim_jax.parameter_server.tester import Best
-from optim_jax.training.outline import outline
-from optim_jax.training.snapshot import Snapshot
-from optim_jax.training.store import Saver, Store, locked
 
 
 class Archive:

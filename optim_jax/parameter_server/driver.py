@@ -10,16 +10,16 @@ from typing import Any
 import optax
 
 from optim_jax._trees import PyTree
+from optim_jax.checkpoint.settings import Settings
+from optim_jax.engine.records import new_record, stop_signal
+from optim_jax.hooks.reports import append_record
+from optim_jax.metrics.totals import Totals
 from optim_jax.parameter_server import shard
 from optim_jax.parameter_server.archive import Archive
 from optim_jax.parameter_server.cluster import import_ray, results
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.pool import WorkerPool
 from optim_jax.parameter_server.tester import Best, TestResult
-from optim_jax.training.hooks.logs import append_record
-from optim_jax.training.policy import new_record, stop_signal
-from optim_jax.training.settings import Settings
-from optim_jax.training.totals import Totals
 
 _WAKE_SECONDS = 0.2
 

@@ -9,8 +9,8 @@ from typing import Any
 from optim_jax._trees import PyTree, mean_of
 from optim_jax.errors import ClusterError, log
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.batch_queue import BatchQueue, Update
 from optim_jax.parameter_server.cluster import Died, import_ray, result
+from optim_jax.parameter_server.job import BatchQueue, Update
 from optim_jax.parameter_server.worker import Report
 
 _COUNTERS = "batches syncs compute_seconds sync_seconds mean_staleness max_staleness".split()

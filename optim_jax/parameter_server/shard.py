@@ -8,12 +8,12 @@ import numpy as np
 import optax
 
 from optim_jax._trees import PyTree
+from optim_jax.checkpoint.store import Snapshot
 from optim_jax.distributed.equations import Method, ServerState
 from optim_jax.errors import DivergenceError
-from optim_jax.optimizers.evaluation import eval_params
+from optim_jax.optimizers.states import eval_params
 from optim_jax.parameter_server.cluster import results
 from optim_jax.parameter_server.job import Job
-from optim_jax.training.snapshot import Snapshot
 
 
 class Shard:

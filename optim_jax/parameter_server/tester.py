@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import optax
 
 from optim_jax._trees import PyTree
+from optim_jax.engine.evaluator import Evaluator
+from optim_jax.engine.records import Monitor, Record, prefixed
 from optim_jax.parameter_server.job import Job
 from optim_jax.parameter_server.shard import fetch_center
-from optim_jax.training.evaluator import Evaluator
-from optim_jax.training.options import model_options
-from optim_jax.training.policy import Monitor, Record, prefixed
+from optim_jax.step.options import model_options
 
 
 class Evaluation(NamedTuple):

@@ -11,31 +11,28 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
+from optim_jax._json import outline
 from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree, widen
-from optim_jax.distributed.elementwise import is_elementwise
-from optim_jax.distributed.exchange import Exchange
+from optim_jax.checkpoint import settings
+from optim_jax.checkpoint.store import Snapshot
+from optim_jax.distributed.exchange import Exchange, is_elementwise
+from optim_jax.engine.records import Monitor, report_signal, warn_if_untrained
 from optim_jax.errors import CheckpointError, ClusterError, OptionError, log
+from optim_jax.hooks.reports import write_records
+from optim_jax.loaders.iterator import Batches
+from optim_jax.metrics.totals import Totals
 from optim_jax.parameter_server import cluster
 from optim_jax.parameter_server.archive import Archive, part
-from optim_jax.parameter_server.batch_queue import BatchQueue, Position
+from optim_jax.parameter_server.cluster import leave_gpus_to_workers
 from optim_jax.parameter_server.driver import Driver, RayRun
-from optim_jax.parameter_server.job import Job
+from optim_jax.parameter_server.job import BatchQueue, Job, Position
 from optim_jax.parameter_server.pool import WorkerHandle, WorkerPool, new_statistics
-from optim_jax.parameter_server.resources import leave_gpus_to_workers
 from optim_jax.parameter_server.shard import Shard, split
 from optim_jax.parameter_server.tester import Evaluation, Tester
 from optim_jax.parameter_server.worker import Worker
-from optim_jax.training import settings
-from optim_jax.training.build import make_train_step
-from optim_jax.training.feed import Batches
-from optim_jax.training.hooks.logs import write_records
-from optim_jax.training.options import UpdateOptions
-from optim_jax.training.outline import outline
-from optim_jax.training.policy import Monitor, report_signal, warn_if_untrained
-from optim_jax.training.snapshot import Snapshot
-from optim_jax.training.step import TrainStep
-from optim_jax.training.totals import Totals
+from optim_jax.step.options import UpdateOptions
+from optim_jax.step.train_step import TrainStep, make_train_step
 from optim_jax.transforms.noise import key_data
 
 MAX_ACTORS = 1024

@@ -12,17 +12,16 @@ import optax
 
 from optim_jax._branches import when
 from optim_jax._trees import PyTree
+from optim_jax.checkpoint.store import Snapshot
 from optim_jax.distributed.equations import Method, WorkerState
 from optim_jax.errors import DivergenceError
 from optim_jax.optimizers.arithmetic import zeros
 from optim_jax.optimizers.states import at_step
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.batch_queue import Update
-from optim_jax.parameter_server.job import Job
-from optim_jax.training.build import make_train_step
-from optim_jax.training.guard import NonFiniteError
-from optim_jax.training.snapshot import Snapshot
-from optim_jax.training.state import TrainState
+from optim_jax.parameter_server.job import Job, Update
+from optim_jax.step.guard import NonFiniteError
+from optim_jax.step.state import TrainState
+from optim_jax.step.train_step import make_train_step
 from optim_jax.transforms.noise import as_key, own_noise
 
 _UNTIL_FLUSH = 2**30

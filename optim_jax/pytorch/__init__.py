@@ -4,6 +4,7 @@
 
 from optim_jax.pytorch import lr_scheduler
 from optim_jax.pytorch.adafactor import Adafactor
+from optim_jax.pytorch.adam_variants import NAdam, RAdam, SparseAdam
 from optim_jax.pytorch.asgd import ASGD
 from optim_jax.pytorch.clipping import clip_grad_norm
 from optim_jax.pytorch.conversion.files import load
@@ -14,12 +15,9 @@ from optim_jax.pytorch.modules.forward import Forward
 from optim_jax.pytorch.modules.output import Output
 from optim_jax.pytorch.modules.run import ImportedModel
 from optim_jax.pytorch.muon import Muon
-from optim_jax.pytorch.nadam import NAdam
 from optim_jax.pytorch.operations.rules import register_op
 from optim_jax.pytorch.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
-from optim_jax.pytorch.radam import RAdam
 from optim_jax.pytorch.rprop import Rprop
-from optim_jax.pytorch.sparse_adam import SparseAdam
 from optim_jax.pytorch.transfer import from_torch, to_torch
 
 __all__ = sorted(["lr_scheduler", *(name for name, x in globals().items() if callable(x))])

@@ -10,8 +10,8 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import as_rule, average, never_zero, zero_count, zeros
-from optim_jax.pytorch import _rules
-from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.pytorch import rules
+from optim_jax.pytorch.rules import torch_optimizer
 from optim_jax.specs import TorchState
 
 
@@ -75,7 +75,7 @@ def Adafactor(
     -1.0
     """
     _checks.rate(lr=lr)
-    _rules.check_numbers(2, eps=eps)
+    rules.check_numbers(2, eps=eps)
     _checks.non_negative(**{"eps[0]": _checks.optional(eps[0]), "eps[1]": eps[1]})
     _checks.finite(beta2_decay=beta2_decay)
     _checks.positive(d=d)
@@ -103,20 +103,20 @@ def Adafactor(
     def step(
         grads: PyTree, state: AdafactorState, params: PyTree, lr: jax.Array
     ) -> tuple[PyTree, ...]:
-        _rules.require_params("Adafactor", params)
+        rules.require_params("Adafactor", params)
         k = optax.safe_increment(state.history_steps)
         gain = k.astype(float) ** jnp.asarray(beta2_decay, float)
         rate = jnp.minimum(lr, k.astype(float) ** -0.5)
         means = state.row_mean_square, state.column_mean_square, state.mean_square
         slots = *means, params, jax.tree.map(floor, params)
-        updates, *new = _rules.per_tensor(
+        updates, *new = rules.per_tensor(
             rule, grads, *slots, gain=gain, rate=rate, least=eps[1], d=d
         )
         return updates, k, *new[: len(means)]
 
     def first(params: PyTree) -> tuple[PyTree, ...]:
         def means(axis: int) -> PyTree:
-            return _rules.map_tensors(
+            return rules.map_tensors(
                 lambda axes, x: x.mean(axes[axis], keepdims=True) if x.ndim > 1 else None, whole
             )
 
@@ -125,8 +125,8 @@ def Adafactor(
         return zero_count(), means(-1), means(-2), vectors
 
     adafactor = as_rule(AdafactorState, first, step, lr)
-    tx = _rules.with_shared_options(adafactor, weight_decay, maximize, lr)
-    return _rules.restricted("Adafactor", tx)
+    tx = rules.with_shared_options(adafactor, weight_decay, maximize, lr)
+    return rules.restricted("Adafactor", tx)
 
 
 def _rms(x: jax.Array) -> jax.Array:

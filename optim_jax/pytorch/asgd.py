@@ -9,8 +9,8 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.arithmetic import as_rule, per_leaf, zero_count, zeros
-from optim_jax.pytorch import _rules
-from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.pytorch import rules
+from optim_jax.pytorch.rules import torch_optimizer
 from optim_jax.specs import TorchState
 
 
@@ -83,7 +83,7 @@ def ASGD(
         return update, jnp.where(x["mu"] == 1, moved, a + x["mu"] * (moved - a)), w
 
     def step(grads: PyTree, state: ASGDState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
-        _rules.require_params("ASGD", params)
+        rules.require_params("ASGD", params)
         k = optax.safe_increment(state.history_steps)
         eta, mu = jnp.where(k == 1, lr, state.next_rate), jnp.where(k == 1, 1, state.next_gain)
         updates, mean, _ = per_leaf(rule, grads, state.average, params, eta=eta, mu=mu, lambd=lambd)
@@ -94,4 +94,4 @@ def ASGD(
     def first(params: PyTree) -> tuple[PyTree, ...]:
         return zero_count(), jnp.zeros([], float), jnp.zeros([], float), zeros(params)
 
-    return _rules.with_shared_options(as_rule(ASGDState, first, step, lr), weight_decay, maximize)
+    return rules.with_shared_options(as_rule(ASGDState, first, step, lr), weight_decay, maximize)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from optim_jax import _checks
-from optim_jax._transformation import AdjustRate, as_transformation
 from optim_jax._trees import Scalar, widen
+from optim_jax.specs import AdjustRate, as_transformation
 from optim_jax.transforms.clipping import Norm, clip, global_norm
 
 

@@ -7,8 +7,8 @@ import jax
 import optax
 
 from optim_jax._patterns import as_tuple, listing, matches, select
-from optim_jax._transformation import Transformation, largest_update_of
 from optim_jax._trees import PyTree, is_hole, leaf_names, path_name
+from optim_jax.specs import Transformation, largest_update_of
 
 
 def param_groups(

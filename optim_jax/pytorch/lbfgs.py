@@ -4,9 +4,8 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import Scalar
-from optim_jax.lbfgs.iterations import Controls
-from optim_jax.lbfgs.transformation import transformation, uses_line_search
-from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.pytorch.rules import torch_optimizer
+from optim_jax.quasi_newton.lbfgs import Controls, transformation, uses_line_search
 from optim_jax.specs import TorchState
 
 

@@ -12,8 +12,8 @@ from optim_jax._sharding import automatically, specs_of
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import as_rule, average, never_zero, zeros
-from optim_jax.pytorch import _rules
-from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.pytorch import rules
+from optim_jax.pytorch.rules import torch_optimizer
 from optim_jax.specs import TorchState
 
 
@@ -75,8 +75,8 @@ def Muon(
     """
     _checks.rate(lr=lr)
     _checks.non_negative(momentum=momentum, eps=eps, ns_steps=ns_steps)
-    _rules.check_flags(nesterov=nesterov)
-    _rules.check_numbers(3, ns_coefficients=ns_coefficients)
+    rules.check_flags(nesterov=nesterov)
+    rules.check_numbers(3, ns_coefficients=ns_coefficients)
     _checks.finite(**{f"ns_coefficients[{i}]": x for i, x in enumerate(ns_coefficients)})
     if (steps := _checks.known(ns_steps)) is not None and (steps >= 100 or steps.dtype.kind == "f"):
         raise OptionError(f"ns_steps must be a whole number below 100, got {ns_steps!r}")
@@ -103,11 +103,11 @@ def Muon(
 
     def step(grads: PyTree, state: MuonState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
         scalars = {"lr": lr, "gain": 1 - momentum, "eps": never_zero(eps)}
-        return _rules.per_tensor(rule, grads, state.mean, **scalars)
+        return rules.per_tensor(rule, grads, state.mean, **scalars)
 
     muon = as_rule(MuonState, lambda params: (zeros(params),), step, lr)
-    tx = _rules.with_shared_options(muon, weight_decay, False, lr)
-    return _rules.restricted("Muon", tx, to_matrices=True)
+    tx = rules.with_shared_options(muon, weight_decay, False, lr)
+    return rules.restricted("Muon", tx, to_matrices=True)
 
 
 def _orthogonalize(

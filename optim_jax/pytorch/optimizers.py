@@ -13,8 +13,8 @@ from optim_jax.optimizers.adadelta import adadelta
 from optim_jax.optimizers.adagrad import adagrad_from
 from optim_jax.optimizers.adamax import adamax
 from optim_jax.optimizers.sgd import sgd
-from optim_jax.pytorch import _rules
-from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.pytorch import rules
+from optim_jax.pytorch.rules import torch_optimizer
 from optim_jax.specs import TorchState
 
 
@@ -67,9 +67,9 @@ def SGD(
     -1.0
     """
     _checks.rate(lr=lr)
-    _rules.check_flags(nesterov=nesterov)
+    rules.check_flags(nesterov=nesterov)
     rule = sgd(lr, momentum, dampening, nesterov)
-    return _rules.with_shared_options(rule, weight_decay, maximize)
+    return rules.with_shared_options(rule, weight_decay, maximize)
 
 
 @torch_optimizer(
@@ -128,10 +128,10 @@ def Adam(
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
     -0.05
     """
-    _rules.check_flags(decoupled_weight_decay=decoupled_weight_decay)
-    rule = _rules.adam(lr, betas, eps, amsgrad)
+    rules.check_flags(decoupled_weight_decay=decoupled_weight_decay)
+    rule = rules.adam(lr, betas, eps, amsgrad)
     decoupled_rate = lr if decoupled_weight_decay else None
-    return _rules.with_shared_options(rule, weight_decay, maximize, decoupled_rate)
+    return rules.with_shared_options(rule, weight_decay, maximize, decoupled_rate)
 
 
 @torch_optimizer(adaptive=True, defaults={"lr": 2e-3})  # it converts as the Adam that it builds
@@ -229,8 +229,8 @@ def Adamax(
     0.002
     """
     _checks.rate(lr=lr)
-    _rules.check_betas(betas)
-    return _rules.with_shared_options(adamax(lr, *betas, eps), weight_decay, maximize)
+    rules.check_betas(betas)
+    return rules.with_shared_options(adamax(lr, *betas, eps), weight_decay, maximize)
 
 
 @torch_optimizer(
@@ -280,7 +280,7 @@ def Adagrad(
     _checks.rate(lr=lr)
     _checks.non_negative(initial_accumulator_value=initial_accumulator_value)
     rule = adagrad_from(initial_accumulator_value, lr, lr_decay, eps)
-    return _rules.with_shared_options(rule, weight_decay, maximize)
+    return rules.with_shared_options(rule, weight_decay, maximize)
 
 
 @torch_optimizer(
@@ -327,7 +327,7 @@ def Adadelta(
     -0.002
     """
     _checks.rate(lr=lr)
-    return _rules.with_shared_options(adadelta(lr, rho, eps), weight_decay, maximize)
+    return rules.with_shared_options(adadelta(lr, rho, eps), weight_decay, maximize)
 
 
 @torch_optimizer(
@@ -383,5 +383,5 @@ def RMSprop(
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
     -0.2
     """
-    rule = _rules.rmsprop(lr, alpha, eps, momentum, centered)
-    return _rules.with_shared_options(rule, weight_decay, maximize)
+    rule = rules.rmsprop(lr, alpha, eps, momentum, centered)
+    return rules.with_shared_options(rule, weight_decay, maximize)

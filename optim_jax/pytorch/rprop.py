@@ -10,8 +10,8 @@ from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import as_rule, per_leaf, zero_count, zeros
-from optim_jax.pytorch import _rules
-from optim_jax.pytorch.settings import torch_optimizer
+from optim_jax.pytorch import rules
+from optim_jax.pytorch.rules import torch_optimizer
 from optim_jax.specs import TorchState
 
 
@@ -62,7 +62,7 @@ def Rprop(
     -0.25
     """
     _checks.rate(lr=lr)
-    _rules.check_numbers(2, etas=etas, step_sizes=step_sizes)
+    rules.check_numbers(2, etas=etas, step_sizes=step_sizes)
     _checks.non_negative(**{"etas[0]": etas[0], "etas[1]": etas[1], "step_sizes[0]": step_sizes[0]})
     _checks.positive(**{"step_sizes[1]": step_sizes[1]})
     shrink, grow = map(_checks.known, etas)
@@ -83,4 +83,4 @@ def Rprop(
         return updates, optax.safe_increment(state.history_steps), *slots
 
     rprop = as_rule(RpropState, lambda w: (zero_count(), zeros(w), zeros(w)), step, lr)
-    return _rules.with_shared_options(rprop, 0.0, maximize)
+    return rules.with_shared_options(rprop, 0.0, maximize)

@@ -11,20 +11,20 @@ from optim_jax import _checks
 from optim_jax._patterns import Patterns, as_tuple, select
 from optim_jax._trees import PyTree, path_name
 from optim_jax._tuning import release_freed_memory
-from optim_jax.pytorch.conversion.continuing import (
+from optim_jax.pytorch.conversion.building import addends_in
+from optim_jax.pytorch.conversion.results import (
+    Exported,
+    Imported,
     Start,
     continued,
     leaving_out,
     without_stored_zeros,
 )
-from optim_jax.pytorch.conversion.matching import Layout
 from optim_jax.pytorch.conversion.run import MatchedModel, MatchedOptimizers
 from optim_jax.pytorch.conversion.sources import checkpoint_of
-from optim_jax.pytorch.conversion.view import addends_in
-from optim_jax.pytorch.conversion.weights import export_weights, import_weights
+from optim_jax.pytorch.conversion.weights import Layout, export_weights, import_weights
 from optim_jax.pytorch.modules.forward import Forward
 from optim_jax.pytorch.modules.run import ImportedModel, Origin
-from optim_jax.pytorch.results import Exported, Imported
 
 
 def from_torch(

@@ -1,26 +1,70 @@
-"""A pretrained encoder with its tokenizer: from texts to a vector for each token."""
+"""A pretrained encoder of the BERT family: loading it, and finding each token's vector."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
+from optim_jax import _checks
+from optim_jax._files import local_path
 from optim_jax._trees import PyTree, one_behind
+from optim_jax.checkpoint.arrays import checksum
+from optim_jax.checkpoint.store import Store
+from optim_jax.errors import InputError, MissingExtraError, log
 from optim_jax.models import as_function
-from optim_jax.models.bert import Bert, BertConfig
-from optim_jax.text.tokenizer import MARKS, Tokenizer
+from optim_jax.models.bert import ACTIVATIONS, Bert, BertConfig
+from optim_jax.models.encoded_cnn import Encoded
+from optim_jax.models.packing import RESERVED, Packed
+from optim_jax.pytorch import from_torch, load
+from optim_jax.pytorch.conversion.files import read_json
+from optim_jax.pytorch.tensors import to_numpy
+from optim_jax.text.tokenizer import FILES, MARKS, Tokenizer, library, longest_text
 from optim_jax.text.vocabulary import Corpus
-from optim_jax.training.store import Store
-from optim_jax.training.stored import checksum
 
 _TOKENS_AT_ONCE = 1024
 _FEW_TOKENS = 128  # a smaller shape, so that a single text is answered quickly
 _SHORT = 64
 _SAMPLE_TEXTS, _SAMPLE_TOKENS = 128, 64
+_DTYPE = np.dtype(np.float16)
+_SLOW_TOKENS = 20_000  # from here on, encoding takes long enough to be announced
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+_FAMILY = ("bert", "distilbert", *_ROBERTAS)
+_EXAMPLE = "sentence-transformers/all-MiniLM-L6-v2"
+_MAX_LAYERS = 100
+_EMBEDDINGS = {
+    "embeddings.word_embeddings": "table",
+    "embeddings.position_embeddings": "bert/positions",
+    "embeddings.LayerNorm": "bert/norm",
+}
+# Each layer of a block, with its name in BERT and in DistilBERT.
+_BLOCK = {
+    "query": ("attention.self.query", "attention.q_lin"),
+    "key": ("attention.self.key", "attention.k_lin"),
+    "value": ("attention.self.value", "attention.v_lin"),
+    "attention_output": ("attention.output.dense", "attention.out_lin"),
+    "attention_norm": ("attention.output.LayerNorm", "sa_layer_norm"),
+    "mlp_hidden": ("intermediate.dense", "ffn.lin1"),
+    "mlp_output": ("output.dense", "ffn.lin2"),
+    "mlp_norm": ("output.LayerNorm", "output_layer_norm"),
+}
+_DISTILBERT_SETTINGS = {
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "activation": "hidden_act",
+}
 
 
 def shapes_of(config: BertConfig) -> PyTree:
@@ -149,3 +193,192 @@ def _compiled(config: BertConfig) -> Callable[..., jax.Array]:
         return _split(config)[0](params, inputs, key=jax.random.key(0))
 
     return jax.jit(encode, static_argnums=(3, 4))
+
+
+class EncodedCorpus:
+    """Like a ``Corpus``, but a token's id is its place, since its vector depends on its text."""
+
+    def __init__(self, source: object, encoder: Encoder, corpus: Corpus, frozen: bool) -> None:
+        self._source, self._encoder, self._corpus, self._frozen = source, encoder, corpus, frozen
+
+    def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of ``rows`` end to end, and the rows' lengths."""
+        places, lengths = self._corpus.places(rows)
+        return places + RESERVED, lengths
+
+    def inputs(self, packed: Packed) -> Encoded:
+        """What the network takes for a batch of these ids."""
+        is_token = packed.words >= RESERVED
+        places = packed.words[is_token] - RESERVED
+
+        def spread(values: np.ndarray, fill: int = 0) -> np.ndarray:
+            result = np.full((len(is_token), *values.shape[1:]), fill, values.dtype)
+            result[is_token] = values
+            return result
+
+        embeddings = spread(self._encoder.table[self._corpus.tokens[places]])
+        if self._frozen:
+            return Encoded(packed, embeddings, vectors=spread(self._vectors.read(places)))
+        positions, longest = self._positions[places], power_of_two(packed.lengths.max(), 64)
+        return Encoded(packed, embeddings, positions=spread(positions, -1), longest=longest)
+
+    @functools.cached_property
+    def _positions(self) -> np.ndarray:
+        return positions_in(np.diff(self._corpus.starts))
+
+    @functools.cached_property
+    def _vectors(self) -> "_VectorFile":
+        """Every text is encoded once, when the first batch is needed."""
+        from rich import console, progress
+
+        starts, tokens = self._corpus.starts, len(self._corpus.tokens)
+        file = _VectorFile(tokens, self._encoder.config.width)
+        if is_slow := tokens >= _SLOW_TOKENS:
+            log.info("%s: encoding %s texts", self._source, f"{len(starts) - 1:,}")
+        place, hidden = console.Console(stderr=True), not (is_slow and sys.stderr.isatty())
+        with progress.Progress(console=place, transient=True, disable=hidden) as bar:
+            task = bar.add_task("encoding", total=tokens)
+            for row, vectors in self._encoder.vectors(self._corpus):
+                file.write(int(starts[row]), vectors)
+                bar.advance(task, len(vectors))
+        return file
+
+
+class _VectorFile:
+    """A matrix in a file that has no name, and so is gone however the process ends."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self._width, self._row_bytes = width, width * _DTYPE.itemsize
+        folder, size = tempfile.gettempdir(), rows * self._row_bytes
+        if size > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"the encoder's vectors need {size / 1e9:.1f} GB in {folder}, which has "
+                f"{free / 1e9:.1f} GB free. Set TMPDIR to another folder, or lower --max-tokens"
+            )
+        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def write(self, start: int, rows: np.ndarray) -> None:
+        self._file.seek(start * self._row_bytes)
+        self._file.write(rows.astype(_DTYPE).tobytes())
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """Each run of neighbouring ``rows`` takes one read."""
+        runs, parts = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1), []
+        with self._lock:
+            for run in filter(len, runs):
+                self._file.seek(int(run[0]) * self._row_bytes)
+                parts.append(self._file.read(len(run) * self._row_bytes))
+        return np.frombuffer(b"".join(parts), _DTYPE).reshape(-1, self._width)
+
+
+def load_encoder(name: str) -> Encoder:
+    """Load the encoder in the folder ``name`` or, if there is none, the hub's of that name."""
+    library()  # a missing extra shows before any download
+    is_local = (folder := local_path(name)).exists() or name.startswith((".", "~", os.sep))
+    if not is_local:
+        folder = _download(name, "config.json")
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"the encoder {name} is not a folder with a config.json. Give the folder that "
+            f"save_pretrained wrote, or a name on Hugging Face such as {_EXAMPLE}"
+        )
+    try:
+        settings = read_json(folder / "config.json")
+        config = _config(settings)  # another architecture is refused before its weights come
+        if not is_local:
+            weights = "model*.safetensors", "model.safetensors.index.json"
+            folder = _download(name, *FILES, *weights)
+            if not any(folder.glob("*.safetensors")):
+                folder = _download(name, "pytorch_model*.bin", "pytorch_model.bin.index.json")
+        table, params = _converted(load(folder), settings, config)
+        if (tokenizer := Tokenizer.of_model(folder)).size > len(table):
+            raise ValueError(f"its tokenizer has {tokenizer.size} tokens, its weights {len(table)}")
+        context = min(longest_text(folder) or config.context, config.context)
+        params["positions"] = jax.tree.map(lambda x: x[:context], params["positions"])
+        return Encoder(config._replace(context=context), params, table, tokenizer)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"cannot use the encoder {name}: {error}") from error
+
+
+def _download(name: str, *patterns: str) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise MissingExtraError.naming("An encoder", "encoder") from None
+    try:
+        return Path(str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns))))
+    except Exception as error:  # the hub's client and its HTTP library raise many types
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(
+            f"{name} is not a folder here, and could not be downloaded from Hugging Face "
+            f"({cause}). Check the name and the connection, or give a folder that has the model"
+        ) from error
+
+
+def _config(settings: Mapping[str, Any]) -> BertConfig:
+    if (kind := settings.get("model_type", "bert")) not in _FAMILY:
+        raise ValueError(
+            f"its architecture is {kind}, and only {', '.join(_FAMILY)} can be read. Try {_EXAMPLE}"
+        )
+    usual = {"position_embedding_type": "absolute", "is_decoder": False, "auto_map": None}
+    for key, value in usual.items():
+        if (settings.get(key) or value) != value:
+            raise ValueError(f"its architecture is not plain {kind}: {key} is {settings[key]}")
+    if kind == "distilbert":
+        settings = {_DISTILBERT_SETTINGS.get(key, key): x for key, x in settings.items()}
+    names = "max_position_embeddings num_hidden_layers num_attention_heads hidden_size"
+    sizes = {key: settings.get(key) for key in (*names.split(), "intermediate_size")}
+    if odd := [key for key, size in sizes.items() if not isinstance(size, int) or size < 1]:
+        raise ValueError(f"its config.json needs a positive whole number for {odd[0]}")
+    context, layers, heads, width, hidden = (settings[key] for key in sizes)
+    if layers > _MAX_LAYERS:
+        raise ValueError(f"it has {layers:,} layers, and the limit is {_MAX_LAYERS}")
+    if width % heads:
+        raise ValueError(f"its width of {width} is not a multiple of its {heads} heads")
+    if (activation := str(settings.get("hidden_act", "gelu"))) not in ACTIVATIONS:
+        raise ValueError(f"its activation is {activation}, not one of {', '.join(ACTIVATIONS)}")
+    _checks.positive(layer_norm_eps=(epsilon := settings.get("layer_norm_eps", 1e-12)))
+    context -= _first_position(settings)
+    return BertConfig(context, layers, heads, width, hidden, activation, epsilon)
+
+
+def _first_position(settings: Mapping[str, Any]) -> int:
+    """RoBERTa numbers a text's positions from after the id of its padding."""
+    return settings.get("pad_token_id", 1) + 1 if settings.get("model_type") in _ROBERTAS else 0
+
+
+def _converted(
+    saved: Mapping[str, Any], settings: Mapping[str, Any], config: BertConfig
+) -> tuple[np.ndarray, Any]:
+    """The table of token embeddings, and the weights of a ``Bert``."""
+    is_distilled = settings.get("model_type") == "distilbert"
+    blocks = "transformer.layer" if is_distilled else "encoder.layer"
+    weights = _encoder_part(saved, blocks)
+    rename = _EMBEDDINGS | {
+        f"{blocks}.*.{theirs[is_distilled]}": f"bert/blocks/*/{ours}"
+        for ours, theirs in _BLOCK.items()
+    }
+    # A single text has only the first token type, whose vector therefore joins the positions'.
+    types = weights.pop("embeddings.token_type_embeddings.weight", [0])
+    if (key := "embeddings.position_embeddings.weight") in weights:
+        own = to_numpy(weights[key]).astype(np.float32)[_first_position(settings) :]
+        weights[key] = own + to_numpy(types)[0]
+    rows = len(weights["embeddings.word_embeddings.weight"])
+    table = {"embedding": jax.ShapeDtypeStruct((rows, config.width), np.float32)}
+    like = {"table": table, "bert": shapes_of(config)}
+    params = jax.device_get(from_torch(weights, params=like, rename=rename).params)
+    return params["table"]["embedding"], params["bert"]
+
+
+def _encoder_part(saved: Mapping[str, Any], blocks: str) -> dict[str, Any]:
+    """The encoder's tensors by their plain names, without a pooler or the layers of a task."""
+    table = "embeddings.word_embeddings.weight"
+    if (prefix := next((x.removesuffix(table) for x in saved if x.endswith(table)), None)) is None:
+        raise ValueError(f"its weights have no {table}")
+    weights = {}
+    for full, tensor in saved.items():
+        name = full.removeprefix(prefix).replace(".gamma", ".weight").replace(".beta", ".bias")
+        if name.startswith(("embeddings.", blocks)) and not name.endswith("_ids"):
+            weights[name] = tensor
+    return weights

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optim_jax.metrics import SetMetric, Tally, accuracy_any
 from optim_jax.models.ensemble import Spelled, vote
 from optim_jax.models.packing import BEGIN, END
 from optim_jax.text import thresholds
-from optim_jax.training.metrics import SetMetric, Tally, accuracy_any
 
 
 class Weighted(NamedTuple):

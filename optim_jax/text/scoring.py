@@ -9,9 +9,9 @@ import numpy as np
 
 from optim_jax.data.examples import Example
 from optim_jax.data.labels import resolve, respelled
+from optim_jax.metrics.classification import f1_of_counts
 from optim_jax.text import thresholds
 from optim_jax.text.classifier import Classifier
-from optim_jax.training.set_metrics import f1_of_counts
 
 
 def score(classifier: Classifier, examples: Sequence[Example], ids: np.ndarray) -> dict[str, Any]:

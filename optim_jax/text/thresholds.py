@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from optim_jax.training.set_metrics import f1_of_counts
+from optim_jax.metrics.classification import f1_of_counts
 
 # The thresholds to choose from, evenly spaced in log-odds.
 LOG_ODDS = np.linspace(-6, 4, 101)

@@ -1,13 +1,15 @@
-"""From texts to token ids.
+"""From texts to the ids of their words, and of the character n-grams in those.
 
 Stored models depend on how a text is split, so a change to that needs a new format version.
+
+Stored models depend on how a word is cut, so a change to that needs a new format version.
 """
 
 import array
 import itertools
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +25,8 @@ _TOKEN = regex.compile(rf"[\w--[{_UNSPACED}]]+|[^\s\p{{Cf}}]\p{{M}}*", regex.V1)
 _ASCII_TOKEN = re.compile(r"\w+|\S", re.ASCII)
 # The quotes and dashes that word processors put in the place of typed ones.
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
+_PIECES_PER_WORD = 16
+_LETTERS = 32  # only a word's first are cut into pieces
 
 
 def normalize(text: str) -> str:
@@ -108,3 +112,41 @@ def frequent_words(texts: Iterable[str] | Tokenized, max_tokens: int) -> list[st
     counts = np.zeros(RESERVED + len(words), np.int64)
     np.add.at(counts, corpus.tokens, 1)
     return [word for _, word in sorted(zip((-counts[RESERVED:]).tolist(), words, strict=True))]
+
+
+def pieces_of(word: str) -> list[str]:
+    """The runs of three and of four characters, with the word's ends marked.
+
+    >>> pieces_of("pay")
+    ['<pa', 'pay', 'ay>', '<pay', 'pay>']
+    """
+    marked = f"<{word[:_LETTERS]}>"
+    return [marked[i : i + n] for n in (3, 4) for i in range(len(marked) - n + 1)]
+
+
+def shared_pieces(words: Iterable[str], most: int) -> list[str]:
+    """The ``most`` pieces that are in the most words. One that a single word has adds nothing."""
+    counts = Counter(piece for word in words for piece in set(pieces_of(word))) if most else {}
+    return sorted((p for p, n in counts.items() if n > 1), key=lambda p: (-counts[p], p))[:most]
+
+
+class Speller:
+    """Finds a word's rows in an embedding table that has the words' first, then the pieces'."""
+
+    def __init__(self, vocabulary: Vocabulary, pieces: Sequence[str]) -> None:
+        self._vocabulary = vocabulary
+        self._rows = {piece: i for i, piece in enumerate(pieces, len(vocabulary))}
+        self._width = 1 + (_PIECES_PER_WORD if pieces else 0)
+
+    def encode(self, texts: Iterable[str] | Tokenized, max_tokens: int) -> Corpus:
+        """A corpus with ids of its own for the words, known or not, and their ``spellings``."""
+        corpus, words = tokenized(texts, max_tokens)
+        rows = array.array("i")
+        for own in range(RESERVED):
+            rows.extend([own, *[0] * (self._width - 1)])
+        for word in words:
+            own = self._vocabulary.ids.get(word, UNKNOWN)
+            known = filter(None, map(self._rows.get, pieces_of(word)))
+            padded = itertools.chain([own], known, itertools.repeat(0))
+            rows.extend(itertools.islice(padded, self._width))
+        return corpus._replace(spellings=np.array(rows, np.int32).reshape(-1, self._width))

@@ -8,8 +8,8 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._branches import rarely
-from optim_jax._transformation import AdjustRate, as_transformation
 from optim_jax._trees import PyTree, Scalar, squared, widen
+from optim_jax.specs import AdjustRate, as_transformation
 
 
 class Norm(NamedTuple):

@@ -12,9 +12,9 @@ import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._random import gaussian
 from optim_jax._sharding import automatically
 from optim_jax._trees import PyTree, Scalar, widen
+from optim_jax.layers.random import gaussian
 
 _GENERATOR = "threefry2x32"
 

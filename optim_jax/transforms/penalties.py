@@ -8,8 +8,8 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._patterns import spread
-from optim_jax._transformation import AdjustRate, as_transformation
 from optim_jax._trees import PyTree, squared, widen
+from optim_jax.specs import AdjustRate, as_transformation
 
 
 def add_l1(c: PyTree) -> optax.GradientTransformation:

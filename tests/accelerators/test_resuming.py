@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import optim_jax as oj
+from optim_jax.checkpoint import arrays
+from optim_jax.checkpoint.store import Store
 from optim_jax.text import Classifier
-from optim_jax.training import orbax_io
-from optim_jax.training.store import Store
 from tests.accelerators import gpt_run
 from tests.commands import require_loopback_host
 from tests.helpers import assert_close
@@ -162,14 +162,14 @@ def test_workers_with_weights_of_their_own_must_keep_their_number(tmp_path):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_training_goes_on_during_a_write_and_changes_nothing_in_it(tmp_path, monkeypatch, fails):
-    begin, later = orbax_io.begin_write, threading.Event()
+    begin, later = arrays.begin_write, threading.Event()
 
     def slow(*arguments):
         writing = begin(*arguments)
         writing.callback(later.wait, 60)
         return writing
 
-    monkeypatch.setattr(orbax_io, "begin_write", slow)
+    monkeypatch.setattr("optim_jax.checkpoint.store.begin_write", slow)
     engine = oj.Engine(lambda w, _: w.sum(), oj.sgd(1.0))
     (hook := oj.hooks.Checkpoint(tmp_path)).attach(engine)
 

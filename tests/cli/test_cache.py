@@ -7,7 +7,7 @@ import jax
 import platformdirs
 import pytest
 
-from optim_jax.cli.cache import cache_compilations
+from optim_jax.cli.process import cache_compilations
 
 
 @pytest.fixture

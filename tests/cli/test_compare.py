@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from optim_jax import text
-from optim_jax.runs.presets import optimizer_of
-from optim_jax.runs.settings import Settings
+from optim_jax.text.runs.presets import optimizer_of
+from optim_jax.text.runs.settings import Settings
 from tests.commands import at_batch
 
 

@@ -79,7 +79,7 @@ def test_a_device_that_is_out_of_memory_keeps_its_own_text(cli, tiny, tmp_path):
 def test_with_several_processes_the_devices_text_shows(cli, tiny, monkeypatch):
     text = "Connection reset by peer"
     monkeypatch.setattr("optim_jax.cli.cluster.connect", lambda *_, **__: None)
-    monkeypatch.setattr("optim_jax.runs.fit.fit", fail_with(jax.errors.JaxRuntimeError(text)))
+    monkeypatch.setattr("optim_jax.text.runs.fit.fit", fail_with(jax.errors.JaxRuntimeError(text)))
     monkeypatch.setattr(os, "_exit", sys.exit)
     status, _, err = cli(*tiny, "--detect-cluster", "--out", "unused")
     assert (status, text in err, "another process has died" in err) == (1, True, True)

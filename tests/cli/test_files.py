@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from optim_jax.data.options import Labelling
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.settings import Settings
+from optim_jax.data.tables import Labelling
 from optim_jax.text import Classifier
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.settings import Settings
 from tests.commands import TOPICS
 from tests.data.files import folder, parquet, workbook
 
@@ -76,7 +76,7 @@ def test_a_run_of_format_4_goes_on_with_the_rows_that_it_read(cli, tiny, rows, t
     def as_then(*arguments, **named):
         return Labelling(*arguments, **named)._replace(legacy=True)
 
-    with mock.patch("optim_jax.runs.fit.Labelling", as_then):
+    with mock.patch("optim_jax.text.runs.fit.Labelling", as_then):
         assert cli(*tiny, *sources, "--epochs", 1, "--out", out).status == 0
     manifest = json.loads((out / "run.json").read_text())
     del manifest["legacy_reading"]

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from optim_jax.runs.manifest import read_manifest
+from optim_jax.checkpoint.store import Store
 from optim_jax.text import Classifier
-from optim_jax.training.store import Store
+from optim_jax.text.runs.folder import read_manifest
 from tests.commands import AS_TRAINED, at_batch, contents
 from tests.helpers import assert_close
 

@@ -23,8 +23,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from optim_jax.checkpoint.store import Store
 from optim_jax.text import Classifier
-from optim_jax.training.store import Store
 from tests.commands import at_batch, contents, run_command
 
 NAMES = ["plain", "Project [2026]/br[1]", "back\\slash", "a**b ü", "logs:/~"]

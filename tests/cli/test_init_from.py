@@ -9,17 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from optim_jax.checkpoint.store import Store
 from optim_jax.cli.train import read_options
 from optim_jax.data.examples import Example
-from optim_jax.data.memory import BLANK, ROWS_PER_LABEL, Memory
-from optim_jax.data.splits import divide
+from optim_jax.data.splits import BLANK, ROWS_PER_LABEL, Memory, divide
 from optim_jax.errors import InputError
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.origin import resolve
-from optim_jax.runs.presets import preset, with_defaults
-from optim_jax.runs.settings import Settings
 from optim_jax.text import Classifier, TextClassifier
-from optim_jax.training.store import Store
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.origin import resolve
+from optim_jax.text.runs.presets import preset, with_defaults
+from optim_jax.text.runs.settings import Settings
 from tests.commands import FILLERS, TOPICS, at_batch, contents
 from tests.helpers import assert_close
 
@@ -128,7 +127,7 @@ def test_the_file_overrules_earlier_rows_and_does_not_drown_them():
 def test_the_earlier_settings_are_the_defaults(monkeypatch, before, options, expected):
     stored = with_defaults(preset(**before), before)
     data = {"settings": stored.flat(), "max_tokens": stored.data.max_tokens}
-    monkeypatch.setattr("optim_jax.runs.saves.stored_description", lambda run: data)
+    monkeypatch.setattr("optim_jax.text.saves.stored_description", lambda run: data)
     arguments = ["--init-from", "run", *options.split()]
     flat = resolve(read_options(arguments)[0]).settings.flat()
     assert {name: flat[name] for name in expected} == expected

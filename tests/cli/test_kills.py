@@ -9,8 +9,8 @@ import time
 
 import pytest
 
+from optim_jax.checkpoint.store import Store
 from optim_jax.text import Classifier
-from optim_jax.training.store import Store
 from tests.helpers import assert_close
 
 

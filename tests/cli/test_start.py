@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from optim_jax.runs.settings import Settings
+from optim_jax.text.runs.settings import Settings
 
 
 def test_help_and_refusals_need_no_jax():
@@ -29,7 +29,7 @@ for arguments in sys.argv[1:]:
 
 
 def test_the_help_begins_with_the_dozen_usual_options_and_has_all(cli):
-    options = re.findall(r"(?m)^\S --(\w[\w-]*)", cli("train", "--help")[1])
+    options = re.findall(r"(?m)^\W{1,3}--(\w[\w-]*)", cli("train", "--help")[1])
     usual = "train valid test out resume preset epochs batch-size optimizer learning-rate"
     assert options[:12] == [*usual.split(), "multi-label", "encoder"]
     assert {x.replace("-", "_") for x in options} >= set(Settings().flat())

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from optim_jax.checkpoint.store import locked
 from optim_jax.models import as_function
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.optimizer import RULES
-from optim_jax.runs.presets import PRESETS, optimizer_of, preset
-from optim_jax.runs.recipe import build_engine
 from optim_jax.text import Classifier
-from optim_jax.training.store import locked
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.optimizer import RULES
+from optim_jax.text.runs.presets import PRESETS, optimizer_of, preset
+from optim_jax.text.runs.trainers import build_engine
 from tests.commands import contents
 from tests.helpers import assert_close
 

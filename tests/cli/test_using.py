@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from optim_jax.data.writing import write_rows, written_header
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.settings import Settings
 from optim_jax.text import Classifier
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.settings import Settings
 from tests.commands import AS_TRAINED
 
 

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
+from optim_jax.checkpoint.store import Store
 from optim_jax.cli.train import read_options
-from optim_jax.runs.optimizer import RULES
-from optim_jax.runs.presets import preset, with_defaults
 from optim_jax.text import Classifier, TextClassifier
-from optim_jax.training.store import Store
+from optim_jax.text.runs.optimizer import RULES
+from optim_jax.text.runs.presets import preset, with_defaults
 from tests.cli.test_kills import launch, wait_until
 from tests.commands import TOPICS, require_loopback_host
 from tests.helpers import assert_close

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 from optim_jax.data import opening
-from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import read_examples
+from optim_jax.data.tables import FileOptions
 from optim_jax.errors import InputError, MissingExtraError
 from tests.data.files import folder, parquet, workbook
 

@@ -8,8 +8,8 @@ import pytest
 
 from optim_jax.data.examples import Example
 from optim_jax.data.labels import collect_labels, label_ids, respelled
-from optim_jax.data.options import FileOptions, Labelling
 from optim_jax.data.reading import read_examples, read_labelled, read_texts
+from optim_jax.data.tables import FileOptions, Labelling
 from optim_jax.data.writing import write_rows
 from optim_jax.errors import InputError, OptionError
 from tests.data.files import folder, parquet, workbook

@@ -8,13 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.utils.class_weight import compute_sample_weight
 
-from optim_jax.data.examples import Example
-from optim_jax.data.labels import collect_labels
-from optim_jax.data.lists import free_separator, split_lists
-from optim_jax.data.options import FileOptions, Labelling
+from optim_jax.data.examples import Example, row_weights
+from optim_jax.data.labels import collect_labels, free_separator, split_lists
 from optim_jax.data.reading import read_examples
 from optim_jax.data.splits import read_splits
-from optim_jax.data.weighting import row_weights
+from optim_jax.data.tables import FileOptions, Labelling
 from optim_jax.errors import InputError
 from tests.data.files import parquet, workbook
 

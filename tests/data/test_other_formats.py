@@ -7,8 +7,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import read_examples
+from optim_jax.data.tables import FileOptions
 from optim_jax.data.vectors import read_vectors
 from optim_jax.text.vocabulary import Vocabulary, normalize
 

@@ -12,7 +12,7 @@ from optim_jax.data import reading
 from optim_jax.data.examples import Example, InputError
 from optim_jax.data.labels import collect_labels, label_ids
 from optim_jax.data.opening import lines_of
-from optim_jax.data.options import FileOptions
+from optim_jax.data.tables import FileOptions
 
 ROWS = [
     ("Where is my card, please?", "card"),

@@ -13,9 +13,8 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.utils.datetime import MAC_EPOCH
 from openpyxl.worksheet.table import Table
 
-from optim_jax.data.number_formats import shown
-from optim_jax.data.options import FileOptions, Labelling
 from optim_jax.data.reading import read_examples, read_texts
+from optim_jax.data.tables import FileOptions, Labelling, shown
 from optim_jax.data.writing import write_rows, written_header
 from optim_jax.errors import InputError
 from tests.data.files import edited, sheet_of, workbook

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optim_jax.data.options import FileOptions
 from optim_jax.data.reading import read_texts
+from optim_jax.data.tables import FileOptions
 from optim_jax.data.writing import distinct_names, write_csv, write_rows
 from optim_jax.errors import InputError
 from tests.data.files import folder, parquet, workbook

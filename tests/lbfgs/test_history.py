@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optim_jax as oj
-from optim_jax.lbfgs import history as ring
-from optim_jax.lbfgs.state import from_flat, to_flat
+from optim_jax.quasi_newton import history as ring
+from optim_jax.quasi_newton.state import from_flat, to_flat
 from tests.helpers import assert_close
 from tests.lbfgs.support import rosenbrock, run, step, two_loop
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optim_jax.lbfgs.line_search import Point, cubic_minimum, strong_wolfe
+from optim_jax.quasi_newton.line_search import Point, cubic_minimum, strong_wolfe
 
 
 def curve(t, bend, wiggle, wall):

@@ -13,7 +13,7 @@ from optim_jax.models import GPT, TextCNN, as_function, pack
 from optim_jax.models.bert import Bert, BertConfig
 from optim_jax.models.ensemble import Spelled, TextEnsemble
 from optim_jax.models.pooling import convolve_and_pool
-from optim_jax.training.autocast import autocast
+from optim_jax.step.mixed_precision import autocast
 
 pytestmark = pytest.mark.slow
 ROWS = 2048

@@ -63,7 +63,7 @@ def assert_the_same_from_other_code(model, x, options, is_tuned=True):
     found, has_our_forms = program()
     with (
         mock.patch.object(tuning, "_replace_function"),
-        mock.patch.object(tuning.tuned_rnn, "_weights", return_value=None),
+        mock.patch.object(tuning, "_weights", return_value=None),
     ):
         expected, also_untuned = program()
     assert (has_our_forms, also_untuned) == (is_tuned, False)

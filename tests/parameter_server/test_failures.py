@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import optim_jax as oj
+from optim_jax.checkpoint.store import Store
 from optim_jax.parameter_server import cluster
 from optim_jax.text import Classifier
-from optim_jax.training.store import Store
 from tests.cli.test_kills import launch, wait_until
 
 pytestmark = pytest.mark.ray

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 import optim_jax as oj
 from optim_jax.parameter_server import shard
-from optim_jax.parameter_server.batch_queue import BatchQueue, Position
+from optim_jax.parameter_server.job import BatchQueue, Position
 from tests.helpers import assert_close
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optim_jax.parameter_server.resources import PREALLOCATE, leave_gpus_to_workers, worker_share
+from optim_jax.parameter_server.cluster import PREALLOCATE, leave_gpus_to_workers, worker_share
 
 NODE = st.fixed_dictionaries({"CPU": st.integers(0, 64), "GPU": st.integers(0, 8)})
 

@@ -12,9 +12,9 @@ import optax
 import pytest
 
 import optim_jax as oj
+from optim_jax.checkpoint.store import Store
 from optim_jax.parameter_server.cluster import import_ray
 from optim_jax.registry import OPTIMIZERS
-from optim_jax.training.store import Store
 from tests.helpers import assert_close, reference, reference_loss
 from tests.parameter_server.test_failures import counting, killer
 from tests.training.test_signals import handled

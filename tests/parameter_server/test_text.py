@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.asynchronous import RECIPES
-from optim_jax.runs import fit
+from optim_jax.text.runs import fit
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("warm_actors")]
 ADAPTIVE = ["rmsprop", "adam", "adamax", "adagrad", "adadelta"]

@@ -1,13 +1,13 @@
 import pytest
 
-from optim_jax.pytorch.lr_scheduler import tables
+from optim_jax.pytorch.lr_scheduler import base
 
 
 @pytest.fixture(autouse=True)
 def short_tables(request, monkeypatch):
     """The comparisons with PyTorch take few steps, and a whole table takes seconds to fill."""
     if request.node.get_closest_marker("torch"):
-        monkeypatch.setattr(tables, "EPOCHS", 256)
+        monkeypatch.setattr(base, "EPOCHS", 256)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import pytest
 
 import optim_jax as oj
 from optim_jax import pytorch
-from optim_jax.pytorch.conversion.warmups import factor_of
+from optim_jax.pytorch.conversion.trainer import factor_of
 from tests.helpers import assert_close
 from tests.pytorch import problem
 

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from optim_jax.errors import InputError, MissingExtraError
 from optim_jax.models.packing import pack_flat
-from optim_jax.text.encoded import EncodedCorpus
-from optim_jax.text.pretrained import load_encoder
+from optim_jax.text.encoder import EncodedCorpus, load_encoder
 from tests.encoders import WORDS, tiny_bert
 
 TEXTS = [

@@ -14,7 +14,7 @@ from sklearn.preprocessing import FunctionTransformer, MultiLabelBinarizer
 
 from optim_jax.errors import InputError
 from optim_jax.text import Classifier, TextClassifier
-from optim_jax.text.targets import targets_of
+from optim_jax.text.runs.estimator import targets_of
 from tests.commands import at_batch, several_topics
 from tests.helpers import assert_close
 

@@ -5,8 +5,8 @@ import pytest
 from scipy.special import expit, logit
 from sklearn.metrics import f1_score, log_loss
 
+from optim_jax.metrics.measures import over_batch
 from optim_jax.text import objective, thresholds
-from optim_jax.training.measures import over_batch
 
 
 def problem(rows, shifts=(0, 0, 0, 0), seed=0):

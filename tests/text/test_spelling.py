@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optim_jax.models.packing import UNKNOWN
-from optim_jax.runs.fit import read_task
-from optim_jax.runs.presets import preset
 from optim_jax.text import Classifier
-from optim_jax.text.spelling import Speller, shared_pieces
-from optim_jax.text.vocabulary import Vocabulary
+from optim_jax.text.runs.fit import read_task
+from optim_jax.text.runs.presets import preset
+from optim_jax.text.vocabulary import Speller, Vocabulary, shared_pieces
 from tests.helpers import assert_close
 
 WORDS = ["card", "cards", "cart", "今"]

@@ -7,9 +7,8 @@ import shutil
 import pytest
 
 from optim_jax.errors import InputError
-from optim_jax.text.pretrained import load_encoder
-from optim_jax.text.tokenizer import Tokenizer
-from optim_jax.text.tokenizer_files import FILES
+from optim_jax.text.encoder import load_encoder
+from optim_jax.text.tokenizer import FILES, Tokenizer
 from tests.encoders import WORDS, tiny_bert
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -14,9 +14,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optim_jax as oj
-from optim_jax.training import orbax_io
-from optim_jax.training.store import Store
-from optim_jax.training.stored import FORMAT
+from optim_jax.checkpoint import arrays
+from optim_jax.checkpoint.arrays import FORMAT
+from optim_jax.checkpoint.store import Store
 from tests.helpers import assert_close
 from tests.test_formats import FIXTURES
 
@@ -306,5 +306,5 @@ def test_on_a_gpu_a_save_makes_no_copy_in_pinned_memory(tmp_path, monkeypatch):
     array, copies, put = jnp.ones(3), [], jax.device_put
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "device_put", lambda *x, **how: copies.append(x) or put(*x, **how))
-    orbax_io.begin_write(tmp_path, [array], together=False).close()
+    arrays.begin_write(tmp_path, [array], together=False).close()
     assert not copies

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import optim_jax as oj
-from optim_jax.training import positions
-from optim_jax.training.encoding import encode
+from optim_jax._json import encode
+from optim_jax.loaders import positions
 from tests.helpers import assert_close
 from tests.training import sources
 from tests.training.sources import NOISY, ROWS, Recorder, Rows, batched, data_loader

@@ -10,7 +10,7 @@ import pytest
 
 import optim_jax as oj
 from optim_jax import pytorch
-from optim_jax.training.hooks import ReduceLROnPlateau
+from optim_jax.hooks import ReduceLROnPlateau
 from tests.helpers import assert_close
 
 START = {"a": np.float32([1, -2]), "b": np.float32([3])}

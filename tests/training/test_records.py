@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optim_jax as oj
-from optim_jax.training.encoding import decode, encode
+from optim_jax._json import decode, encode
 
 BATCHES = list(np.arange(1, 11, dtype="f4"))
 

@@ -11,11 +11,11 @@ import pytest
 from flax import nnx
 
 import optim_jax as oj
+from optim_jax._json import outline
+from optim_jax.checkpoint import settings
+from optim_jax.checkpoint.store import Store
 from optim_jax.models import GPT, as_function
 from optim_jax.registry import OPTIMIZERS
-from optim_jax.training import settings
-from optim_jax.training.outline import outline
-from optim_jax.training.store import Store
 from tests.helpers import assert_close
 
 WEIGHTS = {"a": np.full((2, 2), 0.5, "f4"), "b": np.ones(2, "f4")}

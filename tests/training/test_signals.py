@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import optim_jax as oj
-from optim_jax.training.store import Store
+from optim_jax.checkpoint.store import Store
 
 
 @contextlib.contextmanager

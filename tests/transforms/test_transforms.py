@@ -9,7 +9,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import optim_jax as oj
-from optim_jax._random import bernoulli, threefry
+from optim_jax.layers.random import bernoulli, threefry
 from optim_jax.transforms.penalties import penalty
 from tests.helpers import assert_close, descend
 

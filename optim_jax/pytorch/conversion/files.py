@@ -1,18 +1,21 @@
-"""Reading PyTorch's files and safetensors. Nothing that a file names is ever called."""
+"""Reading PyTorch's files, Lightning's and safetensors. Nothing that they name is ever called."""
 
 import contextlib
 import json
 import os
 import pickle
+import pickletools
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import safetensors
 
 from optim_jax._files import local_path
 from optim_jax._patterns import listing
-from optim_jax.pytorch.conversion import lightning, stand_ins
 
 # In the order in which Hugging Face's own loader looks for them.
 _WEIGHTS = (
@@ -23,6 +26,163 @@ _WEIGHTS = (
     "*.safetensors.index.json",
     "*.safetensors",
 )
+
+
+class Checkpoint(NamedTuple):
+    """The parts of a run. A plain optimizer fills only the first.
+
+    Attributes:
+        optimizers: Each a live optimizer or a ``state_dict``.
+        schedulers: Gives the schedulers' states. It is called only if they are needed.
+        step: The number of updates, with those that a loss scaler skipped.
+        scheduler_step: How often the scheduler has stepped, if it does so with each true update.
+        steps_per_epoch: The number of updates in an epoch.
+        max_norm: The bound to which the gradients' norm is clipped.
+        orders: From the live model or None, the orders in which the framework may have given its
+            parameters to the optimizer.
+        respelled: From names of parameters and the ``state_dict``, those names as it has them.
+        keeps_order: Whether the ``state_dict`` lists the parameters as the module does, and an
+            optimizer usually has them in that order.
+    """
+
+    optimizers: Sequence[Any] = ()
+    schedulers: Callable[[], Sequence[Mapping[str, Any]]] = tuple
+    step: int | None = None
+    scheduler_step: int | None = None
+    steps_per_epoch: int | None = None
+    max_norm: float | None = None
+    orders: Callable[[Any], list[list[str]]] = lambda model: []
+    respelled: Callable[[list[str], Collection[str]], list[str]] = lambda names, saved: names
+    keeps_order: bool = False
+
+
+class Inert:
+    """Stands for any object, and keeps its attributes. An enum's member has its ``value``."""
+
+    def __new__(cls, *arguments: Any) -> "Inert":
+        self = super().__new__(cls)
+        if arguments and isinstance(arguments[-1], str):
+            vars(self)["value"] = arguments[-1]
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+class _Dict:
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()  # which can also take attributes
+
+
+class _List:
+    def __new__(cls, *_: Any) -> Any:
+        return []
+
+
+class _Dtype:
+    """Stands for NumPy's dtype, which would trust all that the file says of its fields."""
+
+    def __init__(self, code: str, *_: Any) -> None:
+        self.str = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.str = state[1] + self.str
+
+
+def _scalar(dtype: Any, data: bytes) -> Any:
+    return np.frombuffer(data, np.dtype(str(dtype.str))).item()  # which refuses Python objects
+
+
+NUMPY: dict[str, Any] = {
+    "numpy.dtype": _Dtype,
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy._core.multiarray.scalar": _scalar,
+}
+_FILLED_AS = {"APPEND": _List, "APPENDS": _List, "SETITEM": _Dict, "SETITEMS": _Dict}
+
+
+def for_classes(names: Sequence[str], path: Path) -> dict[str, Any]:
+    """The stand-in for each of the classes and functions ``names`` in a file of ``torch.save``."""
+    known = dict(NUMPY)
+    if set(names) - set(known):
+        with zipfile.ZipFile(path) as archive:
+            member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(member) as file:
+                known = _containers(file) | known
+    return {name: known.get(name, Inert) for name in names}
+
+
+def _containers(file: IO[bytes]) -> dict[str, Any]:
+    """The classes whose objects a pickle fills, which ``torch.load`` allows only for plain ones.
+
+    This follows the pickle's stack, with the name of its class in the place of each object.
+    """
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[Any, Any] = {}
+    found = {}
+    for opcode, argument, _ in pickletools.genops(file):
+        if opcode.name == "GLOBAL":
+            stack.append(str(argument).replace(" ", "."))
+        elif opcode.name == "MARK":
+            marks.append(len(stack))
+        elif opcode.name.endswith("PUT"):
+            memo[argument] = stack[-1]
+        elif opcode.name.endswith("GET"):
+            stack.append(memo[argument])
+        else:
+            count = len(opcode.stack_before)
+            if pickletools.markobject in opcode.stack_before:
+                del stack[marks.pop() :]
+                count = opcode.stack_before.index(pickletools.markobject)
+            taken = [stack.pop() for _ in range(count)]
+            if opcode.name in _FILLED_AS:
+                found[taken[-1]] = _FILLED_AS[opcode.name]
+            if opcode.stack_after:
+                keeps = opcode.name in (*_FILLED_AS, "REDUCE", "NEWOBJ", "BUILD")
+                stack.append(taken[-1] if keeps else None)
+    return found
+
+
+def is_checkpoint(content: Any) -> bool:
+    signs = ("pytorch-lightning_version", "optimizer_states")
+    return (
+        isinstance(content, Mapping)
+        and "state_dict" in content
+        and any(x in content for x in signs)
+    )
+
+
+def weights(content: Mapping[str, Any]) -> Any:
+    """Those that training goes on from. ``WeightAveraging`` puts its average in ``state_dict``."""
+    return content.get("current_model_state", content["state_dict"])
+
+
+def read_lightning(content: Mapping[str, Any]) -> Checkpoint:
+    optimizers = content.get("optimizer_states", ())
+    return Checkpoint(
+        optimizers,
+        lambda: content.get("lr_schedulers", ()),
+        step=content.get("global_step") if len(optimizers) == 1 else None,  # it counts them all
+        steps_per_epoch=_steps_per_epoch(content),
+        keeps_order=True,
+    )
+
+
+def _steps_per_epoch(content: Mapping[str, Any]) -> int | None:
+    """It is known once an epoch has ended, under automatic optimization."""
+    with contextlib.suppress(KeyError):
+        loop = content["loops"]["fit_loop"]
+        steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
+        total, current = steps["total"]["completed"], steps["current"]["completed"]
+        if loop["epoch_loop.batch_progress"]["is_last_batch"]:
+            return current or None
+        # An epoch that max_steps cut short also counts as processed.
+        earlier = loop["epoch_progress"]["current"]["started"] - 1
+        if earlier > 0 and not (total - current) % earlier:
+            return (total - current) // earlier or None
+    return None
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -40,7 +200,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         Whatever was saved. For a folder, that is the model's weights.
     """
     content, objects = read(local_path(path))
-    if not lightning.is_checkpoint(content):
+    if not is_checkpoint(content):
         _refuse_objects(local_path(path), objects)
     return content
 
@@ -125,8 +285,8 @@ def _pickled(path: Path) -> tuple[Any, list[str]]:
         safe: dict[str, Any] = {}
         with contextlib.suppress(Exception):  # an old or damaged file, which torch.load will judge
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-            safe = stand_ins.for_classes(names, path)
-        objects = [name for name in safe if name not in stand_ins.NUMPY]
+            safe = for_classes(names, path)
+        objects = [name for name in safe if name not in NUMPY]
         try:
             with torch.serialization.safe_globals([(x, name) for name, x in safe.items()]):
                 return torch.load(file, map_location="cpu", weights_only=True), objects

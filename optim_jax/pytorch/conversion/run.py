@@ -8,23 +8,14 @@ import optax
 
 from optim_jax._patterns import Patterns, as_tuple, listing, select, trainable
 from optim_jax._trees import PyTree, leaf_names
-from optim_jax.pytorch.conversion import (
-    agreement,
-    building,
-    ports,
-    scheduling,
-    sources,
-    tensors,
-    trainer,
-    weights,
-)
-from optim_jax.pytorch.conversion.checkpoint import Checkpoint
-from optim_jax.pytorch.conversion.links import Link, unchanged
-from optim_jax.pytorch.conversion.matching import Layout, Matching, match
-from optim_jax.pytorch.conversion.ordering import parameter_names
-from optim_jax.pytorch.conversion.saved import read_entries
+from optim_jax.pytorch import tensors
+from optim_jax.pytorch.conversion import building, layers, schedulers, sources, trainer, weights
+from optim_jax.pytorch.conversion.building import with_addends
+from optim_jax.pytorch.conversion.files import Checkpoint
+from optim_jax.pytorch.conversion.mapping import Link, unchanged
+from optim_jax.pytorch.conversion.saved import parameter_names, read_entries
 from optim_jax.pytorch.conversion.states import export_state, import_state
-from optim_jax.pytorch.conversion.view import with_addends
+from optim_jax.pytorch.conversion.weights import Layout, Matching, match
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +67,8 @@ class MatchedModel:
                 raise min(error, second, key=lambda x: len(str(x))) from None
             theirs = renamed
         changed = as_tuple("may_differ", may_differ)
-        agreement.check(modules, config, matching.links, leaves, rename, changed)
-        own = [*agreement.SETTINGS, *(rename.config if isinstance(rename, ports.Renaming) else ())]
+        layers.check(modules, config, matching.links, leaves, rename, changed)
+        own = [*layers.SETTINGS, *(rename.config if isinstance(rename, layers.Renaming) else ())]
         return cls(source, theirs, leaves, modules, matching, [x for x in changed if x not in own])
 
     @classmethod
@@ -164,10 +155,10 @@ class MatchedOptimizers:
             given = list(checkpoint.schedulers())
         schedules: dict[int, optax.Schedule] = {}
         if tx is None or count is None:
-            progress = scheduling.Progress(
+            progress = schedulers.Progress(
                 count, counted, steps_per_epoch, checkpoint.steps_per_epoch, model.batches()
             )
-            schedules, count = scheduling.import_schedules(
+            schedules, count = schedulers.import_schedules(
                 given, checkpoint.optimizers, self._saved, progress, "scale_fn" in may_differ
             )
         advice = "build tx with PyTorch's settings, or name those that you change in may_differ="
@@ -203,7 +194,7 @@ class MatchedOptimizers:
         )
         optimizers = sources.separated(whole, self._saved)
         given = checkpoint.schedulers() if scheduler is None else sources.as_list(scheduler)
-        return optimizers, scheduling.export_schedulers(
+        return optimizers, schedulers.export_schedulers(
             given, checkpoint.optimizers, optimizers, epochs
         )
 

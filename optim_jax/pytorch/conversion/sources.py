@@ -7,8 +7,8 @@ from typing import Any
 
 from optim_jax._files import local_path
 from optim_jax._patterns import listing
-from optim_jax.pytorch.conversion import files, lightning, trainer
-from optim_jax.pytorch.conversion.checkpoint import Checkpoint
+from optim_jax.pytorch.conversion import files, trainer
+from optim_jax.pytorch.conversion.files import Checkpoint
 
 
 def opened(source: Any) -> Any:
@@ -24,8 +24,8 @@ def weights_of(model: Any) -> Mapping[str, Any]:
     """The ``state_dict`` of a model that is :func:`opened`."""
     if isinstance(model, os.PathLike):
         model = files.load(model)
-    if lightning.is_checkpoint(model):
-        model = lightning.weights(model)
+    if files.is_checkpoint(model):
+        model = files.weights(model)
     weights = _state_dict("model", model)
     for name, value in weights.items():
         extra = isinstance(name, str) and name.endswith("_extra_state")
@@ -60,8 +60,8 @@ def config_of(model: Any) -> Mapping[str, Any]:
 def checkpoint_of(model: Any, optimizer: Any) -> Checkpoint:
     """The run of ``optimizer``, or without one of a ``model`` that is a whole checkpoint."""
     source = model if optimizer is None else opened(optimizer)
-    if lightning.is_checkpoint(source):
-        return lightning.read(source)
+    if files.is_checkpoint(source):
+        return files.read_lightning(source)
     if isinstance(source, os.PathLike) and trainer.is_checkpoint(local_path(source)):
         return trainer.read(local_path(source))
     if optimizer is None:

@@ -7,17 +7,22 @@ called with a fraction, the rate after ``step(fraction)``.
 
 from optim_jax.pytorch.lr_scheduler.base import per_epoch
 from optim_jax.pytorch.lr_scheduler.composites import ChainedScheduler, SequentialLR
-from optim_jax.pytorch.lr_scheduler.cosines import CosineAnnealingLR, CosineAnnealingWarmRestarts
-from optim_jax.pytorch.lr_scheduler.cycles import CyclicLR, OneCycleLR
+from optim_jax.pytorch.lr_scheduler.cycles import (
+    CosineAnnealingLR,
+    CosineAnnealingWarmRestarts,
+    CyclicLR,
+    OneCycleLR,
+)
 from optim_jax.pytorch.lr_scheduler.factors import (
     ConstantLR,
     ExponentialLR,
+    LambdaLR,
     LinearLR,
+    MultiplicativeLR,
     MultiStepLR,
     PolynomialLR,
     StepLR,
 )
-from optim_jax.pytorch.lr_scheduler.functions import LambdaLR, MultiplicativeLR
 
 __all__ = [
     "ChainedScheduler",

@@ -13,12 +13,15 @@ import numpy as np
 from optim_jax import _checks
 from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
-from optim_jax.pytorch.lr_scheduler import tables
-from optim_jax.pytorch.lr_scheduler.base import Scheduler, Stretched, check_base_rate
-from optim_jax.pytorch.lr_scheduler.cosines import CosineAnnealingLR
-from optim_jax.pytorch.lr_scheduler.cycles import CyclicLR, OneCycleLR
-from optim_jax.pytorch.lr_scheduler.factors import Multiplying
-from optim_jax.pytorch.lr_scheduler.functions import MultiplicativeLR
+from optim_jax.pytorch.lr_scheduler.base import (
+    EPOCHS,
+    Scheduler,
+    Stretched,
+    check_base_rate,
+    recurrence,
+)
+from optim_jax.pytorch.lr_scheduler.cycles import CosineAnnealingLR, CyclicLR, OneCycleLR
+from optim_jax.pytorch.lr_scheduler.factors import MultiplicativeLR, Multiplying
 
 
 class SequentialLR(Scheduler):
@@ -161,7 +164,7 @@ def _may_be_equal(a: Scalar, b: Scalar) -> bool:
 def _simulated(scheduler: SequentialLR | ChainedScheduler) -> Callable[[jax.Array], Scalar]:
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         first = float(scheduler.first(scheduler.lr))
-        return tables.recurrence(first, *scheduler.change(np.arange(1, tables.EPOCHS)))
+        return recurrence(first, *scheduler.change(np.arange(1, EPOCHS)))
 
 
 def _last_to_cycle(members: Sequence[Scheduler]) -> Scheduler:

@@ -1,8 +1,8 @@
-"""The schedulers that multiply the rate."""
+"""The schedulers that multiply the rate by a factor, or by a function of the epoch."""
 
 import abc
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,7 +12,15 @@ import numpy as np
 from optim_jax import _checks
 from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
-from optim_jax.pytorch.lr_scheduler.base import Scheduler, check_base_rate, power, share
+from optim_jax.pytorch.lr_scheduler.base import (
+    Scheduler,
+    Table,
+    check_base_rate,
+    power,
+    share,
+    tabulated,
+    traceable,
+)
 
 
 class Multiplying(Scheduler):
@@ -170,3 +178,49 @@ class PolynomialLR(Multiplying):
     def ratio(self, epochs: np.ndarray) -> Any:
         left = self.total_iters - epochs
         return np.where(left < 0, 1.0, left / (left + 1)) ** self.power
+
+
+class LambdaLR(Scheduler):
+    """Give the base rate times ``lr_lambda(epoch)``.
+
+    The function may be plain Python, with ``if`` and ``math``. One that JAX cannot trace is called
+    beforehand for the first 2,097,152 whole epochs, and under ``jit`` the rate of any other is NaN.
+
+    >>> warm_up = LambdaLR(0.5, lambda epoch: min(1, epoch / 4))
+    >>> float(jax.jit(warm_up)(2))
+    0.25
+    """
+
+    lr: Scalar
+    lr_lambda: Callable[[int], float]
+    last_epoch: int = -1
+
+    def prepare(self) -> None:
+        check_base_rate(self.lr)
+        self._scale = traceable("lr_lambda", self.lr_lambda)
+
+    def rate(self, epoch: jax.Array) -> Scalar:
+        return jnp.asarray(self.lr, float) * self._scale(epoch)
+
+
+class MultiplicativeLR(Multiplying):
+    """Multiply the rate by ``lr_lambda(epoch)`` in each epoch from 1 on.
+
+    The products are computed beforehand for 2,097,152 epochs, after which the rate is NaN.
+    """
+
+    lr_lambda: Callable[[int], float]
+    last_epoch: int = -1
+
+    def prepare(self) -> None:
+        self._ratios = tabulated("lr_lambda", self.lr_lambda, start=1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._scale = Table(np.cumprod(np.append(1.0, self._ratios[1:])))
+
+    def scale(self, epoch: jax.Array) -> Scalar:
+        return self._scale(epoch)
+
+    def ratio(self, epochs: np.ndarray) -> Any:
+        # Only SequentialLR steps a scheduler into epoch 0.
+        at_zero = float(self.lr_lambda(0)) if (epochs == 0).any() else np.nan
+        return np.where(epochs == 0, at_zero, self._ratios[epochs])

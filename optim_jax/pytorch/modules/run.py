@@ -13,12 +13,12 @@ import optax
 from optim_jax._patterns import Patterns, listing
 from optim_jax._trees import PyTree, mean_of
 from optim_jax.distributed.workers import gather
-from optim_jax.pytorch.conversion import sources, tensors
-from optim_jax.pytorch.conversion.checkpoint import Checkpoint
-from optim_jax.pytorch.conversion.continuing import parts_like
+from optim_jax.pytorch import tensors
+from optim_jax.pytorch.conversion import sources
+from optim_jax.pytorch.conversion.files import Checkpoint
+from optim_jax.pytorch.conversion.results import Imported, parts_like
 from optim_jax.pytorch.conversion.run import MatchedModel, MatchedOptimizers
 from optim_jax.pytorch.modules.forward import Forward
-from optim_jax.pytorch.results import Imported
 
 
 class Origin(NamedTuple):

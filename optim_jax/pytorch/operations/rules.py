@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from optim_jax._random import bernoulli
+from optim_jax.layers.random import bernoulli
 
 F = TypeVar("F", bound=Callable[..., Any])
 

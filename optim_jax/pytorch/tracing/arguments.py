@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from optim_jax.pytorch.conversion.tensors import to_numpy
+from optim_jax.pytorch.tensors import to_numpy
 
 
 class TensorType(NamedTuple):

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optim_jax._patterns import listing
 from optim_jax._trees import path_name
 from optim_jax._tuning import release_freed_memory
-from optim_jax.pytorch.conversion.tensors import to_numpy
 from optim_jax.pytorch.modules.graph import Graph, Value, apply
 from optim_jax.pytorch.operations.rules import Draws, rule_for
+from optim_jax.pytorch.tensors import to_numpy
 from optim_jax.pytorch.tracing.arguments import Arguments
 from optim_jax.pytorch.tracing.export import as_pytree, bound, dtype_of
 from optim_jax.pytorch.tracing.snapshot import Snapshot

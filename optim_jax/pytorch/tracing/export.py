@@ -25,11 +25,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from optim_jax._patterns import listing
 from optim_jax._trees import PyTree
-from optim_jax.pytorch.conversion.tensors import to_numpy
 from optim_jax.pytorch.modules.graph import Graph, Operation, Results, Scores, Value
 from optim_jax.pytorch.modules.output import Output
 from optim_jax.pytorch.modules.pruning import pruned
 from optim_jax.pytorch.operations.rules import Rule, rule_for
+from optim_jax.pytorch.tensors import to_numpy
 from optim_jax.pytorch.tracing.arguments import Arguments, Signature
 from optim_jax.pytorch.tracing.exportable import exportable
 from optim_jax.pytorch.tracing.snapshot import Snapshot

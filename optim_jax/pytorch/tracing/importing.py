@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from optim_jax._patterns import listing
-from optim_jax.pytorch.conversion import tensors
+from optim_jax.pytorch import tensors
 from optim_jax.pytorch.modules.forward import Forward, StatefulForward, Weights
 from optim_jax.pytorch.tracing import check
 from optim_jax.pytorch.tracing.arguments import Arguments

@@ -10,7 +10,7 @@ import numpy as np
 
 from optim_jax._padding import Padding, padded_to
 from optim_jax._trees import PyTree
-from optim_jax.pytorch.conversion.tensors import is_tensor, to_numpy
+from optim_jax.pytorch.tensors import is_tensor, to_numpy
 from optim_jax.pytorch.tracing import check
 from optim_jax.pytorch.tracing.arguments import Arguments
 from optim_jax.pytorch.tracing.snapshot import Snapshot

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from optim_jax._patterns import listing
-from optim_jax.pytorch.conversion import tensors
+from optim_jax.pytorch import tensors
 
 
 class Snapshot:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import optim_jax as oj
-from optim_jax.training.batches import on_host
+from optim_jax.step.batches import on_host
 from tests.accelerators.h100 import compile_for_h100
 from tests.meshes import both_kinds, compilations, mesh_of, shard, share_of_one_device
 from tests.pytorch.modules import architectures

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import optim_jax as oj
-from optim_jax.training.batches import on_host
+from optim_jax.step.batches import on_host
 
 
 def torch_loss(case, batch):

@@ -1,0 +1,1 @@
+"""The loops that train and evaluate. Their public names are in ``optim_jax``."""

@@ -1,0 +1,1 @@
+"""L-BFGS and ``minimize``. Their public names are in ``optim_jax``."""

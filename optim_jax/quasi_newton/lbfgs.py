@@ -1,0 +1,384 @@
+"""L-BFGS as an Optax transformation whose one update is one Torch ``step(closure)``."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_jax import _checks
+from optim_jax._branches import by_platform
+from optim_jax._sharding import like
+from optim_jax._trees import Scalar, widen
+from optim_jax.errors import OptionError
+from optim_jax.optimizers.arithmetic import first_rate, rate_at
+from optim_jax.quasi_newton.history import Change, advance, change_between, forget
+from optim_jax.quasi_newton.line_search import Found, Point, strong_wolfe
+from optim_jax.quasi_newton.state import LBFGSState, LBFGSStatus, first_reason, initial_state
+from optim_jax.quasi_newton.vectors import (
+    Flattener,
+    ValueAndGrad,
+    dot,
+    is_finite,
+    largest,
+    real_scalar,
+    total,
+)
+from optim_jax.specs import optimizer
+
+_MIN_CURVATURE = 1e-10
+_PYTORCH_BRACKET = 1e-9  # PyTorch's line search uses this, whatever tolerance_change is
+_REASON = (
+    "L-BFGS was given updates that differ from grad, so something before it changed the gradient. "
+    "It differentiates value_fn itself and compares successive gradients, so a penalty, noise, "
+    "clipping or accumulation before it would be lost or would corrupt its history. "
+    "Add penalties to value_fn, and use a line search in place of clipping"
+)
+_ROUNDING = 8  # units in the last place by which two computations of one gradient may differ
+
+
+class Controls(NamedTuple):
+    """When to stop, how to step, and whether to follow PyTorch where it differs from Torch7."""
+
+    max_iter: int | jax.Array
+    max_eval: int | jax.Array
+    tolerance_grad: Scalar
+    tolerance_change: Scalar
+    line_search: bool
+    pytorch: bool
+
+
+class _Loop(NamedTuple):
+    """``state`` holds the loss and gradient at ``x`` while the loop runs.
+
+    The last iteration leaves them alone, so they end as the previous ones. Carrying both gradients
+    and shifting one into the other would cost four copies an iteration.
+    """
+
+    x: jax.Array
+    grad_change: Change
+    iterations: jax.Array
+    evaluations: jax.Array
+    state: LBFGSState
+
+
+def iterate(
+    objective: ValueAndGrad,
+    x: jax.Array,
+    loss: jax.Array,
+    grad: jax.Array,
+    state: LBFGSState,
+    rate: jax.Array,
+    controls: Controls,
+) -> tuple[jax.Array, LBFGSState]:
+    """Iterate from ``x``, where ``objective`` gave ``loss`` and ``grad``, until it must stop."""
+    size = largest if controls.pytorch else total
+    max_iter, max_eval = as_count(controls.max_iter), as_count(controls.max_eval)
+    tolerance_grad = jnp.asarray(controls.tolerance_grad, x.dtype)
+    tolerance_change = jnp.asarray(controls.tolerance_change, x.dtype)
+    first_step = jnp.where(state.n_iter == 0, rate * jnp.minimum(1, 1 / total(grad)), rate)
+
+    def iteration(loop: _Loop) -> _Loop:
+        state, iterations = loop.state, loop.iterations + 1
+        loss, grad = state.previous_loss, state.previous_grad
+        history, direction = advance(
+            state.history,
+            state.step_length,
+            state.direction,
+            loop.grad_change,
+            grad,
+            _MIN_CURVATURE,
+        )
+        step = jnp.where(iterations == 1, first_step, rate)
+        slope, length = dot(grad, direction), size(direction)
+        broken = jnp.isnan(slope) | ~jnp.isfinite(step * length)
+        moves = ~broken & (slope <= -tolerance_change)
+
+        def evaluate(step: jax.Array) -> Point:
+            loss, grad = objective(loop.x + step * direction)
+            return Point(step, loss.astype(x.dtype), dot(grad, direction), grad)
+
+        origin = Point(jnp.zeros_like(step), loss, slope, grad)
+        if controls.line_search:
+            # PyTorch leaves the first trial out of the budget.
+            budget = max_eval - loop.evaluations + int(controls.pytorch)
+            width = (_PYTORCH_BRACKET if controls.pytorch else tolerance_change) / length
+            found = strong_wolfe(evaluate, origin, step, budget, width, moves, controls.pytorch)
+        else:
+            found = _fixed_step(evaluate, origin, step, moves, iterations < max_iter)
+        taken, new_loss, _, new_grad = found.point
+        evaluations = loop.evaluations + found.evaluations
+
+        status = first_reason(
+            (broken | found.blocked, LBFGSStatus.NON_FINITE),
+            (~moves, LBFGSStatus.SMALL_SLOPE),
+            ((found.evaluations > 0) & (size(new_grad) <= tolerance_grad), LBFGSStatus.CONVERGED),
+            (iterations >= max_iter, LBFGSStatus.MAX_ITER),
+            (evaluations >= max_eval, LBFGSStatus.MAX_EVAL),
+            ((taken == 0) & (step > 0) & (tolerance_change >= 0), LBFGSStatus.NO_PROGRESS),
+            (taken * length <= tolerance_change, LBFGSStatus.SMALL_STEP),
+            (jnp.abs(new_loss - loss) < tolerance_change, LBFGSStatus.SMALL_CHANGE),
+        )
+        # Without a move, both originals still pair a step length with the new direction.
+        unused = step if controls.pytorch else state.step_length
+        state = state._replace(
+            direction=direction,
+            step_length=jnp.where(moves | broken, taken, unused),
+            history=history,
+        )
+        moved = jnp.where(taken == 0, loop.x, loop.x + taken * direction)
+        return _arrive(moved, new_loss, new_grad, iterations, evaluations, state, status)
+
+    status = first_reason(
+        (~(jnp.isfinite(loss) & is_finite(grad)), LBFGSStatus.NON_FINITE),
+        (size(grad) <= tolerance_grad, LBFGSStatus.CONVERGED),
+    )
+    start = _arrive(x, loss, grad, jnp.int32(0), jnp.int32(1), state, status)
+    end = jax.lax.while_loop(lambda loop: loop.state.status == 0, iteration, start)
+
+    # A history that overflowed would spoil every later update.
+    overflowed = ~is_finite(end.state.direction)
+    return end.x, end.state._replace(
+        n_iter=_add(state.n_iter, end.iterations),
+        func_evals=_add(state.func_evals, end.evaluations),
+        direction=jnp.where(overflowed, 0, end.state.direction),
+        history=forget(end.state.history, overflowed, 1.0),
+    )
+
+
+def _arrive(
+    x: jax.Array,
+    loss: jax.Array,
+    grad: jax.Array,
+    iterations: jax.Array,
+    evaluations: jax.Array,
+    state: LBFGSState,
+    status: jax.Array,
+) -> _Loop:
+    grad_change = change_between(state.previous_grad, grad)
+    # Depending on the change also tells the compiler that the old gradient may be overwritten.
+    status = jnp.where(jnp.isnan(grad_change.squared), LBFGSStatus.NON_FINITE.value, status)
+    state = state._replace(
+        status=status,
+        previous_loss=jnp.where(status == 0, loss, state.previous_loss),
+        previous_grad=jnp.where(status == 0, grad, state.previous_grad),
+    )
+    return _Loop(x, grad_change, iterations, evaluations, state)
+
+
+def _fixed_step(
+    evaluate: Callable[[jax.Array], Point],
+    origin: Point,
+    step: jax.Array,
+    enabled: jax.Array,
+    look: jax.Array,
+) -> Found:
+    """Take ``step``, unless the loss is evaluated there (``look``) and is not finite."""
+    evaluates = enabled & look
+    point = jax.lax.cond(evaluates, evaluate, lambda _: jax.tree.map(jnp.zeros_like, origin), step)
+    blocked = evaluates & (~jnp.isfinite(point.value) | ~is_finite(point.kept))
+    point = point._replace(step=jnp.where(enabled & ~blocked, step, 0))
+    return Found(point, evaluates.astype(jnp.int32), blocked)
+
+
+def as_count(limit: int | jax.Array) -> jax.Array:
+    """A limit as int32. One too large for that can never be reached, so it is lowered."""
+    return jnp.asarray(limit if isinstance(limit, jax.Array) else min(limit, 2**30), jnp.int32)
+
+
+def _add(count: jax.Array, more: jax.Array) -> jax.Array:
+    return jnp.minimum(count, jnp.iinfo(jnp.int32).max - more) + more
+
+
+# On changing batches, fixed steps diverge and many iterations overfit each batch. A history of 100
+# would take 200 times the model's memory.
+@optimizer(
+    needs_closure=True, defaults={"line_search": "strong_wolfe", "max_iter": 2, "history_size": 10}
+)
+def lbfgs(
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    max_iter: int = 20,
+    max_eval: int = 25,
+    tolerance_grad: Scalar = 1e-5,
+    tolerance_change: Scalar = 1e-9,
+    history_size: int = 100,
+    line_search: str | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Take Torch7's steps of limited-memory BFGS (Liu and Nocedal, 1989).
+
+    Call ``update(grad, state, params, value=value, grad=grad, value_fn=value_fn)``. One update
+    iterates on ``value_fn`` until one of these holds, and ``state.status`` says which::
+
+        max_iter iterations, or max_eval evaluations, of which the given value is the first
+        sum(abs(gradient)) <= tolerance_grad
+        the slope, sum(abs(step)) or the change in the loss is within tolerance_change
+
+    The latest ``history_size`` steps carry over to the next update. Steps have the length
+    ``learning_rate``, or with ``line_search="strong_wolfe"`` the search starts from it. Penalties
+    belong in ``value_fn``: a gradient changed by an earlier transformation is refused. For speed,
+    ``jit`` the step and donate the state.
+
+    The matrix products in ``value_fn`` run at the highest precision, unless a product's own
+    ``precision`` or ``jax.default_matmul_precision`` says otherwise.
+
+    Args:
+        learning_rate: The step size, or a schedule that gives it from the number of steps taken.
+        max_iter: The most iterations in one update.
+        max_eval: The most evaluations of the loss in one update.
+        tolerance_grad: An update ends when the gradient's summed magnitudes are within this.
+        tolerance_change: An update ends when the slope, the step or the loss's change is within
+            this.
+        history_size: How many of the latest steps are kept to estimate the curvature.
+        line_search: None for fixed steps, or ``"strong_wolfe"``.
+
+    Returns:
+        A transformation whose ``update`` needs ``value``, ``grad`` and ``value_fn``.
+
+    >>> def loss(w):
+    ...     return jnp.sum((w - jnp.array([1.0, 2.0])) ** 2)
+    >>> tx, w = lbfgs(line_search="strong_wolfe"), jnp.zeros(2)
+    >>> value, grad = jax.value_and_grad(loss)(w)
+    >>> updates, state = tx.update(grad, tx.init(w), w, value=value, grad=grad, value_fn=loss)
+    >>> (w + updates).round(4).tolist(), int(state.n_iter), int(state.func_evals)
+    ([1.0, 2.0], 2, 3)
+    """
+    _checks.rate(learning_rate=learning_rate)
+    _checks.counting(max_iter=max_iter, max_eval=max_eval, history_size=history_size)
+    _checks.non_negative(tolerance_grad=tolerance_grad, tolerance_change=tolerance_change)
+    searches = uses_line_search("line_search", line_search)
+    controls = Controls(max_iter, max_eval, tolerance_grad, tolerance_change, searches, False)
+    return transformation(learning_rate, history_size, controls)
+
+
+def uses_line_search(name: str, choice: str | None) -> bool:
+    """Whether ``choice``, the value of the argument ``name``, turns the line search on."""
+    if choice not in (None, "strong_wolfe"):
+        raise OptionError(f"{name} must be None or 'strong_wolfe', got {choice!r}")
+    return choice is not None
+
+
+def transformation(
+    learning_rate: optax.ScalarOrSchedule, history_size: int, controls: Controls
+) -> optax.GradientTransformationExtraArgs:
+    """The transformation for arguments that have been checked."""
+    capacity = _checks.known(history_size)
+
+    def init(params: optax.Params) -> LBFGSState:
+        if capacity is None:
+            raise ValueError(
+                "history_size sets the shape of the state, so it cannot be traced. "
+                "With optax.inject_hyperparams, pass static_args='history_size'"
+            )
+        state = initial_state(int(capacity), Flattener(params).flatten(params))
+        return state._replace(last_rate=first_rate(learning_rate))
+
+    def update(
+        updates: optax.Updates,
+        state: LBFGSState,
+        params: optax.Params | None = None,
+        *,
+        value: Scalar | None = None,
+        grad: optax.Updates | None = None,
+        value_fn: Callable[..., Scalar] | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, LBFGSState]:
+        if params is None or value is None or grad is None or value_fn is None:
+            given = {"params": params, "value": value, "grad": grad, "value_fn": value_fn}
+            raise ValueError(
+                f"L-BFGS needs {', '.join(name for name, x in given.items() if x is None)}: call "
+                "update(grad, state, params, value=value, grad=grad, value_fn=value_fn)"
+            )
+        flattener = Flattener(params)
+        _require_fit(state, flattener, None if capacity is None else int(capacity))
+        objective = flattener.objective(_bind(value_fn, extra_args), "value_fn")
+        x, flat_grad = flattener.flatten(params), flattener.flatten(grad, "grad")
+        flattener.flatten(updates, "updates")  # for its check of the shapes
+        loss = real_scalar(value, "value").astype(flattener.dtype)
+        loss, flat_grad = _at_full_precision(objective, x, loss, flat_grad)
+        loss = require_same(updates, grad, loss)
+
+        rate = rate_at(learning_rate, state.count, adjust_rate=extra_args.get("adjust_rate"))
+        end, new = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
+        count = optax.safe_increment(state.count)
+        state = like(new._replace(count=count, last_rate=rate.astype(jnp.float32)), state)
+        return flattener.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _at_full_precision(
+    objective: ValueAndGrad, x: jax.Array, loss: jax.Array, grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The given loss and gradient, or new ones if an accelerator has rounded those more coarsely.
+
+    A loss that was rounded down would be lower than any that the search could find.
+    """
+    if jax.default_matmul_precision.value is not None:
+        return loss, grad
+
+    def again() -> tuple[jax.Array, jax.Array]:
+        new_loss, new_grad = objective(x)
+        return new_loss.astype(loss.dtype), like(new_grad, grad)
+
+    return by_platform(lambda: (loss, grad), again)
+
+
+def _require_fit(state: LBFGSState, flattener: Flattener, capacity: int | None) -> None:
+    (rows, size), dtype = state.history.steps.shape, state.history.steps.dtype
+    if (size, dtype) != (flattener.size, flattener.dtype):
+        raise ValueError(
+            f"the L-BFGS state was made for {size} parameters in {dtype}, "
+            f"but params has {flattener.size} in {flattener.dtype}"
+        )
+    if capacity not in (None, rows):
+        raise ValueError(f"the L-BFGS state was made with history_size {rows}, not {capacity}")
+
+
+def _bind(value_fn: Callable[..., Scalar], extra_args: dict[str, Any]) -> Callable[..., Scalar]:
+    """``value_fn`` with those extra arguments that its signature names after the parameters."""
+    try:
+        names = list(inspect.signature(value_fn).parameters)[1:]
+    except (TypeError, ValueError):  # it has no signature
+        return value_fn
+    return partial(value_fn, **{name: extra_args[name] for name in names if name in extra_args})
+
+
+def require_same(updates: optax.Updates, grad: optax.Updates, loss: jax.Array) -> jax.Array:
+    """Raise if ``updates`` is not ``grad``: now if their values are known, or else when they are.
+
+    Returns ``loss``, tied to the check so that the compiler cannot drop it.
+    """
+    pairs = zip(jax.tree.leaves(updates), jax.tree.leaves(grad), strict=True)
+    pairs_to_compare = [(u, g) for u, g in pairs if u is not g and jnp.size(g)]
+    if not pairs_to_compare:
+        return loss
+    differs = jax.lax.stop_gradient(jnp.array([_differ(u, g) for u, g in pairs_to_compare]).any())
+    if _checks.known(differs) is not None:
+        _refuse(differs)
+        return loss
+
+    # Under `vmap` both branches run, so the callback looks at the flags itself.
+    def ask_host() -> jax.Array:
+        flag = jax.ShapeDtypeStruct((), bool)
+        return jax.pure_callback(_refuse, flag, differs, vmap_method="broadcast_all")
+
+    return jnp.where(jax.lax.cond(differs, ask_host, lambda: differs), jnp.nan, loss)
+
+
+def _differ(update: jax.Array, grad: jax.Array) -> jax.Array:
+    eps = max(float(jnp.finfo(jnp.result_type(x)).eps) for x in (update, grad))
+    grad = widen(grad)
+    size = largest(grad)
+    close = jnp.abs(jnp.asarray(update, grad.dtype) - grad) <= _ROUNDING * eps * size
+    # A gradient that is not finite has a status of its own.
+    return jnp.isfinite(grad).all() & ~close.all()
+
+
+def _refuse(differs: Any) -> np.ndarray:
+    if np.any(differs):
+        raise ValueError(_REASON)
+    return np.asarray(differs)
