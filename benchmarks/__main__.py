@@ -10,9 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import machine, report
-from benchmarks.harness import race
-from benchmarks.suites import GROUPS, SUITES, Options
+from benchmarks.racing import machine, report
+from benchmarks.racing.harness import race
+from benchmarks.racing.suites import GROUPS, SUITES, Options
 
 DOCS = Path(__file__).parents[1] / "docs"
 

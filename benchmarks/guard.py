@@ -14,9 +14,9 @@ import numpy as np
 import optax
 
 import optim_jax as oj
-from benchmarks import cnn_ours
-from benchmarks.suites import real_text
-from benchmarks.workload import CLIP
+from benchmarks.contenders import cnn_ours
+from benchmarks.racing.suites import real_text
+from benchmarks.racing.workload import CLIP
 from optim_jax.specs import as_transformation
 from optim_jax.text.runs.presets import preset
 from optim_jax.text.runs.trainers import step_options

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import Work, race
+from benchmarks.racing.harness import Work, race
 
 CALLS = 10
 RNG = np.random.default_rng(0)

@@ -13,9 +13,9 @@ import numpy as np
 import scipy.optimize
 
 import optim_jax as oj
-from benchmarks import report
-from benchmarks.harness import Work, race
-from benchmarks.suites import Race
+from benchmarks.racing import report
+from benchmarks.racing.harness import Work, race
+from benchmarks.racing.suites import Race
 
 LARGE, SMALL, PROBLEMS = 100_000, 10, 1000
 

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 
 import optim_jax as oj
-from benchmarks import cnn_ours
-from benchmarks.suites import real_text
-from benchmarks.workload import synthetic
+from benchmarks.contenders import cnn_ours
+from benchmarks.racing.suites import real_text
+from benchmarks.racing.workload import synthetic
 
 STEPS = 40
 # By the end of the name that JAX gives the operation, or else by the function that it is in.

@@ -69,7 +69,9 @@ class _Block(nnx.Module):
     """Self-attention and a feed-forward layer, each added to its input and then normalized."""
 
     def __init__(self, config: BertConfig, rngs: nnx.Rngs) -> None:
-        width, self.heads, self.activation = config.width, config.heads, config.activation
+        width = config.width
+        self.heads = config.heads
+        self.activation = config.activation
         self.query = Linear(width, width, rngs=rngs)
         self.key = Linear(width, width, rngs=rngs)
         self.value = Linear(width, width, rngs=rngs)

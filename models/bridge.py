@@ -145,7 +145,8 @@ def split(
         key: jax.Array | None = None,
         training: bool = False,
     ) -> tuple[Any, PyTree]:
-        state, key = model_state or {}, jax.random.key(seed) if key is None else key
+        state = model_state or {}
+        key = jax.random.key(seed) if key is None else key
         # Any other stream that the model asks for is drawn from that of the parameters.
         rngs = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
         variables = {"params": params, **state}

@@ -60,10 +60,14 @@ class EncodedCNN(nnx.Module):
         multi_label: bool,
         rngs: nnx.Rngs,
     ) -> None:
-        self.encoder_rate, self.multi_label, each = encoder_rate, multi_label, range(members)
+        self.encoder_rate = encoder_rate
+        self.multi_label = multi_label
+        each = range(members)
         if encoder_rate is not None:
-            self.pretrained, self.changes = Bert(encoder, rngs=rngs), Bert(encoder, rngs=rngs)
-        self.standardize = _Standardize(features := 2 * encoder.width)
+            self.pretrained = Bert(encoder, rngs=rngs)
+            self.changes = Bert(encoder, rngs=rngs)
+        features = 2 * encoder.width
+        self.standardize = _Standardize(features)
         self.project = nnx.List([linear(features, projection, rngs) for _ in each])
         self.conv = nnx.List([Convolution(width, projection, filters, rngs) for _ in each])
         self.hidden = nnx.List([linear(filters + features, hidden, rngs) for _ in each])
@@ -80,7 +84,8 @@ class EncodedCNN(nnx.Module):
         tokens = jnp.where(owners[:, None] < len(packed.lengths), tokens, 0)
         total = jax.ops.segment_sum(widen(tokens), owners, len(packed.lengths))
         mean = (total / jnp.maximum(packed.lengths, 1)[:, None]).astype(tokens.dtype)
-        tokens, logits = self.input_dropout(tokens), []
+        tokens = self.input_dropout(tokens)
+        logits = []
         for project, conv, hidden, output in zip(
             self.project, self.conv, self.hidden, self.output, strict=True
         ):

@@ -51,7 +51,8 @@ class TextEnsemble(nnx.Module):
     ) -> None:
         _checks.non_negative(embedding_scale=embedding_scale)
         _checks.below_one(dropout=dropout, word_dropout=word_dropout)
-        self.multi_label, each = multi_label, range(members)
+        self.multi_label = multi_label
+        each = range(members)
         self.embed = embedding_table(vocabulary, members * embedding, embedding_scale, rngs)
         self.project = nnx.List([linear(embedding, projection, rngs) for _ in each])
         self.conv = nnx.List([Convolution(width, projection, filters, rngs) for _ in each])
@@ -100,7 +101,8 @@ def _spell(table: jax.Array, rows: jax.Array) -> tuple[jax.Array, tuple[jax.Arra
 
 def _unspell(saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, None]:
     table, rows, scale = saved
-    for_table, for_pieces = jnp.zeros_like(widen(table)), widen(scale * grad)
+    for_table = jnp.zeros_like(widen(table))
+    for_pieces = widen(scale * grad)
     for i, column in enumerate(rows.T):
         for_table = for_table.at[column].add(for_pieces if i else widen(grad), mode="drop")
     return for_table.astype(table.dtype), None

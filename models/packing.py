@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-BEGIN, END, UNKNOWN = 0, 1, 2
+BEGIN = 0
+END = 1
+UNKNOWN = 2
 RESERVED = 3
 CHUNK = 8  # windows to a chunk
 

@@ -49,7 +49,8 @@ def _first_highest(scores: Iterator[jax.Array]) -> jax.Array:
     best = next(scores)
     best_place = jnp.zeros(best.shape, jnp.int32)
     for place, score in enumerate(scores, 1):
-        best_place, best = jnp.where(score > best, place, best_place), jnp.maximum(best, score)
+        best_place = jnp.where(score > best, place, best_place)
+        best = jnp.maximum(best, score)
     return best_place
 
 
@@ -83,7 +84,8 @@ def _forward(features: jax.Array, kernel: jax.Array, packed: Packed) -> tuple[ja
 def _backward(saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     features, kernel, packed, winner = saved
     found = (winner >= 0) & (winner < packed.chunks.size)
-    grad, winner = jnp.where(found, widen(grad), 0), jnp.where(found, winner, 0)
+    grad = jnp.where(found, widen(grad), 0)
+    winner = jnp.where(found, winner, 0)
     # The one place where the form is chosen. Loops of small steps suit only a CPU, and a TPU is
     # slow to gather or scatter single numbers.
     on_cpu = _by_loops if len(features) > _WORDS_PER_ROW * len(grad) else _by_products
@@ -113,7 +115,8 @@ def _dense(
     wins = _take(winner, packed.owners)[:, None] == windows[..., None]
     for_scores = jnp.where(wins, _take(grad, packed.owners)[:, None], 0).reshape(-1, grad.shape[1])
     for_scores = for_scores.astype(features.dtype)
-    for_features, for_kernel = jnp.zeros_like(features, grad.dtype), []
+    for_features = jnp.zeros_like(features, grad.dtype)
+    for_kernel = []
     for offset, tap in enumerate(kernel):
         words = packed.chunks[:, offset : offset + CHUNK].ravel()
         for_features = _add_at(for_features, words, widen(for_scores @ tap.T))
@@ -125,7 +128,8 @@ def _by_products(
     features: jax.Array, kernel: jax.Array, packed: Packed, winner: jax.Array, grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Scatter ``grad`` into the gradient of each word's terms, then multiply."""
-    words, filters = _winning_words(packed, winner, len(kernel)), grad.shape[1]
+    words = _winning_words(packed, winner, len(kernel))
+    filters = grad.shape[1]
     cells = words * filters + jnp.arange(filters, dtype=words.dtype)
     # Each array has a length of its own, or XLA would fill one with zeros and copy it for each.
     size = len(features) * filters
@@ -143,7 +147,8 @@ def _by_loops(
     features: jax.Array, kernel: jax.Array, packed: Packed, winner: jax.Array, grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Touch only the winners' features, a cache's worth at a time."""
-    (width, size, filters), rows = kernel.shape, len(grad)
+    (width, size, filters) = kernel.shape
+    rows = len(grad)
     words = _winning_words(packed, winner, width)
     spare = (0, -rows % _ROWS_AT_ONCE), (0, 0)
     groups = (

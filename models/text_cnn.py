@@ -66,7 +66,8 @@ class TextCNN(nnx.Module):
         if vocabulary < RESERVED:
             raise ValueError(f"vocabulary must cover the {RESERVED} reserved ids, got {vocabulary}")
 
-        self.width, self.multi_label = width, multi_label
+        self.width = width
+        self.multi_label = multi_label
         self.embed = embedding_table(vocabulary, embedding, embedding_scale, rngs)
         self.project = linear(embedding, projection, rngs)
         self.conv = Convolution(width, projection, filters, rngs)
@@ -96,7 +97,8 @@ class TextCNN(nnx.Module):
         if isinstance(tokens, jax.core.Tracer):
             return _pack_traced(tokens, self.width)
         packed = tokens if isinstance(tokens, Packed) else pack(tokens, self.width)  # type: ignore[arg-type]
-        if (width := packed.chunks.shape[1] - CHUNK + 1) != self.width:
+        width = packed.chunks.shape[1] - CHUNK + 1
+        if width != self.width:
             raise ValueError(f"the batch is packed for width {width}, the model has {self.width}")
         words = _checks.known(packed.words)
         if words is not None and words.max() >= self.embed.num_embeddings:

@@ -34,10 +34,13 @@ _SWITCHES = "return_carry", "time_major", "reverse", "keep_order"
 def _tuned_attention(original: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     @functools.wraps(original)  # linen passes only the options that the signature names
     def attention_fn(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> Any:
-        rest, operands = dict(options), (query, key, value)
-        mask, is_causal = rest.pop("mask", None), rest.pop("is_causal", False)
+        rest = dict(options)
+        operands = (query, key, value)
+        mask = rest.pop("mask", None)
+        is_causal = rest.pop("is_causal", False)
         dropout = rest.pop("dropout_rate") * (not rest.pop("deterministic"))
-        source, is_shared = rest.pop("dropout_rng"), rest.pop("broadcast_dropout")
+        source = rest.pop("dropout_rng")
+        is_shared = rest.pop("broadcast_dropout")
         is_usual = rest.pop("dtype") in (None, query.dtype) and not any(rest.values())
         is_usual &= products.is_ordinary(query, key) and products.is_ordinary(key, value)
         mesh = mesh_of(operands)
@@ -60,14 +63,16 @@ def _attention(
     is_causal: bool,
 ) -> jax.Array:
     """With Flax's order of axes, and its mean of all values for a query that may see no key."""
-    leading, bias = query.shape[:-3], None
+    leading = query.shape[:-3]
+    bias = None
     query, key, value = (as_rows(x, leading).swapaxes(1, 2) for x in (query, key, value))
     if mask is not None:
         seen = as_rows(jnp.asarray(mask, bool), leading)
         if is_causal:
             seen &= jnp.tri(query.shape[2], key.shape[2], dtype=bool)[None, None]
         is_blind = ~seen.any(-1, keepdims=True)
-        query, bias = jnp.where(is_blind, 0, query), jnp.where(seen | is_blind, 0.0, -jnp.inf)
+        query = jnp.where(is_blind, 0, query)
+        bias = jnp.where(seen | is_blind, 0.0, -jnp.inf)
     operands = Operands(query, key, value, bias, dropout_keys)
     y = attend(operands, dropout, is_causal and mask is None, None).swapaxes(1, 2)
     return y.reshape(leading + y.shape[1:])
@@ -137,14 +142,16 @@ class RNN(nnx.RNN):
 
 def call(rnn: Any, original: Callable[..., Any], inputs: jax.Array, **options: Any) -> Any:
     """Do what ``original``, the call of ``rnn``, does. Anything unusual is left to that."""
-    weights, cell = _weights(rnn.cell), rnn.cell
+    weights = _weights(rnn.cell)
+    cell = rnn.cell
     given = {name: value for name, value in options.items() if value is not None}
     if weights is None or jnp.ndim(inputs) != 3 or not inputs.size or "rngs" in given:
         return original(inputs, **options)
     if "init_key" in given or mesh_of((inputs, weights)) is not None:
         return original(inputs, **options)
     is_on = {name: given.get(name, getattr(rnn, name)) for name in _SWITCHES}
-    x, lengths = inputs if is_on["time_major"] else inputs.swapaxes(0, 1), given.get("seq_lengths")
+    x = inputs if is_on["time_major"] else inputs.swapaxes(0, 1)
+    lengths = given.get("seq_lengths")
     carry = given.get("initial_carry")
     if carry is None:
         if isinstance(rnn, linen.RNN):

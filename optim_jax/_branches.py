@@ -30,7 +30,8 @@ def rarely(needed: jax.Array, compute: Callable[[], T], usual: T) -> T:
     def always() -> T:
         return optax.tree.where(needed, compute(), usual)
 
-    if (known := _checks.known(needed)) is not None:
+    known = _checks.known(needed)
+    if known is not None:
         return compute() if known else usual
     if jax.sharding.get_abstract_mesh().explicit_axes:  # there JAX cannot `vmap` a `cond`
         return always()
@@ -62,7 +63,8 @@ def when(flag: Any, change: Callable[[T], T], tree: T) -> T:
     On an accelerator this is a loop of one turn or none, because XLA updates a loop's arrays in
     place. ``change`` must therefore read them from its argument.
     """
-    if (known := _checks.known(flag)) is not None:
+    known = _checks.known(flag)
+    if known is not None:
         return change(tree) if known else tree
     program, result = jax.make_jaxpr(change, return_shape=True)(tree)
 

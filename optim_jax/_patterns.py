@@ -33,9 +33,11 @@ def matches(name: str, pattern: str) -> bool:
 
 def select(argument: str, patterns: Patterns, names: Iterable[str]) -> set[str]:
     """Return the names that match. A pattern that matches none is a mistake."""
-    names, chosen = list(names), set()
+    names = list(names)
+    chosen = set()
     for pattern in as_tuple(argument, patterns):
-        if not (found := {name for name in names if matches(name, pattern)}):
+        found = {name for name in names if matches(name, pattern)}
+        if not found:
             raise ValueError(f"{argument} has {pattern!r}, which matches none of {listing(names)}")
         chosen |= found
     return chosen
@@ -56,7 +58,7 @@ def trainable(params: PyTree, frozen: PyTree) -> PyTree:
 
 
 def with_frozen(params: PyTree, trained: PyTree) -> PyTree:
-    """Undo :func:`trainable`: fill the holes of ``trained`` from ``params``."""
+    """Undo :func:`trainable`: fill each None in ``trained`` from ``params``."""
     return jax.tree.map(lambda old, new: old if new is None else new, params, trained)
 
 
@@ -72,7 +74,8 @@ def spread(argument: str, choice: PyTree, tree: PyTree, default: Any, above: str
         choice = dict.fromkeys(paths, True)
     if choice is None or _is_leaf(choice) or not jax.tree.leaves(tree):
         return jax.tree.map(lambda _: default if choice is None else choice, tree)
-    given, (present, shape) = _children(choice)[0], _children(tree)
+    given = _children(choice)[0]
+    (present, shape) = _children(tree)
     if unknown := [key for key in given if key not in present]:
         is_flat = isinstance(choice, Mapping) and all(map(_is_leaf, choice.values()))
         nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not jax.tree.leaves(node))

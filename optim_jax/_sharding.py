@@ -40,7 +40,8 @@ def sharding_of(x: Any) -> jax.sharding.Sharding | None:
     if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
         return sharding
     assert isinstance(sharding, NamedSharding)  # from jax.eval_shape, which knows no devices
-    if (mesh := jax.sharding.get_mesh()).abstract_mesh == sharding.mesh and not mesh.empty:
+    mesh = jax.sharding.get_mesh()
+    if mesh.abstract_mesh == sharding.mesh and not mesh.empty:
         return NamedSharding(mesh, sharding.spec)
     if any(sharding.spec):
         raise ValueError(f"{sharding} names no devices: call this under jax.set_mesh")
@@ -75,7 +76,8 @@ def like(tree: PyTree, model: PyTree) -> PyTree:
 
     On Auto axes, a traced array also keeps whatever sharding it has already.
     """
-    if (mesh := mesh_of((model, tree))) is None:
+    mesh = mesh_of((model, tree))
+    if mesh is None:
         return tree
 
     def leaf(x: jax.Array, other: jax.Array) -> jax.Array:
@@ -122,7 +124,8 @@ def automatically(fn: Callable[..., Any], *args: Any, specs: PyTree = None) -> A
     ``specs`` gives the result's sharding on the Explicit axes; the default is to replicate it.
     ``fn`` must not close over sharded arrays, nor call the user's code.
     """
-    if (mesh := mesh_of(args)) is None or not mesh.explicit_axes:
+    mesh = mesh_of(args)
+    if mesh is None or not mesh.explicit_axes:
         return fn(*args)
     specs = PartitionSpec() if specs is None else specs
     automatic = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)
@@ -151,11 +154,13 @@ def divided(fn: Callable[..., Any], *args: Any) -> Any:
     This is for arrays that have no weight's shape, such as all weights in one vector. Each axis of
     the mesh goes to the last dimension that it still divides, if there is one.
     """
-    if (mesh := mesh_of(args)) is None:
+    mesh = mesh_of(args)
+    if mesh is None:
         return fn(*args)
 
     def spec(x: Any, axes: tuple[str, ...]) -> PartitionSpec:
-        left, names = list(x.shape), [list[str]() for _ in x.shape]
+        left = list(x.shape)
+        names = [list[str]() for _ in x.shape]
         for name in (*mesh.explicit_axes, *mesh.auto_axes):
             for i in [i for i, length in enumerate(left) if length % mesh.shape[name] == 0][-1:]:
                 left[i] //= mesh.shape[name]

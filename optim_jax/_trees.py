@@ -65,7 +65,7 @@ def find(tree: PyTree, matches: Callable[[Any], bool]) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, is_leaf=matches) if matches(node)]
 
 
-def is_hole(node: Any) -> bool:
+def is_masked(node: Any) -> bool:
     """Whether ``node`` stands for a weight that is frozen, or masked from an optimizer."""
     return node is None or isinstance(node, optax.MaskedNode)
 

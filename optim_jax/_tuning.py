@@ -4,7 +4,9 @@ import ctypes
 import gc
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 _OBJECTS_PER_COLLECTION = 200_000
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 

@@ -24,9 +24,6 @@ def make_optimizer(settings: Mapping[str, Any]) -> optax.GradientTransformation:
     Args:
         settings: The optimizer's ``name``, in any letter case, and its arguments.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = make_optimizer({"name": "adadelta", "rho": 0.95})
     >>> make_optimizer({"name": "adadelta", "b1": 0.9})
     Traceback (most recent call last):

@@ -2,7 +2,7 @@
 
 import csv
 
-from benchmarks import machine
+from benchmarks.racing import machine
 
 
 def test_the_large_file_repeats_the_rows_with_their_words_and_labels(tmp_path):

@@ -124,7 +124,10 @@ class StoredArray:
     """An array on disk. Indexing it with a slice for each dimension reads that part."""
 
     def __init__(self, folder: Path, number: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.folder, self.number, self.shape, self.dtype = folder, number, shape, dtype
+        self.folder = folder
+        self.number = number
+        self.shape = shape
+        self.dtype = dtype
         self.unverified: list[Block] = []
 
     def verify(self, indices: Iterable[tuple[slice, ...]] | None = None) -> None:
@@ -259,7 +262,8 @@ def read_shards(folder: Path, wanted: Mapping[int, jax.ShapeDtypeStruct]) -> dic
     """Read this process's shards of the numbered arrays, for their shardings here."""
     import orbax.checkpoint as ocp
 
-    me, items = jax.process_index(), {str(i): like for i, like in wanted.items()}
+    me = jax.process_index()
+    items = {str(i): like for i, like in wanted.items()}
     who = ocp.options.MultiprocessingOptions(me, {me})
     how = {key: ocp.ArrayRestoreArgs(sharding=like.sharding) for key, like in items.items()}
     arguments = ocp.args.PyTreeRestore(items, restore_args=how, partial_restore=True)
@@ -297,7 +301,8 @@ def _plain(directory: Path) -> Iterator[Path]:
         yield directory
         return
     with tempfile.TemporaryDirectory() as temporary:
-        (link := Path(temporary, "link")).symlink_to(directory, target_is_directory=True)
+        link = Path(temporary, "link")
+        link.symlink_to(directory, target_is_directory=True)
         yield link
 
 

@@ -87,7 +87,8 @@ def model_of(saved: Snapshot, best: bool = False) -> Snapshot:
     if saved.kind == "model":
         arrays = parts("params", "model_state")
     elif best:
-        if not (arrays := parts("best/0", "best/1")):
+        arrays = parts("best/0", "best/1")
+        if not arrays:
             raise CheckpointError(
                 "the checkpoint has no best weights. The engine keeps them with the KeepBest hook, "
                 "and a run on Ray in its folder model/"

@@ -201,7 +201,8 @@ def _rate_changes(old: Settings, new: Settings) -> Iterator[Change]:
     if before and now and before != now:
         yield Change(f"learning_rate was {before} and is {now}")
     for path, value in new_hyperparameters(old, new).items():
-        if (name := path.rpartition("/")[2]) != "learning_rate":
+        name = path.rpartition("/")[2]
+        if name != "learning_rate":
             was = old["optimizer"]["hyperparameters"][path]
             yield Change(f"{name} was {_text(was)} and is {_text(value)}")
 

@@ -136,8 +136,11 @@ class _Repeated:
     """An array, or with ``first`` its first entry, repeated along the new ``leading`` shape."""
 
     def __init__(self, array: Any, first: bool, leading: tuple[int, ...]) -> None:
-        self._array, self._first, self._leading = array, first, leading
-        self.shape, self.dtype = (*leading, *array.shape[first:]), array.dtype
+        self._array = array
+        self._first = first
+        self._leading = leading
+        self.shape = (*leading, *array.shape[first:])
+        self.dtype = array.dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         within = index[len(self._leading) :]
@@ -255,7 +258,8 @@ class Save:
     def _commit(self) -> None:
         blocks = []
         for i in range(jax.process_count()) if self._together else [jax.process_index()]:
-            blocks += json.loads((path := self._folder / f"blocks-{i}").read_bytes())
+            path = self._folder / f"blocks-{i}"
+            blocks += json.loads(path.read_bytes())
             os.remove(path)
         write_header(self._folder, self._header | {"blocks": sorted(blocks)})
         marker_of(self._folder).unlink()
@@ -305,7 +309,8 @@ class Store:
     """A folder of snapshots, numbered in the order of saving. The last ``keep`` are kept."""
 
     def __init__(self, directory: str | os.PathLike[str], keep: int = 1) -> None:
-        self.directory, self._keep = local_path(directory).resolve(), keep
+        self.directory = local_path(directory).resolve()
+        self._keep = keep
 
     def numbers(self) -> list[int]:
         """The numbers of the saves that are whole."""

@@ -71,7 +71,8 @@ def _run(command: str, arguments: list[str]) -> int:
     except BrokenPipeError:  # the reader has gone, as in `| head`
         return _BROKEN_PIPE
     except Exception as error:
-        if (status := output.report(error)) is None:
+        status = output.report(error)
+        if status is None:
             raise
         return status
 

@@ -16,7 +16,8 @@ from optim_jax.text.runs.settings import Cluster, Settings
 @contextlib.contextmanager
 def joined(settings: Settings) -> Iterator[None]:
     """Connect if the options ask for it."""
-    cluster, workers = settings.cluster, settings.parallel.workers
+    cluster = settings.cluster
+    workers = settings.parallel.workers
     if settings.on_ray:
         jax.config.update("jax_platforms", "cpu")  # the accelerators are the workers'
     if settings.on_ray or cluster == Cluster():

@@ -77,7 +77,8 @@ def run(options: tuple[Grid, dict[str, Any]]) -> int:
             _items(grid.optimizers), rates, rate_factors=factors, seeds=grid.seeds, **given
         )
     except BaseException as error:
-        if (so_far := getattr(error, "comparison", None)) and so_far.rows:
+        so_far = getattr(error, "comparison", None)
+        if so_far and so_far.rows:
             log.warning("the comparison is unfinished; these are the runs that had ended")
             _report(so_far, settings, out or new_folder(), finished=False)
         raise

@@ -51,7 +51,8 @@ def run(parsed: tuple[Evaluate, set[str]]) -> int:
     def percent(value: Any) -> str:
         return "-" if value is None else f"{value:.1%}"
 
-    size, names = f"{report['examples']:,} rows", ["precision", "recall"]
+    size = f"{report['examples']:,} rows"
+    names = ["precision", "recall"]
     if classifier.model.multi_label:
         print(f"Micro F1: {report['micro_f1']:.4f}\nMacro F1: {report['macro_f1']:.4f}")
         print(f"All labels right: {report['exact_match']:.2%} of {size}\n")

@@ -68,7 +68,8 @@ def read_options(arguments: Sequence[str]) -> tuple[Predict, set[str]]:
     ):
         raise OptionError("--output and the options for columns need a file: give --input FILE")
     if options.input and options.output:
-        source, output = local_path(options.input), local_path(options.output)
+        source = local_path(options.input)
+        output = local_path(options.output)
         require_output(output)
         if output.exists() and output.samefile(source):
             raise OptionError(f"--output would replace {source}, the input: give another name")
@@ -119,7 +120,8 @@ def _answered_rows(
         added, answers = _every_label(classifier, texts)
     else:
         added, answers = _ranked(classifier, texts, top_k or 1)
-    width, rows = table.width, []
+    width = table.width
+    rows = []
     header = table.header or (["text"] if width == 1 else [""] * width)
     for row, text, own in zip(table.rows, texts, answers, strict=True):
         cells = [*row.cells, *[None] * width][:width]
@@ -137,7 +139,8 @@ def _ranked(classifier: "Classifier", texts: list[str], k: int) -> tuple[list[st
 
 def _every_label(classifier: "Classifier", texts: list[str]) -> tuple[list[str], list[Any]]:
     """The same, with the labels that a text is given, and the probability of each label."""
-    labels, rows = classifier.labels, []
+    labels = classifier.labels
+    rows = []
     separator = free_separator(labels)
     probabilities = classifier.probabilities(texts)
     for own, flags in zip(probabilities.tolist(), classifier.is_given(probabilities), strict=True):
@@ -151,7 +154,9 @@ def _arriving(stream: Any, encoding: str) -> Iterator[list[str]]:
 
     Only a line feed ends a line. The lines before one that is refused are all given first.
     """
-    decoder, unfinished, done = codecs.getincrementaldecoder(encoding)(), "", 0
+    decoder = codecs.getincrementaldecoder(encoding)()
+    unfinished = ""
+    done = 0
     while True:
         data = stream.read1(2**18)
         text, is_whole = _decode(decoder, data)

@@ -57,7 +57,8 @@ def run(options: tuple[dict[str, Any], float]) -> int:
         return 128 + stop.number
     if not is_first():
         return 0
-    summary, folder = fitted.summary, shlex.quote(str(fitted.folder))
+    summary = fitted.summary
+    folder = shlex.quote(str(fitted.folder))
     if summary["stopped"]:
         print(f"Stopped early: {summary['stopped']}")
     if summary["skipped_steps"]:
@@ -109,7 +110,8 @@ def _show_predictions(fitted: "Fitted") -> None:
     guesses = fitted.classifier.top([example.text for example in examples], None)
     for example, own in zip(examples, guesses, strict=True):
         text = "".join(c if c.isprintable() else " " for c in example.text[:91])
-        said, true = {label for label, _ in own}, set(example.labels)
+        said = {label for label, _ in own}
+        true = set(example.labels)
         is_right = said == true if fitted.classifier.model.multi_label else said <= true
         answer = ", ".join(f"{label} ({chance:.0%})" for label, chance in own) or "no label"
         verdict = "" if is_right else f", labelled {', '.join(example.labels) or 'with none'}"

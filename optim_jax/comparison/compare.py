@@ -29,7 +29,7 @@ from optim_jax.engine.records import (
     why_diverged,
 )
 from optim_jax.errors import Interrupted, OptionError, log
-from optim_jax.loaders.iterator import ONE_PASS, Batches, Feed
+from optim_jax.loaders.iterator import ONE_PASS, Batches, EpochIterator
 from optim_jax.loaders.passes import Source
 from optim_jax.loaders.positions import borrowed_randomness, randomness_of, set_randomness
 from optim_jax.metrics.totals import Totals, shares
@@ -60,7 +60,10 @@ class Group:
         options: Mapping[str, Any],
         evaluator: Evaluator,
     ) -> None:
-        self._fn, self._factory, self._options, self._evaluator = fn, factory, options, evaluator
+        self._fn = fn
+        self._factory = factory
+        self._options = options
+        self._evaluator = evaluator
         self.step = self._step(jnp.asarray(rate, float))
         self._begin = jax.jit(self._first_state)
         self._one = jax.jit(self._advance, donate_argnums=0)
@@ -99,9 +102,10 @@ class Group:
             return jax.tree.map(lambda x: x[i], tree) if stacked else tree
 
         histories: list[list[Record]] = [[] for _ in states]
-        feed, seconds = Feed(batches), 0.0
+        iterator = EpochIterator(batches)
+        seconds = 0.0
         for epoch in range(1, epochs + 1):
-            state, means, spent = self._epoch(state, rate, feed.epoch(epoch, 0)[0])
+            state, means, spent = self._epoch(state, rate, iterator.epoch(epoch, 0)[0])
             if not means[0]:
                 raise ValueError(f"epoch {epoch} has no batches{ONE_PASS}")
             seconds += spent / len(states)
@@ -237,8 +241,10 @@ def compare(
     [(0.1, 0), (2.0, 3)]
     """
     _checks.counting(epochs=epochs)
-    rates, seeds = _rates(optimizers, learning_rates), _seeds(seeds)
-    if (count := len(seeds) * sum(map(len, rates.values()))) > MAX_RUNS:
+    rates = _rates(optimizers, learning_rates)
+    seeds = _seeds(seeds)
+    count = len(seeds) * sum(map(len, rates.values()))
+    if count > MAX_RUNS:
         raise OptionError(f"that would be {count:,} runs; the limit is {MAX_RUNS:,}")
     if options.get("workers") is not None or options.get("nonfinite", "raise") != "raise":
         raise ValueError("compare has one worker, and stops a run at a step that is not finite")
@@ -246,7 +252,7 @@ def compare(
     evaluator = Evaluator(fn, **model_options(options))
     parts = Source(batches, None).parts
     randomness = randomness_of(parts)
-    first = list(itertools.islice(Feed(batches).epoch(1, 0)[0], _FIRST_BATCHES))
+    first = list(itertools.islice(EpochIterator(batches).epoch(1, 0)[0], _FIRST_BATCHES))
     if isinstance(batches, Iterable) and iter(batches) is batches:
         raise TypeError("an iterator or generator is used up by one run: pass a list")
 
@@ -287,7 +293,7 @@ def compare(
         warn_if_untrained(None if fault else group.step.why_untrained(state))
 
     def until_signal(epoch: int) -> Iterator[PyTree]:
-        for batch in Feed(batches).epoch(epoch, 0)[0]:
+        for batch in EpochIterator(batches).epoch(epoch, 0)[0]:
             if signals:
                 raise Interrupted(signals[0])
             yield batch

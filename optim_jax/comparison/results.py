@@ -1,10 +1,11 @@
 """What a comparison found: its runs, their ranking, its table and its curves."""
 
-import numpy as np
 import dataclasses
 import math
 import statistics
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,11 +69,7 @@ class Comparison:
     rows: list[Row]
 
     def plot(self) -> "Figure":
-        """Draw the loss and the metric, against steps and against time.
-
-        Returns:
-            A Matplotlib figure.
-        """
+        """Draw the loss and the metric, against steps and against time."""
         return _draw(self.rows, self.metric)
 
     def __repr__(self) -> str:
@@ -116,7 +113,8 @@ def _draw(rows: list[Row], ranked_by: str) -> "Figure":
     metrics = dict.fromkeys(["loss", second if "loss" in ranked_by else ranked_by])
     figure = Figure(figsize=(11, 3.4 * len(metrics)), layout="constrained")
     grid = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
-    names, handles = list(dict.fromkeys(row.optimizer for row in rows)), []
+    names = list(dict.fromkeys(row.optimizer for row in rows))
+    handles = []
     for row in rows:
         rates = sorted(other.learning_rate for other in rows if other.optimizer == row.optimizer)
         style = {

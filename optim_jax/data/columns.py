@@ -85,10 +85,13 @@ def choose_columns(
 
     The columns that are ``taken`` hold something else.
     """
-    path, header, width = str(table.path), table.header, table.width
+    path = str(table.path)
+    header = table.header
+    width = table.width
     if table.fixed:
         return [width - 1], width - 2 if labelled else None
-    texts, label = [], None
+    texts = []
+    label = None
     if options.text_column:
         texts = asked_columns(path, "--text-column", options.text_column, header, width)
     if options.label_column and labelled:
@@ -116,7 +119,8 @@ def choose_columns(
         label = _label_by_content(path, header, columns, known, text_is_among=not texts)
         del columns[label]
     if not texts:
-        if (longest := _clearly_longest(columns)) is None:
+        longest = _clearly_longest(columns)
+        if longest is None:
             raise _unclear(path, "text", header, columns)
         texts = [longest]
     return texts, label
@@ -261,14 +265,16 @@ def take_flag_columns(table: Table, options: FileOptions, taken: Collection[int]
     if len(columns) < 2:
         return []
     if table.header is None:
-        table.header, table.rows = header, table.rows[1:]
+        table.header = header
+        table.rows = table.rows[1:]
     return columns
 
 
 def flagged(header: list[str], columns: list[int], cells: list[Any]) -> list[str]:
     """The names of the columns in which a row is marked, or the error that a formula shows."""
     flags = {i: _flag(cells[i]) for i in columns}
-    if (i := next((i for i, flag in flags.items() if flag is None), None)) is not None:
+    i = next((i for i, flag in flags.items() if flag is None), None)
+    if i is not None:
         if as_text(cells[i]) in ERROR_VALUES:
             return [as_text(cells[i])]
         raise InputError(
@@ -279,7 +285,8 @@ def flagged(header: list[str], columns: list[int], cells: list[Any]) -> list[str
 
 
 def _flag(cell: Any) -> bool | None:
-    if (text := as_text(unformatted(cell)).strip().casefold()) in _FLAGS:
+    text = as_text(unformatted(cell)).strip().casefold()
+    if text in _FLAGS:
         return _FLAGS[text]
     try:
         return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))

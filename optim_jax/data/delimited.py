@@ -32,7 +32,8 @@ def read_delimited(path: Path, text: str, options: FileOptions, legacy: bool) ->
     """Read every row, or name the line that cannot be read."""
     separator = options.delimiter
     if hint := _HINT.match(text):
-        separator, text = separator or hint[1], text[hint.end() :]
+        separator = separator or hint[1]
+        text = text[hint.end() :]
     with _long_fields():
         separator = separator or _find_separator(path, text, options)
         rows = _parse(path, text, separator, options, legacy)
@@ -308,9 +309,11 @@ def is_fasttext(head: list[str]) -> bool:
 
 def read_fasttext(path: Path, text: str, needs_label: bool) -> Table:
     log.info("%s: fastText lines", path)
-    rows, glued = [], []
+    rows = []
+    glued = []
     for number, line in numbered_lines(text):
-        labels, rest = _FASTTEXT_LABEL.findall(line), _FASTTEXT_LABEL.sub("", line).strip()
+        labels = _FASTTEXT_LABEL.findall(line)
+        rest = _FASTTEXT_LABEL.sub("", line).strip()
         if needs_label and not labels:
             raise InputError(f"{path}, line {number}: there is no __label__, as other lines have")
         if "__label__" in " ".join([rest, *labels]).lower():
@@ -346,7 +349,8 @@ def starts_with_labels(
     if known and holds_labels([line.split(None, 1)[0] for line in head], known):
         return True
     counts = Counter(line.split(None, 1)[0].casefold() for _, line in numbered_lines(text))
-    once, lines = sum(n == 1 for n in counts.values()), counts.total()
+    once = sum(n == 1 for n in counts.values())
+    lines = counts.total()
     if any(word.startswith('"') for word, n in counts.items() if n > 1):
         return False
     is_prose = 2 * sum(counts[word] for word in _OPENERS) > lines

@@ -91,7 +91,8 @@ def some(items: list[str], show: Callable[[str], str] = repr) -> str:
 
 def checked_weight(cell: str) -> float:
     """A row's weight, which may have a decimal comma."""
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell := cell.strip()):
+    cell = cell.strip()
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         raise InputError(
             f"the weight {cell!r} could have a decimal comma or be thousands: write "
             f"{cell.replace(',', '.')} or {cell.replace(',', '')}"

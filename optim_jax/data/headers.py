@@ -86,7 +86,8 @@ def take_unnamed_header(
         may_be_header = _is_short(first[text]) or (above_numbers and not legacy)
         is_header = may_be_header and _heads_labels(first[label], [*rest], known, legacy)
     if is_header:
-        table.header, row = first, table.rows.pop(0)
+        table.header = first
+        row = table.rows.pop(0)
         log.warning("%s: took %s as the header (see --header)", table.path, table.place(row.number))
 
 
@@ -113,7 +114,8 @@ def _heads_labels(
     name: str, cells: Sequence[str], known: Collection[str], legacy: bool = False
 ) -> bool:
     """Whether ``name`` is no label, above labels that are known or that hardly ever come once."""
-    counts, name = Counter(map(clean_label, cells)), clean_label(name)
+    counts = Counter(map(clean_label, cells))
+    name = clean_label(name)
     if name in counts or resolve(name, known) or not name:
         return False
     if name in ERROR_VALUES and not legacy:

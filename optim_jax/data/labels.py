@@ -32,7 +32,8 @@ def collect_labels(
 ) -> list[str]:
     """The training labels, sorted. ``legacy`` is that of ``Labelling``."""
     kinds = distinct_labels(examples)
-    labels, most = sorted({label for own in kinds for label in own}), max(map(len, kinds))
+    labels = sorted({label for own in kinds for label in own})
+    most = max(map(len, kinds))
     if not legacy:
         _refuse_scores(source, labels)
     if len(labels) > MAX_LABELS:
@@ -104,7 +105,8 @@ def label_ids(
         row = []
         for cell in cells:
             for label in resolve(cell, index) or resolve(cell.casefold(), folded) or [cell]:
-                if (i := index.get(label, folded.get(label.casefold()))) is None:
+                i = index.get(label, folded.get(label.casefold()))
+                if i is None:
                     unknown[label] = None
                 elif i not in row:
                     row.append(i)
@@ -169,7 +171,8 @@ def split_lists(cells: Iterable[str], known: Collection[str] = ()) -> dict[str, 
     A column has one separator, so that its labels may hold the others. Where those were typed by
     mistake, the parts are labels elsewhere in the column, and are then split too.
     """
-    lists, plain = {}, []
+    lists = {}
+    plain = []
     for cell in set(cells):
         whole = [cell] if clean_label(cell) in known else _in_brackets(cell.strip())
         if whole is None:
@@ -208,7 +211,8 @@ def split_cell(cell: str, separator: str) -> list[str]:
 
 def _in_brackets(cell: str) -> list[str] | None:
     """The items of a list as Python, NumPy, JSON or a database writes it, if ``cell`` is one."""
-    if not (found := _BRACKETED.fullmatch(cell)):
+    found = _BRACKETED.fullmatch(cell)
+    if not found:
         return None
     if re.fullmatch(r"[\d\s,]*", found[1]):
         return re.findall(r"\d+", found[1])

@@ -14,7 +14,8 @@ from optim_jax.data.tables import FileOptions, Row, Table
 from optim_jax.errors import InputError, log
 
 _LINE_END = re.compile(r"\r\n?|\n")
-_UNPACK, _EXPORT = "unpack it first", "save it as text"
+_UNPACK = "unpack it first"
+_EXPORT = "save it as text"
 # A format's name, its suffixes, how its files begin, and the way out.
 _FORMATS = (
     (
@@ -112,7 +113,8 @@ def lines_of(text: str) -> Iterator[str]:
     """The lines with their ends. A ``StringIO`` of it all would take four bytes a character."""
     start = 0
     while start < len(text):
-        end = found.end() if (found := _LINE_END.search(text, start + 2**20)) else len(text)
+        found = _LINE_END.search(text, start + 2**20)
+        end = found.end() if found else len(text)
         yield from io.StringIO(text[start:end], newline="")
         start = end
 
@@ -147,7 +149,8 @@ def read_folder(path: Path, options: FileOptions, labelled: bool) -> Table:
             log.warning("%s: skipped the files outside the labels' folders: %s", path, names)
         files = []
     for folder in folders:
-        if not (own := entries_of(folder)):
+        own = entries_of(folder)
+        if not own:
             log.warning("%s is empty, and so is no label", folder)
         files += own
     if odd := next((file for file in files if not file.is_file()), None):
@@ -159,7 +162,8 @@ def read_folder(path: Path, options: FileOptions, labelled: bool) -> Table:
     require_within_limit(path, size)
 
     log.info("%s: a text in each file%s", path, ", labelled by its folder" * labelled)
-    rows, size = [], 0
+    rows = []
+    size = 0
     for number, file in enumerate(files, 1):
         data = read_bytes(file)
         size += len(data)

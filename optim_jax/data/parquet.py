@@ -125,7 +125,8 @@ def _arrow_table(path: Path, data: bytearray) -> Any:
         require_within_limit(path, stored)
         require_within_limit(path, CELL_BYTES * sum(chunk.num_values for chunk in chunks))
         # Rows can share one stored string, so only a few at a time are sure to be within the limit.
-        batches, size = [], 0
+        batches = []
+        size = 0
         for batch in file.iter_batches(min(MAX_FILE_BYTES // max(stored, 1), 2**16)):
             size += batch.nbytes
             require_within_limit(path, size)

@@ -242,7 +242,8 @@ def _without_errors(table: Table, examples: list[Example]) -> list[Example]:
 
 def _whole_rows(table: Table, needed: int) -> Iterator[Row]:
     """The rows, of which each must have ``needed`` cells and no text beyond the table's width."""
-    header, width = table.header, table.width
+    header = table.header
+    width = table.width
     for row in table.rows:
         number, own = row
         if own == header:
@@ -277,7 +278,8 @@ def label_reader(table: Table, column: int | None) -> LabelReader:
         return lambda cells: _at_least_one(checked_labels(cells[column]))
 
     def read(cells: Cells) -> tuple[str, ...]:
-        if (cell := cells[column]) is None and table.keyed:
+        cell = cells[column]
+        if cell is None and table.keyed:
             raise InputError(f"{_name(table, column)} is missing or null")
         given = cell if isinstance(cell, list) else [cell]
         return _at_least_one(checked_labels(*(_plain(table, column, x, _LABELS) for x in given)))
@@ -291,7 +293,8 @@ def list_reader(table: Table, column: int, known: Collection[str]) -> LabelReade
     lists = split_lists((as_text(x) for x in present if not isinstance(x, list | dict)), known)
 
     def read(cells: Cells) -> tuple[str, ...]:
-        if isinstance(cell := cells[column], list):
+        cell = cells[column]
+        if isinstance(cell, list):
             return checked_labels(*(_plain(table, column, x, _LABELS) for x in cell))
         number = unformatted(cell)
         if isinstance(number, float) and "." in as_text(number):

@@ -32,7 +32,8 @@ def read_json(path: Path, text: str, options: FileOptions, labelling: Labelling 
     decoder = json.JSONDecoder(parse_int=str, parse_float=str) if labelling else json.JSONDecoder()
     first = next(numbered_lines(text))[1]
     if first.startswith("[") or _is_document(first):
-        unit, records = "record", list(enumerate(_values(path, text, decoder), 1))
+        unit = "record"
+        records = list(enumerate(_values(path, text, decoder), 1))
     else:
         unit = "line"
         records = [
@@ -44,8 +45,10 @@ def read_json(path: Path, text: str, options: FileOptions, labelling: Labelling 
         only = records[0][1]
         if table := _frame(path, only, options, keeps_index=not labelling):
             return table
-        if (inner := _records_in(only)) is not None:
-            unit, records = "record", list(enumerate(inner, 1))
+        inner = _records_in(only)
+        if inner is not None:
+            unit = "record"
+            records = list(enumerate(inner, 1))
     return _from_records(path, records, unit, legacy=bool(labelling and labelling.legacy))
 
 
@@ -164,7 +167,8 @@ def _values(path: Path, text: str, decoder: json.JSONDecoder, line: int = 1) -> 
             line += getattr(error, "lineno", 1) - 1
             raise InputError(f"{path}, line {line}: this is not JSON ({cause})") from None
         yield value
-        at = space.end() if (space := _SPACE.match(text, at)) else at
+        space = _SPACE.match(text, at)
+        at = space.end() if space else at
 
 
 def _records_in(value: Any) -> list[Any] | None:

@@ -73,7 +73,8 @@ class Memory(NamedTuple):
 
     def lacks_rows(self, rows: Sequence[Example]) -> bool:
         """Whether there are labels of which neither this memory nor ``rows`` have enough."""
-        now, kept = _label_counts(rows), _label_counts(self.train)
+        now = _label_counts(rows)
+        kept = _label_counts(self.train)
         counts = [now[label] for label in self.labels if label not in kept]
         return bool(counts) and (min(counts) == 0 or statistics.median(counts) < _FEW)
 
@@ -87,7 +88,8 @@ class Memory(NamedTuple):
             [x for x in _without(part, rows) if x.labels or multi_label]
             for part in (self.train + self.invented, self.valid)
         )
-        now, kept = _label_counts(rows), _label_counts(self.train)
+        now = _label_counts(rows)
+        kept = _label_counts(self.train)
         most = max(now.values(), default=0)
         factors = {x: (most - now[x]) / n for x, n in kept.items() if n >= ROWS_PER_LABEL}
         usual = statistics.median(_label_counts(train).values() or [1])
@@ -269,11 +271,13 @@ def read_splits(
     earlier: Earlier = _NO_MODEL,
 ) -> Splits:
     """Read a run's files. Without ``valid``, that ``fraction`` of the training rows is held out."""
-    source, multi_label = train or "the standard library's docstrings", labelling.multi_label
+    source = train or "the standard library's docstrings"
+    multi_label = labelling.multi_label
     if train:
         rows, used = read_labelled(train, options, set(earlier.labels), labelling, earlier.files)
     else:
-        rows, used = demo.standard_library(), options
+        rows = demo.standard_library()
+        used = options
     if earlier.files is not None:
         rows = respelled(rows, earlier.labels)
         unset = (x for x in ("separator", "quote", "sheet") if getattr(used, x) is None)
@@ -361,7 +365,9 @@ def _hold_out(
     by_label = defaultdict(list)
     for i, label in zip(order.tolist(), firsts.tolist(), strict=True):
         by_label[label].append(i)
-    is_held, held, seen = np.zeros(len(examples), bool), 0, 0
+    is_held = np.zeros(len(examples), bool)
+    held = 0
+    seen = 0
     for rows in by_label.values():
         seen += len(rows)  # the rounding is carried over, so that rare labels have a share too
         count = max(min(round(fraction * seen) - held, len(rows) - 1), 0)

@@ -225,7 +225,8 @@ class Table:
 
     def sample(self) -> list[list[str]]:
         """Up to 2,000 rows from all over the file, as text, to tell the columns by."""
-        width, rows = self.width, self.rows[:: len(self.rows) // 2000 + 1]
+        width = self.width
+        rows = self.rows[:: len(self.rows) // 2000 + 1]
         return [[*map(as_text, row.cells), *[""] * width][:width] for row in rows]
 
 

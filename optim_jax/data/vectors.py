@@ -28,10 +28,13 @@ def read_vectors(
 
     A word that is spelt as in ``ids`` wins over others that ``normalize`` turns into it.
     """
-    path, vectors, exact = local_path(path), dict[int, np.ndarray](), set[int]()
+    path = local_path(path)
+    vectors = dict[int, np.ndarray]()
+    exact = set[int]()
 
     def is_wanted(word: str) -> bool:
-        return (i := ids.get(normalize(word))) is not None and i not in exact
+        i = ids.get(normalize(word))
+        return i is not None and i not in exact
 
     with opened(path) as file:
         start = file.peek(4096)[:4096]
@@ -52,7 +55,8 @@ def read_vectors(
 
 def _is_binary(path: Path, start: bytes) -> bool:
     """Whether a count line and a word are followed by bytes that no number is written with."""
-    if not (top := re.match(rb"\d+ \d+\r?\n[^ \n]* ", start)):
+    top = re.match(rb"\d+ \d+\r?\n[^ \n]* ", start)
+    if not top:
         return False
     rest = start[top.end() :]
     if suffix_of(path) == ".bin" and not re.match(rb"[-+.\deE \t\r]+(\n|\Z)", rest):
@@ -67,10 +71,13 @@ def _binary_entries(
     count, size = map(int, file.readline().split())
     if not 0 < size <= _MAX_SIZE:
         raise InputError(f"{path}, line 1: a vector has from 1 to {_MAX_SIZE:,} numbers")
-    data, at, longest = b"", 0, _MAX_WORD_BYTES + 1 + 4 * size
+    data = b""
+    at = 0
+    longest = _MAX_WORD_BYTES + 1 + 4 * size
     for number in range(1, count + 1):
         if len(data) - at < longest:
-            data, at = data[at:] + file.read(longest + 2**20), 0
+            data = data[at:] + file.read(longest + 2**20)
+            at = 0
         space = data.find(b" ", at, at + _MAX_WORD_BYTES)
         if space < 0 or space + 1 + 4 * size > len(data):
             raise InputError(f"{path} is damaged or cut short at word {number:,} of {count:,}")
@@ -121,7 +128,8 @@ def _lines(path: Path, data: io.BufferedReader, encoding: str) -> Iterator[tuple
             for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_CHARACTERS), ""), 1):
                 if len(line) == MAX_TEXT_CHARACTERS:
                     raise InputError(f"{path}, line {number}: over {len(line):,} characters")
-                if (line := line.removeprefix("\ufeff").strip(" \t\n")).strip():
+                line = line.removeprefix("\ufeff").strip(" \t\n")
+                if line.strip():
                     yield number, line
     except UnicodeError:
         raise undecodable(path, encoding) from None

@@ -153,7 +153,8 @@ class Elastic(Method):
     def check(self, workers: int, synchronous: bool) -> None:
         # Past this, an exchange leaves workers and centre further apart than it found them.
         limit = 2 / (workers + 1) if synchronous else 1
-        if (rate := _checks.known(self.moving_rate)) is not None and rate >= limit:
+        rate = _checks.known(self.moving_rate)
+        if rate is not None and rate >= limit:
             warnings.warn(
                 f"moving_rate={rate:g} is unstable: it must be below {limit:.3g}, and further "
                 "below the higher the learning rate is",

@@ -18,7 +18,7 @@ from jax.extend import core
 
 from optim_jax._branches import when
 from optim_jax._sharding import automatically, divided, like, like_weights, specs_of
-from optim_jax._trees import PyTree, find, is_hole, widen
+from optim_jax._trees import PyTree, find, is_masked, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.equations import Method, ServerState, WorkerState
 from optim_jax.distributed.workers import common
@@ -52,16 +52,17 @@ class ExchangeState:
     def eval_params(self, params: optax.Params) -> optax.Params:
         """The centre. Parameters that the optimizer was not given keep their values."""
         center = eval_params(self.server.inner, self.server.center)
-        axis.size(name := self.axis_name)
+        name = self.axis_name
+        axis.size(name)
 
         def leaf(c: Any, w: jax.Array) -> jax.Array:
-            if is_hole(c):
+            if is_masked(c):
                 return w
             if self.split:
                 c = axis.join(automatically(partial(jax.lax.all_gather, axis_name=name), c), w)
             return c.astype(jnp.result_type(w))
 
-        return jax.tree.map(leaf, center, params, is_leaf=is_hole)
+        return jax.tree.map(leaf, center, params, is_leaf=is_masked)
 
 
 class Exchange(optax.GradientTransformationExtraArgs):
@@ -88,7 +89,8 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
     """The transformation that runs ``method`` under the axis."""
 
     def init(params: optax.Params) -> ExchangeState:
-        workers, me = axis.size(axis_name), jax.lax.axis_index(axis_name)
+        workers = axis.size(axis_name)
+        me = jax.lax.axis_index(axis_name)
         method.check(workers, synchronous)
         center = jax.tree.map(widen, params)
         ranges = divided(partial(_ranges, workers), center, me)
@@ -99,7 +101,8 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
                 "round-robin sync sends each one every push. synchronous=True avoids that",
                 stacklevel=2,
             )
-        server = method.new_server(served := ranges if split else center)
+        served = ranges if split else center
+        server = method.new_server(served)
         server = share_noise(like_weights(server, served), axis_name)
         counts = jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32)
         state = ExchangeState(
@@ -134,7 +137,8 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
         )
 
     tx = Exchange(init, update)
-    tx.method, tx.synchronous = method, synchronous
+    tx.method = method
+    tx.synchronous = synchronous
     return tx
 
 
@@ -149,7 +153,8 @@ def _if_finite(new: jax.Array, old: jax.Array, weights: jax.Array) -> jax.Array:
 def _in_turn(
     method: Method, name: str, split: bool, server: ServerState, push: PyTree
 ) -> tuple[ServerState, PyTree]:
-    workers, me = axis.size(name), jax.lax.axis_index(name)
+    workers = axis.size(name)
+    me = jax.lax.axis_index(name)
     if split:
         swap = partial(jax.lax.all_to_all, axis_name=name, split_axis=0, concat_axis=0)
         pushes = jax.tree.map(lambda x: swap(axis.split(x, workers)), push)
@@ -231,7 +236,8 @@ def _formulas(program: core.ClosedJaxpr, inputs: list[int], names: dict[Any, int
         return constant(var.val) if isinstance(var, core.Literal) else known[var]
 
     for eqn in jaxpr.eqns:
-        kind, arguments = eqn.primitive.name, [read(var) for var in eqn.invars]
+        kind = eqn.primitive.name
+        arguments = [read(var) for var in eqn.invars]
         scalars_in = not any(getattr(var.aval, "ndim", 0) for var in eqn.invars)
         scalars_out = not any(getattr(var.aval, "ndim", 0) for var in eqn.outvars)
         if kind in _TRANSPARENT or (kind == "broadcast_in_dim" and scalars_in):

@@ -41,7 +41,8 @@ class Workers:
         _checks.counting(workers=count)
         if count > MAX_WORKERS:
             raise OptionError(f"workers must be at most {MAX_WORKERS:,}, got {count:,}")
-        self.count, self.axis_name = count, axis_name
+        self.count = count
+        self.axis_name = axis_name
         self._devices = jax.devices() if devices is None else devices
         fits = 1 < count <= len(self._devices)
         self._own_mesh = Mesh(np.array(self._devices[:count]), (axis_name,)) if fits else None
@@ -125,7 +126,8 @@ class Workers:
     @under_mesh
     def _first_entry(self, tree: PyTree) -> PyTree:
         first = partial(jax.tree.map, lambda x: x[0])
-        if (mesh := self._mesh(tree)) is None:
+        mesh = self._mesh(tree)
+        if mesh is None:
             return first(tree)
         specs = {"in_specs": PartitionSpec(self.axis_name), "out_specs": PartitionSpec()}
         names = {self.axis_name}
@@ -134,7 +136,8 @@ class Workers:
     @partial(jax.jit, static_argnums=(0, 2))
     def _reshape(self, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Each worker's rows stay divided along the mesh's other axes, as far as they can."""
-        mesh, (rows, *rest) = jax.typeof(x).sharding.mesh, self._spec_within(x)
+        mesh = jax.typeof(x).sharding.mesh
+        (rows, *rest) = self._spec_within(x)
         rows = rows if shape[1] % math.prod(mesh.shape[name] for name in rows or ()) == 0 else None
         spec = PartitionSpec(self._leading(mesh), rows, *rest)
         return automatically(lambda x: x.reshape(shape), x, specs=spec)
@@ -149,7 +152,8 @@ class Workers:
                     f"not {self.count}"
                 )
             return self._own_mesh
-        if (size := mesh.shape.get(self.axis_name)) not in (None, self.count):
+        size = mesh.shape.get(self.axis_name)
+        if size not in (None, self.count):
             raise OptionError(
                 f"workers is {self.count}, but the mesh's axis {self.axis_name!r} has size {size}"
             )
@@ -160,7 +164,8 @@ class Workers:
 
     def _typed(self, tree: PyTree, at: int | None) -> PyTree:
         """On Explicit axes, ``shard_map`` and ``vmap`` need arrays to lie as they map them."""
-        if (mesh := mesh_of(tree)) is None or not mesh.explicit_axes:
+        mesh = mesh_of(tree)
+        if mesh is None or not mesh.explicit_axes:
             return tree
 
         def leaf(x: jax.Array) -> jax.Array:

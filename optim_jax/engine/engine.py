@@ -17,7 +17,7 @@ from optim_jax.engine.evaluator import Evaluator
 from optim_jax.engine.loop import LOOP_STEPS, Loop, Plan, SmallSteps
 from optim_jax.engine.records import warn_if_untrained
 from optim_jax.engine.run import Handler, Handlers, Order, Run
-from optim_jax.loaders.iterator import Batches, Delivery, Feed, Rest
+from optim_jax.loaders.iterator import Batches, Delivery, EpochIterator, Rest
 from optim_jax.loaders.positions import fingerprint, with_present_generators
 from optim_jax.pytorch.conversion.results import Imported
 from optim_jax.step.events import TracedHook, check_event
@@ -105,7 +105,7 @@ class Engine(Evaluator):
         self._options = options
         given = options.get("traced_hooks") or {}
         options["traced_hooks"] = {event: tuple(own) for event, own in given.items()}
-        self._feed: Feed | None = None
+        self._iterator: EpochIterator | None = None
         self._ending: _Ending | None = None
         self.configure()
         for hook in hooks:
@@ -171,11 +171,7 @@ class Engine(Evaluator):
         return hook
 
     def configure(self, **options: Unpack[StepOptions]) -> None:
-        """Build the step anew with more options. A hook may do so when it is attached.
-
-        Args:
-            **options: Any arguments of :func:`make_train_step`.
-        """
+        """Build the step anew with more options. A hook may do so when it is attached."""
         self._options.update(options)
         self.step = make_train_step(self._fn, self._optimizer, **self._options)
         self._small = SmallSteps(self.step)
@@ -240,12 +236,14 @@ class Engine(Evaluator):
             delivery = delivery._replace(lookahead=lookahead)
             consumed = common(run.state.run_batches()) if run.restored else 0
             rest = None if ending is None else ending.rest
-            feed = Feed(batches, batches_per_epoch, consumed, run.data_position(), delivery, rest)
+            iterator = EpochIterator(
+                batches, batches_per_epoch, consumed, run.data_position(), delivery, rest
+            )
             validate = None if valid is None else partial(self._validate, run, valid, prefetch)
             plan = Plan(validate, log_every, steps_per_call)
-            with self._reading(run, feed):
-                Loop(run, feed, plan, self.handlers, lambda: (self.step, self._small)).train()
-                rest = feed.rest(run.batches)
+            with self._reading(run, iterator):
+                Loop(run, iterator, plan, self.handlers, lambda: (self.step, self._small)).train()
+                rest = iterator.rest(run.batches)
             self._ending = _Ending(self._place(run.state), run.hook_state, run.data_position, rest)
             self.step.check(run.state)
             warn_if_untrained(None if run.stopped else self.step.why_untrained(run.state))
@@ -271,8 +269,8 @@ class Engine(Evaluator):
     def _begin(
         self, run: Run, weights: Any, model_state: PyTree, batches: Iterable[PyTree]
     ) -> tuple[optax.Params, PyTree]:
-        if self._feed is not None:
-            run.cleanup.enter_context(self._feed.paused())
+        if self._iterator is not None:
+            run.cleanup.enter_context(self._iterator.paused())
         if self._ending is not None:
             self._ending = self._ending.after_reading(batches)
         if not isinstance(weights, TrainState):
@@ -282,22 +280,23 @@ class Engine(Evaluator):
         return self.step.eval_model(weights)
 
     def _validate(self, run: Run, valid: Iterable[PyTree], prefetch: int | None) -> dict[str, Any]:
-        assert self._feed is not None
+        assert self._iterator is not None
         is_extra = run.valid_every and run.step % run.valid_every  # a longer run would not have it
-        with self._feed.aside() if is_extra else contextlib.nullcontext():
+        with self._iterator.aside() if is_extra else contextlib.nullcontext():
             return self.evaluate(run.state, valid, prefetch=prefetch)
 
     @contextlib.contextmanager
-    def _reading(self, run: Run, feed: Feed) -> Iterator[None]:
+    def _reading(self, run: Run, iterator: EpochIterator) -> Iterator[None]:
         """Afterwards the run keeps its position, and no hold on the source."""
-        outer, self._feed = self._feed, feed
-        run.data_position = lambda: feed.position(run.batches)
+        outer = self._iterator
+        self._iterator = iterator
+        run.data_position = lambda: iterator.position(run.batches)
         try:
             yield
         finally:
-            self._feed = outer
-            with contextlib.closing(feed):
-                run.data_position = partial(copy.copy, feed.position(run.batches))
+            self._iterator = outer
+            with contextlib.closing(iterator):
+                run.data_position = partial(copy.copy, iterator.position(run.batches))
 
 
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))

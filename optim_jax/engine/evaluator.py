@@ -10,8 +10,8 @@ import optax
 
 from optim_jax._trees import PyTree, one_behind, path_name
 from optim_jax.engine.run import Handlers, Run
-from optim_jax.loaders.iterator import ONE_PASS, Delivery, Feed
-from optim_jax.metrics.totals import on_host
+from optim_jax.loaders.iterator import ONE_PASS, Delivery, EpochIterator
+from optim_jax.metrics.totals import fetch
 from optim_jax.step.averaging import batch_statistics
 from optim_jax.step.eval_step import EvalStep
 from optim_jax.step.objective import Objective
@@ -107,7 +107,7 @@ class Evaluator:
                 step.predict(params, batch, model_state=model_state, epoch=run.epoch, step=run.step)
                 for batch in self._sampled(run, params, batches, prefetch)
             )
-            parts = list(map(on_host, one_behind(outputs)))
+            parts = list(map(fetch, one_behind(outputs)))
         return jax.tree.map_with_path(_concatenated, *parts) if parts else None
 
     def batch_statistics(
@@ -145,8 +145,8 @@ class Evaluator:
         self, run: Run, params: PyTree, batches: Iterable[PyTree], prefetch: int | None
     ) -> Iterator[PyTree]:
         """The batches of an evaluation, as its ``sample`` hooks leave them."""
-        feed = Feed(batches, delivery=Delivery.to(params, self.step.workers, prefetch))
-        source, run.total_batches = run.cleanup.enter_context(contextlib.closing(feed)).whole()
+        iterator = EpochIterator(batches, delivery=Delivery.to(params, self.step.workers, prefetch))
+        source, run.total_batches = run.cleanup.enter_context(contextlib.closing(iterator)).whole()
 
         def sampled() -> Iterator[PyTree]:
             for run.batch in source:
@@ -165,7 +165,8 @@ def _concatenated(path: Any, *arrays: np.ndarray) -> np.ndarray:
     name = f"the output {path_name(path)}".strip()
     if not all(map(np.ndim, arrays)):
         raise ValueError(f"{name} is one number for a batch, and has no rows to join")
-    if len(shapes := sorted({x.shape[1:] for x in arrays})) > 1:
+    shapes = sorted({x.shape[1:] for x in arrays})
+    if len(shapes) > 1:
         raise ValueError(
             f"{name} has rows of shape {shapes[0]} and of shape {shapes[1]}: pad the batches to "
             "one length, or predict them one by one"

@@ -16,7 +16,7 @@ from optim_jax._trees import PyTree
 from optim_jax.distributed.workers import common, gather
 from optim_jax.engine.records import new_record, prefixed
 from optim_jax.engine.run import Handlers, Run
-from optim_jax.loaders.iterator import ONE_PASS, Feed
+from optim_jax.loaders.iterator import ONE_PASS, EpochIterator
 from optim_jax.metrics.measures import Counts
 from optim_jax.step.state import TrainState
 from optim_jax.step.train_step import TrainStep
@@ -73,7 +73,8 @@ class SmallSteps:
         usual: Any = None
         for batch in batches:
             leaves, structure = jax.tree.flatten(batch)
-            if (form := (structure, tuple(map(_kind, leaves)))) not in is_small:
+            form = (structure, tuple(map(_kind, leaves)))
+            if form not in is_small:
                 is_small[form] = None not in form[1] and self._pays(run.state, batch)
             usual = usual or form
             if is_small[form] and form == usual and room is not None:
@@ -147,13 +148,17 @@ class Loop:
     def __init__(
         self,
         run: Run,
-        feed: Feed,
+        iterator: EpochIterator,
         plan: Plan,
         handlers: Handlers,
         steps: Callable[[], tuple[TrainStep, SmallSteps]],
     ) -> None:
-        self._run, self._feed, self._plan, self._handlers = run, feed, plan, handlers
-        self._steps, self._began = steps, 0.0
+        self._run = run
+        self._iterator = iterator
+        self._plan = plan
+        self._handlers = handlers
+        self._steps = steps
+        self._began = 0.0
         self._intervals = [n for n in (run.valid_every, plan.log_every) if n]
         self._waiting = self._step.waiting(run.state)
         self._run_batches = common(run.state.run_batches())
@@ -175,7 +180,7 @@ class Loop:
     def _epoch(self) -> bool:
         """Return whether the epoch has ended."""
         run = self._run
-        batches, run.total_batches = self._feed.epoch(run.epoch, run.batches)
+        batches, run.total_batches = self._iterator.epoch(run.epoch, run.batches)
         if run.batches == 0:
             self._handlers.fire("start_epoch", run, run.epoch)
         self._began = time.perf_counter() - run.seconds
@@ -191,7 +196,7 @@ class Loop:
             return False
         if not run.batches:
             raise ValueError(f"epoch {run.epoch} has no batches{ONE_PASS}")
-        self._feed.end_epoch()
+        self._iterator.end_epoch()
         self._record(ends_epoch=True)
         return True
 
@@ -214,7 +219,8 @@ class Loop:
         return False
 
     def _take(self, batch: Stack | PyTree) -> None:
-        run, step = self._run, self._step
+        run = self._run
+        step = self._step
         batches = batch.steps if isinstance(batch, Stack) else 1
         if isinstance(batch, Stack):
             run.state, run.metrics, sums = step.scan(run.state, *batch)
@@ -275,7 +281,8 @@ class Loop:
 
     def _record(self, ends_epoch: bool) -> None:
         """Add a record, unless this step has one that says it all, and call the hooks."""
-        run, validate = self._run, self._plan.validate
+        run = self._run
+        validate = self._plan.validate
         self._step.check(run.state)
         is_last = self._left() <= 0 or (ends_epoch and run.epoch == run.epochs)
         is_scheduled = run.step % run.valid_every == 0 if run.valid_every else ends_epoch
@@ -292,15 +299,18 @@ class Loop:
             if not (is_scheduled if validates else is_due):
                 record["unscheduled"] = True
             run.history.append(record | self._step.traffic(run.state))
-            run.totals, run.seconds = self._step.new_totals(), 0.0
+            run.totals = self._step.new_totals()
+            run.seconds = 0.0
         if ends_epoch:
-            run.state, run.batches = run.state.next_epoch(), 0
+            run.state = run.state.next_epoch()
+            run.batches = 0
         self._handlers.fire_after(run, record=is_new, epoch=ends_epoch)
         self._began = time.perf_counter() - run.seconds
 
     def _summary(self) -> dict[str, Any]:
         run = self._run
-        means, seconds = run.totals.result(), time.perf_counter() - self._began
+        means = run.totals.result()
+        seconds = time.perf_counter() - self._began
         steps = run.step - (run.history[-1]["step"] if run.history else 0)
         batches = min(run.batches, steps * self._step.accumulate)
         record = new_record(run.epoch, run.step, means, seconds, seconds)
@@ -308,14 +318,16 @@ class Loop:
 
     def _grouped(self, batches: Iterable[PyTree]) -> Iterator[Stack | PyTree]:
         """The batches, in stacks if that was asked for, or if it pays and nothing can tell."""
-        run, size, batches = self._run, self._plan.steps_per_call, self._sampled(batches)
+        run = self._run
+        size = self._plan.steps_per_call
+        batches = self._sampled(batches)
         batches = map(self._step.pad, batches)
         if size == 1:
             return batches
         if size is not None:
             length = size * self._step.accumulate
             return grouped(batches, length, lambda: self._room(self._intervals, size))
-        is_long = self._feed.is_fixed and (run.total_batches or 0) >= LOOP_STEPS
+        is_long = self._iterator.is_fixed and (run.total_batches or 0) >= LOOP_STEPS
         if not is_long or jax.process_count() > 1:
             return batches
         intervals = self._update_intervals
@@ -343,7 +355,8 @@ class Loop:
                 self._step.check(run.state)
 
     def _sampled(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
-        run, batches = self._run, iter(batches)
+        run = self._run
+        batches = iter(batches)
         for number in itertools.count(self._run_batches + 1):
             try:
                 run.batch = next(batches)

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from optim_jax.errors import DivergenceError, log
 
-# What a stretch of training, usually an epoch, has measured.
+# What an interval of training, usually an epoch, has measured.
 Record: TypeAlias = dict[str, Any]
 _BLOWN_UP = 3  # times the first loss
 _UNSHOWN = {"epoch", "step", "examples", "valid_examples", "seconds", "seconds_per_batch"}
@@ -23,7 +23,8 @@ def direction(metric: str) -> Literal["min", "max"] | None:
     if ("loss" in metric) != ("accuracy" in metric):
         return "min" if "loss" in metric else "max"
     words = set(re.split(r"[\W_]", metric.lower()))
-    is_low, is_high = "perplexity" in words, bool(words & {"f1", "precision", "recall", "auc"})
+    is_low = "perplexity" in words
+    is_high = bool(words & {"f1", "precision", "recall", "auc"})
     return None if is_low == is_high else "min" if is_low else "max"
 
 
@@ -31,9 +32,11 @@ class Monitor:
     """Judges records by one metric. One whose :func:`direction` is known needs no ``mode``."""
 
     def __init__(self, metric: str, mode: Literal["min", "max"] | None) -> None:
-        if (mode := mode or direction(metric)) not in ("min", "max"):
+        mode = mode or direction(metric)
+        if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max' for {metric!r}, got {mode!r}")
-        self.metric, self.sign = metric, 1 if mode == "max" else -1
+        self.metric = metric
+        self.sign = 1 if mode == "max" else -1
 
     def require(self, record: Record) -> None:
         """Refuse a record that lacks the metric."""
@@ -60,7 +63,8 @@ class Monitor:
 
     def value(self, record: Record) -> float:
         """The metric in ``record``, or NaN if it has none."""
-        if isinstance(value := record.get(self.metric, math.nan), list):
+        value = record.get(self.metric, math.nan)
+        if isinstance(value, list):
             raise ValueError(f"{self.metric} is a list, and only one number can be watched")
         return float(value)
 
@@ -70,7 +74,7 @@ class Monitor:
 
 
 def new_record(epoch: int, step: int, means: Record, seconds: float, took: float) -> Record:
-    """Start the record of a stretch that ``took`` so long, and whose clock reads ``seconds``."""
+    """Start the record of an interval that ``took`` so long, and whose clock reads ``seconds``."""
     timing = {"seconds": seconds, "examples_per_second": means.get("examples", 0) / took}
     return {"epoch": epoch, "step": step, **means, **timing}
 

@@ -93,23 +93,11 @@ class Run:
 
     @classmethod
     def for_evaluation(cls, epoch: int = 0, step: int = 0) -> "Run":
-        """Begin an evaluation, which has no state until it is given one.
-
-        Args:
-            epoch: The epoch of the weights.
-            step: Their step.
-
-        Returns:
-            The run.
-        """
+        """Begin an evaluation of the weights after that epoch and step. It has no state yet."""
         return cls(False, cast(TrainState, None), Totals(), epoch=epoch, step=step)
 
     def stop(self, reason: str = "stopped by a hook") -> None:
-        """Take no further step. The ``end`` hooks still run.
-
-        Args:
-            reason: What ``stopped`` will say, unless the run has been stopped already.
-        """
+        """Take no further step. ``stopped`` keeps the first reason, and ``end`` hooks still run."""
         self.stopped = self.stopped or reason
 
     def progress(self) -> dict[str, Any]:
@@ -137,7 +125,9 @@ class Run:
             progress: What :meth:`progress` returned when the state was saved.
         """
         vars(self).update({name: progress.get(name) for name in _COUNTERS})
-        self.state, self.history, self.restored = state, progress["history"], True
+        self.state = state
+        self.history = progress["history"]
+        self.restored = True
         self.totals.load(progress["totals"])
         self.hook_state = dict(decode(progress.get("hooks", [])))
         self.data_position = partial(_own_position, progress.get("positions", []))

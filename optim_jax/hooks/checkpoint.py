@@ -86,11 +86,7 @@ class Checkpoint:
         self._is_training = False
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
         self._engine = engine
         # Restore before any other hook looks, and save after all have had their say.
         engine.on("start", self._start, training=True, order=Order.RESTORE)
@@ -115,7 +111,8 @@ class Checkpoint:
         run.cleanup.callback(self._leave)
         self._is_training = True
         with failing_together(CheckpointError("another process could not read the checkpoint")):
-            if (number := self._store.to_resume(self._resume)) is not None:
+            number = self._store.to_resume(self._resume)
+            if number is not None:
                 self._store.load_with(partial(self._restore, run), number)
             elif self._resume:
                 run.restored = is_new(run)  # the logs of a run that died before any save go
@@ -204,18 +201,16 @@ class Checkpoint:
 
     def _leave(self) -> None:
         """A run that fails still finishes its last save, unless that needs the other processes."""
-        self._is_training, self._copy = False, None
+        self._is_training = False
+        self._copy = None
         if jax.process_count() == 1:
             self.wait()
         self._saver.abandon()
 
     def save(self, run: Run) -> None:
-        """Start a checkpoint, which is written while the run goes on.
+        """Start a checkpoint of ``run``, which is written while the run goes on.
 
         Another hook may call this between steps. It first waits for the save before it.
-
-        Args:
-            run: The run that the hook was given.
         """
         step = self._engine.step
         params = run.state.params

@@ -37,14 +37,12 @@ class EarlyStopping:
     ) -> None:
         _checks.non_negative(min_delta=min_delta)
         _checks.counting(patience=patience)
-        self._monitor, self._patience, self._min_delta = Monitor(metric, mode), patience, min_delta
+        self._monitor = Monitor(metric, mode)
+        self._patience = patience
+        self._min_delta = min_delta
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
         engine.on("start", self._decide, training=True)
         on_records(engine, self._monitor, self._decide)
 
@@ -75,19 +73,17 @@ class KeepBest:
         self._monitor = Monitor(metric, mode)
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
 
         def keep(run: Run) -> None:
             if self._monitor.improves(run.history[-1], _kept(run)):
                 run.best_params, run.best_model_state = engine.step.eval_model(run.state)
-                run.best_epoch, run.best_step = run.history[-1]["epoch"], run.history[-1]["step"]
+                run.best_epoch = run.history[-1]["epoch"]
+                run.best_step = run.history[-1]["step"]
 
         def take_over(run: Run) -> None:
-            if (best := self._monitor.best(run.history)) is None:
+            best = self._monitor.best(run.history)
+            if best is None:
                 return
             if run.best_params is not None and run.best_epoch is None:  # before format 3
                 run.best_epoch = best["epoch"]
@@ -172,9 +168,13 @@ class ReduceLROnPlateau:
         if threshold_mode not in ("rel", "abs"):
             raise OptionError(f"threshold_mode must be 'rel' or 'abs', got {threshold_mode!r}")
         self._monitor = Monitor(metric, mode or direction(metric) or "min")
-        self._factor, self._min_lr, self._eps = factor, min_lr, eps
-        self._patience, self._cooldown = patience, cooldown
-        self._threshold, self._is_relative = threshold, threshold_mode == "rel"
+        self._factor = factor
+        self._min_lr = min_lr
+        self._eps = eps
+        self._patience = patience
+        self._cooldown = cooldown
+        self._threshold = threshold
+        self._is_relative = threshold_mode == "rel"
         self._first = dict(zip(_COUNTERS, (-self._monitor.sign * math.inf, 0, 0), strict=True))
 
     @classmethod
@@ -184,9 +184,6 @@ class ReduceLROnPlateau:
         Args:
             scheduler: A ``ReduceLROnPlateau`` of PyTorch's, or its ``state_dict``.
             metric: The name of the figure that it was given.
-
-        Returns:
-            The hook.
         """
         saved = scheduler if isinstance(scheduler, Mapping) else scheduler.state_dict()
         if missing := [x for x in (*_ARGUMENTS, *_COUNTERS, "min_lrs") if x not in saved]:
@@ -196,11 +193,7 @@ class ReduceLROnPlateau:
         return hook
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
         engine.configure(adjustable_rate=True)
         name = f"ReduceLROnPlateau({self._monitor.metric})"
 
@@ -212,7 +205,8 @@ class ReduceLROnPlateau:
                 )
 
         def decide(run: Run) -> None:
-            record, counters = run.history[-1], run.hook_state.setdefault(name, dict(self._first))
+            record = run.history[-1]
+            counters = run.hook_state.setdefault(name, dict(self._first))
             if record.get("unscheduled") or not self._is_due(counters, record):
                 return
             rates = engine.step.learning_rates(run.state)
@@ -225,7 +219,9 @@ class ReduceLROnPlateau:
 
     def _is_due(self, counters: dict[str, Any], record: Record) -> bool:
         """Count the record, and return whether the patience is used up."""
-        value, best, sign = self._monitor.value(record), counters["best"], self._monitor.sign
+        value = self._monitor.value(record)
+        best = counters["best"]
+        sign = self._monitor.sign
         margin = sign * self._threshold
         if sign * value > sign * (best * (1 + margin) if self._is_relative else best + margin):
             counters.update(best=value, num_bad_epochs=0)

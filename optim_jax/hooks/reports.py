@@ -21,11 +21,7 @@ class Progress:
     """Print each record's results to standard output, with a bar on standard error meanwhile."""
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
         if not is_first():
             return
         engine.on("start", self._start, training=True)
@@ -85,14 +81,11 @@ class JsonLines:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        self._path, self._overwrite = local_path(path), overwrite
+        self._path = local_path(path)
+        self._overwrite = overwrite
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
         if not is_first():
             return
         engine.on("start", self._start, training=True)
@@ -131,11 +124,7 @@ class TensorBoard:
         self._open = lambda step: tensorboardX.SummaryWriter(path, purge_step=step + 1)
 
     def attach(self, engine: Engine) -> None:
-        """Register this hook. ``Engine(hooks=...)`` does that for you.
-
-        Args:
-            engine: The engine to register with.
-        """
+        """Register this hook. ``Engine(hooks=...)`` does that for you."""
         if not is_first():
             return
         engine.on("start", self._start, training=True)

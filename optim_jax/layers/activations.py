@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from optim_jax._trees import widen
 
-_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_SLOPE = math.sqrt(2 / math.pi)
+_CUBIC = 0.044715
 
 
 def gelu(x: jax.Array, approximate: str = "none") -> jax.Array:
@@ -38,7 +39,8 @@ def _gelu(x: jax.Array, is_tanh: bool) -> jax.Array:
 def _gelu_jvp(
     is_tanh: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    (x,), (dx,) = primals, tangents
+    (x,) = primals
+    (dx,) = tangents
     # XLA would store a value that it recognizes from the forward pass, which costs more than this.
     odd = -_odd_part(-x, is_tanh)
     if is_tanh:

@@ -14,7 +14,8 @@ from optim_jax.layers.products import is_ordinary, matmul
 from optim_jax.layers.windows import Sizes, Window, for_each_axis, require_room, taps
 
 # Past these, the copies cost too much memory and the program gets too long.
-_MOST_COPIES, _MOST_TAPS = 8, 64
+_MOST_COPIES = 8
+_MOST_TAPS = 64
 # With up to so many places for each output channel, the kernel is the costlier array to rearrange.
 _FEW_PLACES = 2
 
@@ -87,7 +88,8 @@ def conv_general_dilated(
     is_usual = dimension_numbers == _layout(lhs.ndim) and set(lhs_dilation or [1]) == {1}
     if not is_usual or not is_ordinary(lhs, rhs, **options):
         return general(**options)
-    sizes, dilations = rhs.shape[:-2], rhs_dilation or [1] * len(window_strides)
+    sizes = rhs.shape[:-2]
+    dilations = rhs_dilation or [1] * len(window_strides)
     if isinstance(padding, str):
         reach = [Window(n, 1, gap, 0, 0).reach for n, gap in zip(sizes, dilations, strict=True)]
         padding = jax.lax.padtype_to_pads(lhs.shape[1:-1], reach, window_strides, padding)
@@ -108,7 +110,8 @@ def _windows(
     else:
         sides: Any = 0 if padding == "valid" else padding
         totals = [2 * side for side in for_each_axis("padding", sides, len(sizes), least=0)]
-    before, after = [n // 2 for n in totals], [n - n // 2 for n in totals]
+    before = [n // 2 for n in totals]
+    after = [n - n // 2 for n in totals]
     return tuple(map(Window, sizes, strides, dilations, before, after))
 
 
@@ -186,7 +189,8 @@ def _as_product(
 
 def _with_stored_kernel(x: jax.Array, kernel: jax.Array, windows: tuple[Window, ...]) -> jax.Array:
     """As :func:`_as_product`, with each window's elements in the order of PyTorch's weight."""
-    weight, parts = jnp.moveaxis(kernel, (-1, -2), (0, 1)), [x]
+    weight = jnp.moveaxis(kernel, (-1, -2), (0, 1))
+    parts = [x]
     for axis, window in enumerate(windows, 1):
         parts = [tap for part in parts for tap in taps(part, axis, window)]
     patches = jnp.stack(parts, axis=-1)

@@ -20,7 +20,8 @@ from optim_jax.layers.random import bernoulli
 
 _MOST_KEYS_STORED = 256  # with more, the backward pass computes the scores again
 _SCORES_AT_ONCE = 2**21  # on a CPU, when they are computed again
-_LEAST_BLOCK, _MOST_BLOCKS = 64, 8  # of queries, for which causal attention skips the later keys
+_LEAST_BLOCK = 64
+_MOST_BLOCKS = 8  # of queries, for which causal attention skips the later keys
 _KEPT = "attention"  # the name of what is stored even then
 
 
@@ -81,7 +82,8 @@ def attention(
             f"shapes {query.shape}, {key.shape} and {value.shape}"
         )
     leading = jnp.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
-    ndim, dtype = max(x.ndim for x in (query, key, value)), jnp.result_type(query, key, value)
+    ndim = max(x.ndim for x in (query, key, value))
+    dtype = jnp.result_type(query, key, value)
     query, key, value = (as_rows(x, leading, True).astype(dtype) for x in (query, key, value))
     bias = keys = None
     if attn_mask is not None:
@@ -211,7 +213,8 @@ def _in_blocks(operands: Operands, dropout: float, is_causal: bool) -> jax.Array
 
     The keys and values come with their positions last.
     """
-    queries, keys = operands.query.shape[2], operands.key.shape[3]
+    queries = operands.query.shape[2]
+    keys = operands.key.shape[3]
     factors = None
     if dropout:
         factors = _dropout_factors(
@@ -250,7 +253,8 @@ def _mix(scores: jax.Array, value: jax.Array, factors: jax.Array | None) -> jax.
 
 @_mix.defjvp
 def _mix_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-    (scores, value, factors), (dscores, dvalue, _) = primals, tangents
+    (scores, value, factors) = primals
+    (dscores, dvalue, _) = tangents
     numerators, total = _exponentials(scores)
     changes = numerators * dscores
     both = (x if factors is None else x * factors for x in (numerators, changes))

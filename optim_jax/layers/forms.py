@@ -37,10 +37,12 @@ class WithDerivative:
     """
 
     def __init__(self, fn: Callable[..., Any], nondiff_argnums: tuple[int, ...] = ()) -> None:
-        self._fn, self._nondiff_argnums = fn, nondiff_argnums
+        self._fn = fn
+        self._nondiff_argnums = nondiff_argnums
 
     def defjvp(self, rule: F, symbolic_zeros: bool = False) -> F:
-        self._rule, self._symbolic_zeros = rule, symbolic_zeros
+        self._rule = rule
+        self._symbolic_zeros = symbolic_zeros
         return rule
 
     def __call__(self, *args: Any) -> Any:
@@ -74,7 +76,8 @@ def layer(fn: F) -> F:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return fn(*args, **kwargs)
 
-        if (mesh := mesh_of(arrays)) is None or not mesh.explicit_axes:
+        mesh = mesh_of(arrays)
+        if mesh is None or not mesh.explicit_axes:
             return call(arrays)
         shapes, results = jax.tree.flatten(jax.eval_shape(lambda: automatically(call, arrays)))
         specs = [PartitionSpec()] * len(shapes)

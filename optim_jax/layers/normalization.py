@@ -65,7 +65,8 @@ def rms_norm(
     Returns:
         An array like ``x``.
     """
-    axes, wide = _last_axes(x, normalized_shape), widen(x)
+    axes = _last_axes(x, normalized_shape)
+    wide = widen(x)
     floor = jnp.asarray(jnp.finfo(wide.dtype).eps if eps is None else eps)
     return _affine(
         _standardized(wide, floor, None, None, axes, False)[0], weight, None, axes
@@ -109,7 +110,8 @@ def batch_norm(
     if x.ndim < 2:
         raise ValueError(f"batch_norm needs an axis of rows and one of channels, got {x.shape}")
     wide = widen(x if channels_last else jnp.moveaxis(x, 1, -1))
-    last, count = (x.ndim - 1,), math.prod(wide.shape[:-1])
+    last = (x.ndim - 1,)
+    count = math.prod(wide.shape[:-1])
     if training:
         if count < 2:
             raise ValueError(f"training needs more than one value for each channel, got {x.shape}")
@@ -181,13 +183,16 @@ def _standardized_jvp(
     axes: tuple[int, ...], centres: bool, primals: Any, tangents: Any
 ) -> tuple[Any, Any]:
     """In this form the weight's and the bias's gradients are the two sums that ``x``'s needs."""
-    (x, eps, weight, _), (dx, _, dweight, dbias) = primals, tangents
+    (x, eps, weight, _) = primals
+    (dx, _, dweight, dbias) = tangents
     results = _, mean, variance = _standardized(x, eps, *primals[2:], axes, centres)
-    last, centred = (x.ndim - 1,), x - mean
+    last = (x.ndim - 1,)
+    centred = x - mean
     factor = jax.lax.rsqrt(variance + eps.astype(x.dtype))
     scaled = dx * _affine(factor, weight, None, last)
     slope = _affine(-factor * jnp.mean(scaled * centred, axes, keepdims=True), None, dweight, last)
-    dy, dmean = scaled + centred * (factor * slope), jnp.zeros_like(mean)
+    dy = scaled + centred * (factor * slope)
+    dmean = jnp.zeros_like(mean)
     if centres:
         dy += _affine(-scaled.mean(axes, keepdims=True), None, dbias, last)
         dmean = dx.mean(axes, keepdims=True)

@@ -79,7 +79,8 @@ def avg_pool(
     """
     y = widen(_to_last(x, channels_last))
     for axis, window in enumerate(_windows(y, kernel_size, stride, padding, 1, ceil_mode), 1):
-        length, margin = y.shape[axis], window.before * count_include_pad
+        length = y.shape[axis]
+        margin = window.before * count_include_pad
         starts = np.arange(window.count(length)) * window.stride - window.before
         counts = np.minimum(starts + window.size, length + margin) - np.maximum(starts, -margin)
         y = _sum_along(y, axis, window) / _along(counts, axis, y)

@@ -13,7 +13,8 @@ from optim_jax.layers.forms import WithDerivative, by_device, has_known_sizes, l
 
 # From this ratio of a matrix's sides on, storing the transpose of the narrow operand pays.
 _LOPSIDED = 16
-_MANY_ROWS, _MANY_FEATURES = 512, 128
+_MANY_ROWS = 512
+_MANY_FEATURES = 128
 _MANY_WEIGHTS = 2**20  # from which transposing the gradient costs more than any order gains
 
 
@@ -86,7 +87,8 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @partial(matmul.defjvp, symbolic_zeros=True)
 def _matmul_jvp(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    (a, b), (da, db) = primals, tangents
+    (a, b) = primals
+    (da, db) = tangents
     terms = [] if isinstance(da, SymbolicZero) else [da @ b]
     if not isinstance(db, SymbolicZero):
         terms.append(times_tangent(a, db))

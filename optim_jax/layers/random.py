@@ -20,14 +20,16 @@ _PARITY = np.uint32(0x1BD11BDA)
 def threefry(key: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Encrypt the counters ``(x, y)`` with the two words of ``key``."""
     words = key[0], key[1], key[0] ^ key[1] ^ _PARITY
-    x, y = x + words[0], y + words[1]
+    x = x + words[0]
+    y = y + words[1]
     for i in range(20):
         shift = _ROTATIONS[i % 8]
         x = x + y
         y = ((y << shift) | (y >> (32 - shift))) ^ x
         if i % 4 == 3:
             n = i // 4 + 1
-            x, y = x + words[n % 3], y + words[(n + 1) % 3] + np.uint32(n)
+            x = x + words[n % 3]
+            y = y + words[(n + 1) % 3] + np.uint32(n)
     return x, y
 
 

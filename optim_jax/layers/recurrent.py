@@ -116,7 +116,8 @@ def _first_state(
 ) -> State:
     if x.ndim != 3 or not x.shape[batch_first]:
         raise ValueError(f"the input needs time steps, rows and features, but has shape {x.shape}")
-    rows, size = x.shape[not batch_first], weights[1].shape[-1]
+    rows = x.shape[not batch_first]
+    size = weights[1].shape[-1]
     height = gates * size
     shapes = [(height, x.shape[2]), (height, size), (height,), (height,)] + [(rows, size)] * 2
     names = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "state", "state"
@@ -143,7 +144,8 @@ def over_steps(
     dtype = jnp.result_type(x, weights[0])
     if lengths is None:
         states = states_of(x[::-1] if reverse else x, first, *weights)
-        outputs, last = states[0][::-1] if reverse else states[0], tuple(own[-1] for own in states)
+        outputs = states[0][::-1] if reverse else states[0]
+        last = tuple(own[-1] for own in states)
     else:
         ends = jnp.asarray(lengths).astype(int)[None, :, None]
         steps = jnp.arange(len(x))[:, None, None]
@@ -220,7 +222,8 @@ _loop = WithDerivative(_scan, nondiff_argnums=(0, 1))
 @_loop.defjvp
 def _loop_jvp(cell: Cell, is_turned: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """A change of the weights is one of the gates, which one product gives for all steps."""
-    (gates, weight, first), (dgates, dweight, dfirst) = primals, tangents
+    (gates, weight, first) = primals
+    (dgates, dweight, dfirst) = tangents
     with_fixed_weight = partial(_scan, cell, is_turned)
     states, derivative = jax.linearize(lambda g, s: with_fixed_weight(g, weight, s), gates, first)
     before = jnp.concatenate([first[0][None], states[0][:-1]]).astype(weight.dtype)
@@ -238,7 +241,8 @@ def _turned_product(weight: jax.Array, kernel: jax.Array, h: jax.Array) -> jax.A
 
 @partial(_turned_product.defjvp, symbolic_zeros=True)
 def _turned_product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (_, kernel, h), (_, dkernel, dh) = primals, tangents
+    (_, kernel, h) = primals
+    (_, dkernel, dh) = tangents
     terms = [] if isinstance(dkernel, SymbolicZero) else [h @ dkernel]
     if not isinstance(dh, SymbolicZero):
         turned = jnp.tensordot(kernel, jax.lax.optimization_barrier(dh.T), (0, 0))

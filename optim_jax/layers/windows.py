@@ -45,7 +45,8 @@ def require_room(windows: Sequence[Window], lengths: Sequence[int]) -> None:
 
 def taps(x: jax.Array, axis: int, window: Window, fill: float = 0) -> list[jax.Array]:
     """For each place in the window, what it sees as the window slides along ``axis``."""
-    count, stride = window.count(x.shape[axis]), window.stride
+    count = window.count(x.shape[axis])
+    stride = window.stride
     turns = count + (window.reach - 1) // stride
     edge = window.before, turns * stride - x.shape[axis] - window.before, 0
     edges = [edge if i == axis else (0, 0, 0) for i in range(x.ndim)]

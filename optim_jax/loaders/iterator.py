@@ -88,7 +88,7 @@ class Rest(NamedTuple):
         return self.owner() is _owner_of(batches)
 
 
-class Feed:
+class EpochIterator:
     """``Engine.train`` documents the sources.
 
     ``saved`` is what :meth:`position` gave when the run was saved. Without it, an endless source
@@ -242,7 +242,9 @@ class Feed:
 
     def _arrive(self, position: Position, epoch: int) -> None:
         """Bring the source to ``position``."""
-        source, rest, mark = self._source, self._rest, position.mark
+        source = self._source
+        rest = self._rest
+        mark = position.mark
         self._rest = None
         self._marks.append(mark)
         if mark is None:
@@ -416,14 +418,16 @@ class Prefetcher(Iterator[T]):
     """
 
     def __init__(self, items: Iterator[T], depth: int) -> None:
-        self._items, self._depth = items, depth
+        self._items = items
+        self._depth = depth
         self._thread = ThreadPoolExecutor(1, "prefetch")
         self._pending: deque[Future[Any]] = deque()
 
     def __next__(self) -> T:
         while len(self._pending) <= self._depth:
             self._pending.append(self._thread.submit(next, self._items, _END))
-        if (item := self._pending.popleft().result()) is _END:
+        item = self._pending.popleft().result()
+        if item is _END:
             raise StopIteration
         return item
 

@@ -401,7 +401,8 @@ def _by_replay(source: Source, position: Position) -> tuple[Pass, bool]:
     assert position.mark is not None
     start = position.mark.start
     earlier = start.earlier
-    # A source that shuffles its own list in place would be spoilt by a pass with later randomness.
+    # A source that shuffles its own list in place would be disordered by a pass with later
+    # randomness.
     is_plain = source.reader is not None and source.reader.is_plain
     must_be_in_order = not is_plain and any(x != start.origin for x in earlier or ())
     done = 0
@@ -477,7 +478,8 @@ def _changed_size(current: Pass, mark: Mark) -> str | None:
     )
     if None not in (old, new) and old != new:
         return f"the batch size was {old} and is now {new}"
-    old, new = mark.start.length, current.start.length
+    old = mark.start.length
+    new = current.start.length
     if None not in (old, new) and old != new:
         return f"a pass had {old} batches and now has {new}, as with another batch size"
     return None

@@ -83,9 +83,6 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Tally:
         logits: The scores, with the labels along the last axis.
         labels: The right label's id for each example.
 
-    Returns:
-        A :class:`Tally`.
-
     >>> confusion_matrix(jnp.zeros((8, 3)), jnp.zeros(8, int)).shape
     (3, 3)
     """
@@ -100,9 +97,6 @@ def precision(average: Mean = "macro", *, ignore_index: int | None = None) -> Se
     Args:
         average: As in :func:`f1`.
         ignore_index: As in :func:`f1`.
-
-    Returns:
-        A :class:`SetMetric`.
     """
     return _of_counts(lambda hits, said, true: _share(hits, said), average, ignore_index)
 
@@ -113,9 +107,6 @@ def recall(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMe
     Args:
         average: As in :func:`f1`.
         ignore_index: As in :func:`f1`.
-
-    Returns:
-        A :class:`SetMetric`.
     """
     return _of_counts(lambda hits, said, true: _share(hits, true), average, ignore_index)
 
@@ -132,9 +123,6 @@ def f1(average: Mean = "macro", *, ignore_index: int | None = None) -> SetMetric
             ``"binary"`` for label 1 of two, or None for a list with each label's.
         ignore_index: A target, such as -100, whose examples do not count. If it is one of the
             labels, a macro average leaves that label out.
-
-    Returns:
-        A :class:`SetMetric`.
     """
     return _of_counts(f1_of_counts, average, ignore_index)
 
@@ -149,9 +137,6 @@ def roc_auc(average: Mean = "macro", *, ignore_index: int | None = None) -> SetM
     Args:
         average: As in :func:`f1`.
         ignore_index: As in :func:`f1`.
-
-    Returns:
-        A :class:`SetMetric`.
     """
     _check_average(average)
 
@@ -162,7 +147,8 @@ def roc_auc(average: Mean = "macro", *, ignore_index: int | None = None) -> SetM
         scores, labels, _ = prepared(widen(logits), targets)
         ids = jnp.arange(scores.shape[-1])
         if len(ids) == 2:  # the difference, since a probability would round to 1
-            scores, ids = scores[..., 1:] - scores[..., :1], ids[1:]
+            scores = scores[..., 1:] - scores[..., :1]
+            ids = ids[1:]
         else:
             scores = _ranks(scores)
         flags = jnp.where(counts(labels, ignore_index)[..., None], labels[..., None] == ids, -1)
@@ -191,9 +177,6 @@ def perplexity(*, ignore_index: int | None = None) -> SetMetric:
 
     Args:
         ignore_index: A target, such as -100, whose tokens do not count.
-
-    Returns:
-        A :class:`SetMetric`.
     """
 
     def measure(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
@@ -245,14 +228,17 @@ def _label_counts(
 ) -> dict[str, Any]:
     """For each label, the examples that have it, those that are said to, and those with both."""
     if _has_flags(logits, targets):
-        ids = jnp.broadcast_to(jnp.arange(size := logits.shape[-1]), logits.shape)
-        said, true = jnp.where(logits > 0, ids, -1), jnp.where(widen(targets) > 0.5, ids, -1)
+        size = logits.shape[-1]
+        ids = jnp.broadcast_to(jnp.arange(size), logits.shape)
+        said = jnp.where(logits > 0, ids, -1)
+        true = jnp.where(widen(targets) > 0.5, ids, -1)
         more: dict[str, Any] = {
             "flags": Tally((jnp.where(counts(targets, ignore_index), ids, -1),), (size,))
         }
     else:
         scores, targets, predicts = prepared(logits, targets)
-        said, true = jnp.where(predicts, scores.argmax(-1), -1), targets.astype(jnp.int32)
+        said = jnp.where(predicts, scores.argmax(-1), -1)
+        true = targets.astype(jnp.int32)
         size = scores.shape[-1]
         more = {"classes": Classes(counts(jnp.arange(size), ignore_index))}
     cells = {"hits": jnp.where(said == true, true, -1), "said": said, "true": true}
@@ -279,7 +265,8 @@ def _ranks(logits: jax.Array) -> jax.Array:
 def _area(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:
     """The weighted share of pairs that are in the right order, with a half for a tie."""
     _, ranks = np.unique(scores, return_inverse=True)
-    above, below = np.bincount(ranks, positive), np.bincount(ranks, negative)
+    above = np.bincount(ranks, positive)
+    below = np.bincount(ranks, negative)
     pairs = np.nan if np.isnan(scores).any() else above.sum() * below.sum()
     return float(above @ (np.cumsum(below) - below / 2) / (pairs or np.nan))
 

@@ -187,7 +187,8 @@ def counts(targets: jax.Array, ignore_index: int | None) -> jax.Array:
 
 def prepared(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A score for each label, a label for each example, and whether its scores are numbers."""
-    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    logits = jnp.asarray(logits)
+    labels = jnp.asarray(labels)
     if logits.ndim == 1 and labels.shape[:1] == logits.shape:
         logits = logits[:, None]
     if labels.shape == (*logits.shape[:-1], 1):

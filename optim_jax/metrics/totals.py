@@ -72,8 +72,8 @@ _add = jax.jit(lambda sums, new: _sum(sums, shares(new)), donate_argnums=0)
 _add_sums = jax.jit(_sum, donate_argnums=0)
 
 
-def on_host(sums: Any) -> Any:
-    """Bring sums to the host, wherever on a mesh they lie."""
+def fetch(sums: Any) -> Any:
+    """Bring arrays to the host, wherever on a mesh they lie."""
     return jax.device_get(gather(sums))
 
 
@@ -85,7 +85,7 @@ class Totals:
     """
 
     def __init__(
-        self, fetch: Callable[[Any], Any] = on_host, metrics: Mapping[str, Any] | None = None
+        self, fetch: Callable[[Any], Any] = fetch, metrics: Mapping[str, Any] | None = None
     ) -> None:
         self._fetch = fetch
         self._metrics = {k: x for k, x in (metrics or {}).items() if isinstance(x, SetMetric)}
@@ -106,7 +106,8 @@ class Totals:
     def add_sums(self, sums: dict[str, Any], batches: int) -> None:
         """Add the summed ``shares`` of several batches."""
         if rows := _rows_of(sums):
-            self._kept, sums = list(rows), {k: x for k, x in sums.items() if k not in rows}
+            self._kept = list(rows)
+            sums = {k: x for k, x in sums.items() if k not in rows}
             self._waiting += [(name, x, False) for name, x in rows.items()]
         self._device = sums if self._device is None else _add_sums(self._device, sums)
         self._count(batches)
@@ -115,11 +116,15 @@ class Totals:
         """The same, for sums that have left the device."""
         for name, value in sums.items():
             if isinstance(value, Sums):
-                self._metrics[name], own, tables = value.metric, self._sets[name], value.tables
+                self._metrics[name] = value.metric
+                own = self._sets[name]
+                tables = value.tables
             elif isinstance(value, Counts):
-                own, tables = self._host["counts"], {name: value.table}
+                own = self._host["counts"]
+                tables = {name: value.table}
             else:
-                own, tables = self._host["means"], {name: value}
+                own = self._host["means"]
+                tables = {name: value}
             for key, table in tables.items():
                 own[key] = np.add(own.get(key, 0.0), np.asarray(table, np.float64))
 
@@ -148,7 +153,8 @@ class Totals:
         return plain | {kind: encode(own) for kind, own in wholes.items() if own}
 
     def load(self, dumped: dict[str, Any]) -> None:
-        self._device, self._batches = None, 0
+        self._device = None
+        self._batches = 0
         self._waiting: list[tuple[str, Rows, Any]] = []
         self._host = {kind: dumped[kind] for kind in ("means", "counts")}
         self._sets: dict[str, dict[str, Any]] = defaultdict(dict, decode(dumped.get("sets", [])))
@@ -167,10 +173,11 @@ class Totals:
             self._take_rows(*self._waiting.pop(0))
         if self._device is not None:
             self.add_on_host(self._fetch(self._device))
-        self._device, self._batches = None, 0
+        self._device = None
+        self._batches = 0
 
     def _take_rows(self, name: str, rows: Rows, skipped: Any) -> None:
-        rows, skipped = on_host((rows, skipped))
+        rows, skipped = fetch((rows, skipped))
         counts = ((rows.weights != 0).T & np.logical_not(skipped)).T
         weights = rows.values.get("weights", rows.weights)
         values = rows.values | {"weights": weights.astype(np.float64)}

@@ -48,9 +48,6 @@ def adadelta(
         rho: The decay of both running averages.
         eps: A small number that keeps the denominator above zero.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = adadelta(rho=0.75, eps=1e-6), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.002

@@ -38,9 +38,6 @@ def adagrad(
         lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
         eps: A small number that keeps the denominator above zero.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = adagrad(0.1), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.1

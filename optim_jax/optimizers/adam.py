@@ -62,9 +62,6 @@ def adam(
         eps: A small number that is added to the denominator before the bias correction.
         step_divisor: How many steps count as one in the bias correction.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = adam(0.1), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.1

@@ -53,9 +53,6 @@ def adamax(
         b2: The decay of the peak.
         eps: A small number that keeps the denominator above zero.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = adamax(0.1), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.1

@@ -49,9 +49,6 @@ def msgd(
         momentum: The share of the velocity that is kept from step to step.
         lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> import optim_jax as oj
     >>> tx, w = msgd(0.25, momentum=0.5), jnp.array(1.0)
     >>> update, state = tx.update(2 * w, tx.init(w))

@@ -48,9 +48,6 @@ def rmsprop(
         momentum: The share of the velocity that is kept from step to step.
         eps: A small number that keeps the denominator above zero.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = rmsprop(0.1, decay=0.5, eps=0.0), jnp.array(8.0)
     >>> round(float(tx.update(g, tx.init(g))[0]), 6)
     -0.2

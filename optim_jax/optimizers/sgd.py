@@ -58,9 +58,6 @@ def sgd(
         lr_decay: How fast the rate falls: it is divided by ``1 + steps * lr_decay``.
         weight_decay: The multiple of the weights that is added to the gradient.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = sgd(0.5)
     >>> w = jnp.array([1.0, -2.0])
     >>> updates, state = tx.update(2 * w, tx.init(w), w)
@@ -112,7 +109,9 @@ def sgd(
 
 
 def _check_nesterov(momentum: Scalar, dampening: Scalar) -> None:
-    if (value := _checks.known(momentum)) is not None and not value.all():
+    value = _checks.known(momentum)
+    if value is not None and not value.all():
         raise OptionError("nesterov needs a momentum above 0")
-    if (value := _checks.known(dampening)) is not None and value.any():
+    value = _checks.known(dampening)
+    if value is not None and value.any():
         raise OptionError(f"nesterov needs a dampening of 0, got {dampening!r}")

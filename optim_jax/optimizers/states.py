@@ -17,7 +17,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from optim_jax._sharding import zeros_like
-from optim_jax._trees import PyTree, find, is_hole, variable_name, widen
+from optim_jax._trees import PyTree, find, is_masked, variable_name, widen
 from optim_jax.errors import OptionError
 
 
@@ -56,11 +56,14 @@ def require_last(state: optax.OptState, *, names_are_in_order: bool) -> None:
     The state of ``optax.named_chain`` is a dict, whose order only holds until JAX has mapped it.
     """
     if isinstance(state, optax.PartitionState):  # its parts lie side by side
-        parts, is_chain = list(state.inner_states.values()), False
+        parts = list(state.inner_states.values())
+        is_chain = False
     elif isinstance(state, dict):
-        parts, is_chain = list(state.values()), names_are_in_order
+        parts = list(state.values())
+        is_chain = names_are_in_order
     elif isinstance(state, tuple):
-        parts, is_chain = list(state), type(state) is tuple
+        parts = list(state)
+        is_chain = type(state) is tuple
     else:
         return
     if is_chain and (found := find(parts[:-1], _tracks_weights)):
@@ -94,7 +97,8 @@ def map_weights(
     if all(shapes.get(name) == jnp.shape(x) for name, x in entries.items()):
 
         def leaf(path: Any, w: jax.Array) -> jax.Array:
-            if (x := entries.get(variable_name(path))) is None:
+            x = entries.get(variable_name(path))
+            if x is None:
                 return w
             return fn(widen(w), x).astype(jnp.result_type(w))
 
@@ -216,7 +220,7 @@ def _map_counts(visit: Callable[[Any, str], Any], state: optax.OptState) -> opta
         node = type(node)(*(_map_counts(visit, child) for child in node))
         if isinstance(node, optax.MultiStepsState):
             return visit(node, "gradient_step")
-        averages = map(_is_average, jax.tree.leaves(node, is_leaf=is_hole))
+        averages = map(_is_average, jax.tree.leaves(node, is_leaf=is_masked))
         counts = "count" in node._fields and (_holds_rate(node) or not any(averages))
         return visit(node, "count") if counts else node
 
@@ -224,8 +228,8 @@ def _map_counts(visit: Callable[[Any, str], Any], state: optax.OptState) -> opta
 
 
 def _is_average(leaf: Any) -> bool:
-    """A hole stands for the average of a weight that belongs to another group."""
-    return is_hole(leaf) or jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+    """A masked node stands for the average of a weight that belongs to another group."""
+    return is_masked(leaf) or jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
 def _holds_rate(node: Any) -> bool:

@@ -55,7 +55,8 @@ def _require_cluster(address: str | None) -> None:
         return  # Ray then looks for one on this machine, and fails at once without
     try:
         url = urllib.parse.urlsplit(f"//{address}")
-        host, port = url.hostname, url.port
+        host = url.hostname
+        port = url.port
     except ValueError:
         host = port = None
     if not host or not port or url.path:

@@ -55,11 +55,7 @@ class RayRun:
     stopped: str | None = None
 
     def stop(self, reason: str = "stopped by on_record") -> None:
-        """Deal no further batch.
-
-        Args:
-            reason: What ``stopped`` will say, unless the run has been stopped already.
-        """
+        """Deal no further batch. ``stopped`` keeps the first reason."""
         self.stopped = self.stopped or reason
 
     def __repr__(self) -> str:
@@ -104,7 +100,8 @@ class Driver:
 
     def drive(self) -> None:
         """Train to the end. Checkpoints wait for idle workers, so that all their parts agree."""
-        run, pool = self.run, self.pool
+        run = self.run
+        pool = self.pool
         while True:
             self.seconds = time.monotonic() - self._began
             phase = self._phase()
@@ -158,13 +155,17 @@ class Driver:
         return overdue or self.pool.epochs_done > self._tested_epochs
 
     def _ask_tester(self) -> None:
-        done, means = self.pool.epochs_done, self.totals.result()
+        done = self.pool.epochs_done
+        means = self.totals.result()
         ended = done > self._tested_epochs or self.pool.queue.empty
-        epoch, took = done if ended else done + 1, self.seconds - self._tested_at
+        epoch = done if ended else done + 1
+        took = self.seconds - self._tested_at
         record = new_record(epoch, self.run.step, means, self.seconds, took)
         self._poll = self.tester.poll.remote(record, self.pool.model_state(), done)
-        self._tested_at, self._tested_epochs = self.seconds, done
-        self.totals, self._untested = Totals(), False
+        self._tested_at = self.seconds
+        self._tested_epochs = done
+        self.totals = Totals()
+        self._untested = False
 
     def _record(self, tested: TestResult) -> None:
         self.run.history.append(tested.record)
@@ -183,8 +184,10 @@ class Driver:
             self.archive.keep(best)
 
     def _checkpoint(self) -> None:
-        run, pool = self.run, self.pool
-        run.params, run.model_state = shard.fetch_center(pool.shards, self.job), pool.model_state()
+        run = self.run
+        pool = self.pool
+        run.params = shard.fetch_center(pool.shards, self.job)
+        run.model_state = pool.model_state()
         if self.archive is None:
             return
         trees = {"weights": run.params, "model_state": run.model_state}

@@ -12,7 +12,7 @@ from optim_jax._patterns import trainable, with_frozen
 from optim_jax._trees import PyTree
 from optim_jax.distributed.equations import Method
 from optim_jax.engine.run import encoded_position
-from optim_jax.loaders.iterator import ONE_PASS, Batches, Delivery, Feed
+from optim_jax.loaders.iterator import ONE_PASS, Batches, Delivery, EpochIterator
 
 
 class Job(NamedTuple):
@@ -82,7 +82,9 @@ class BatchQueue:
         self._accumulate = accumulate
         self._round_length = workers * accumulate if accumulate > 1 else 1
         longest = max(self._round_length, position.round[0] if position.round else 1)
-        self._feed = Feed(source, None, 0, decode(source_position), Delivery(lookahead=longest))
+        self._iterator = EpochIterator(
+            source, None, 0, decode(source_position), Delivery(lookahead=longest)
+        )
         self._updates = self._deal(epochs)
         self._next: tuple[Update, Position] | None = None
         self.prepare()
@@ -109,7 +111,7 @@ class BatchQueue:
 
     def source_position(self) -> Any:
         """JSON data with which a later queue brings the source to ``position``, in its order."""
-        return encoded_position(self._feed.position(self.position.batches))
+        return encoded_position(self._iterator.position(self.position.batches))
 
     @property
     def empty(self) -> bool:
@@ -118,7 +120,7 @@ class BatchQueue:
     def _deal(self, epochs: int) -> Iterator[tuple[Update, Position]]:
         """Each update, and the position after it."""
         while (epoch := self.position.epoch) <= epochs:
-            source = iter(self._feed.epoch(epoch, self.position.batches)[0])
+            source = iter(self._iterator.epoch(epoch, self.position.batches)[0])
             while True:
                 length, updates, dealt = self.position.round or (self._round_length, 0, 0)
                 batches = list(itertools.islice(source, length))
@@ -127,7 +129,7 @@ class BatchQueue:
                 yield from self._round(batches, updates, dealt)
             if not self.position.batches:
                 raise ValueError(f"epoch {epoch} has no batches{ONE_PASS}")
-            self._feed.end_epoch()
+            self._iterator.end_epoch()
             self.position = Position(self.position.step, epoch + 1, 0)
 
     def _round(

@@ -52,8 +52,11 @@ class WorkerPool:
         in_turn: bool,
         turn: int,
     ) -> None:
-        self.workers, self.shards, self.queue = workers, shards, queue
-        self.in_turn, self.turn = in_turn, turn
+        self.workers = workers
+        self.shards = shards
+        self.queue = queue
+        self.in_turn = in_turn
+        self.turn = turn
 
     @property
     def alive(self) -> list[WorkerHandle]:
@@ -85,7 +88,8 @@ class WorkerPool:
                 break
             if not worker.statistics["alive"] or worker.call is not None or worker.push is not None:
                 continue
-            if (item := self.queue.take(fresh or bool(self._waiting))) is None:
+            item = self.queue.take(fresh or bool(self._waiting))
+            if item is None:
                 break
             worker.unsent.append(item)
             worker.call = worker.actor.train.remote(item)
@@ -96,7 +100,8 @@ class WorkerPool:
 
     def collect(self, worker: WorkerHandle) -> list[dict[str, Any]]:
         """Take in a worker's finished call. Returns its batches' metrics, unless it has died."""
-        call, worker.call = worker.call, None
+        call = worker.call
+        worker.call = None
         try:
             report: Report = result(call)
         except Died:
@@ -104,7 +109,8 @@ class WorkerPool:
             return []
         worker.statistics["batches"] += len(report.metrics)
         worker.statistics["compute_seconds"] += report.compute_seconds
-        worker.model_state, worker.push = report.model_state, report.push
+        worker.model_state = report.model_state
+        worker.push = report.push
         worker.waits_since = time.perf_counter()
         if report.staleness is not None:
             worker.note_sync(report.sync_seconds, report.staleness)
@@ -116,7 +122,8 @@ class WorkerPool:
 
     def states(self) -> dict[int, PyTree]:
         """The state of each worker that answers."""
-        calls, states = {worker: worker.actor.state.remote() for worker in self.alive}, {}
+        calls = {worker: worker.actor.state.remote() for worker in self.alive}
+        states = {}
         for worker, call in calls.items():
             try:
                 states[worker.statistics["worker"]] = result(call)

@@ -40,12 +40,16 @@ class Tester:
     """The actor that scores the centre, and remembers the record of the best one."""
 
     def start(self, job: Job, plan: Evaluation, shards: Sequence[Any], best: Record | None) -> None:
-        self._job, self._plan, self._shards, self._best = job, plan, shards, best
+        self._job = job
+        self._plan = plan
+        self._shards = shards
+        self._best = best
         self._evaluator = Evaluator(job.fn, **model_options(job.options))
 
     def poll(self, record: Record, model_state: PyTree, epochs_done: int) -> TestResult:
         """Add the centre's scores to ``record``. Without validation, the latest is the best."""
-        params, (splits, monitor, patience) = fetch_center(self._shards, self._job), self._plan
+        params = fetch_center(self._shards, self._job)
+        (splits, monitor, patience) = self._plan
         for prefix, batches in splits.items():
             scores = self._evaluator.evaluate(params, batches, model_state=model_state)
             record |= prefixed(prefix, scores)

@@ -140,17 +140,22 @@ def train_on_ray(
     evaluation = Evaluation(scored, Monitor(metric, mode), patience)
 
     with contextlib.ExitStack() as cleanup:
-        run, totals, archive, saved = RayRun(), Totals(), None, None
+        run = RayRun()
+        totals = Totals()
+        archive = None
+        saved = None
         if directory is not None:
             archive = Archive(directory, metadata, checkpoint_seconds, checkpoint_steps, cleanup)
             saved = archive.open(resume)
             saved = saved and saved.for_resuming(step.accumulate)
-            if (best := archive.best(job.params, job.model_state)) is not None:
+            best = archive.best(job.params, job.model_state)
+            if best is not None:
                 run.best_record, run.best_params, run.best_model_state = best
         data = {} if saved is None else saved.data
         if saved is not None:
             job = _restored(job, saved, shards, epochs)
-            run.history, run.step = data["history"], data["step"]
+            run.history = data["history"]
+            run.step = data["step"]
             totals.load(data["totals"])
         run.workers = data.get("workers") or [new_statistics(i) for i in range(workers)]
         queue = _queue(batches, epochs, workers, step.accumulate, data, allow_changes)

@@ -79,7 +79,9 @@ class Worker:
         self, job: Job, number: int, shards: Sequence[Any], saved: Snapshot | None
     ) -> dict[str, Any]:
         """Build the step and the state, and return the actor's host and process id."""
-        self._job, self._number, self._shards = job, number, shards
+        self._job = job
+        self._number = number
+        self._shards = shards
         # The driver decides how many batches an update has, and sends them together.
         options: dict[str, Any] = job.options | {
             "accumulate": _UNTIL_FLUSH if job.accumulates else 1
@@ -148,7 +150,8 @@ class Worker:
         return self._step.jitted(state._replace(opt_state=opt_state, epoch=epoch), *update.batches)
 
     def _pulled(self, state: TrainState, answer: PyTree) -> TrainState:
-        method, local = self._job.method, state.opt_state
+        method = self._job.method
+        local = state.opt_state
         params = self._step.trainable(state.params)
         if self._job.synchronous:
             answer = method.own_answer(answer, local.push)

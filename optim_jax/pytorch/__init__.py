@@ -15,7 +15,7 @@ from optim_jax.pytorch.modules.forward import Forward
 from optim_jax.pytorch.modules.output import Output
 from optim_jax.pytorch.modules.run import ImportedModel
 from optim_jax.pytorch.muon import Muon
-from optim_jax.pytorch.operations.rules import register_op
+from optim_jax.pytorch.operations.registry import register_op
 from optim_jax.pytorch.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
 from optim_jax.pytorch.rprop import Rprop
 from optim_jax.pytorch.transfer import from_torch, to_torch

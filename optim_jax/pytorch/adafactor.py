@@ -67,9 +67,6 @@ def Adafactor(
         foreach: Accepted as in PyTorch, and without effect.
         maximize: Whether to climb the gradient in place of descending it.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = Adafactor(lr=0.25)
     >>> float(tx.update(8.0, tx.init(4.0), 4.0)[0])
     -1.0
@@ -79,9 +76,11 @@ def Adafactor(
     _checks.non_negative(**{"eps[0]": _checks.optional(eps[0]), "eps[1]": eps[1]})
     _checks.finite(beta2_decay=beta2_decay)
     _checks.positive(d=d)
-    if (power := _checks.known(beta2_decay)) is not None and (power > 0).any():
+    power = _checks.known(beta2_decay)
+    if power is not None and (power > 0).any():
         raise OptionError(f"beta2_decay must be at most 0, got {beta2_decay!r}")
-    if (bound := _checks.known(d)) is not None and (bound < 1).any():
+    bound = _checks.known(d)
+    if bound is not None and (bound < 1).any():
         raise OptionError(f"d must be at least 1, got {d!r}")
 
     def rule(axes: tuple[int, ...], g: jax.Array, *slots: Any, **x: jax.Array) -> tuple[Any, ...]:

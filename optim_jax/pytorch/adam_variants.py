@@ -77,9 +77,6 @@ def NAdam(
         capturable: Accepted as in PyTorch, and without effect.
         differentiable: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = NAdam(lr=0.1, betas=(0.0, 0.999))
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
     -0.1
@@ -95,12 +92,14 @@ def NAdam(
         return jnp.asarray(b1, float) * (1 - fading / 2)
 
     def rule(g: jax.Array, m: jax.Array, v: jax.Array, **x: jax.Array) -> tuple[jax.Array, ...]:
-        m, v = average(m, g, x["gain1"]), average(v, g, x["gain2"], times=g)
+        m = average(m, g, x["gain1"])
+        v = average(v, g, x["gain2"], times=g)
         return -(x["now"] * g + x["ahead"] * m) / (jnp.sqrt(v) + x["eps"]), m, v
 
     def step(grads: PyTree, state: NAdamState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
         k = optax.safe_increment(state.history_steps)
-        mu, next_mu = momentum(k.astype(float)), momentum(k.astype(float) + 1)
+        mu = momentum(k.astype(float))
+        next_mu = momentum(k.astype(float) + 1)
         product = mu * jnp.where(k == 1, 1, state.momentum_product)
         root = jnp.sqrt(bias_correction(b2, k))
         scalars = {
@@ -161,9 +160,6 @@ def RAdam(
         capturable: Accepted as in PyTorch, and without effect.
         differentiable: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = RAdam(lr=0.25)
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 5)
     -2.0
@@ -175,7 +171,8 @@ def RAdam(
     b1, b2 = betas
 
     def rule(g: jax.Array, m: jax.Array, v: jax.Array, **x: jax.Array) -> tuple[jax.Array, ...]:
-        m, v = average(m, g, x["gain1"]), average(v, g, x["gain2"], times=g)
+        m = average(m, g, x["gain1"])
+        v = average(v, g, x["gain2"], times=g)
         return -x["size"] * m / jnp.where(x["adapts"], jnp.sqrt(v) + x["eps"], 1), m, v
 
     def step(grads: PyTree, state: AdamState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
@@ -200,8 +197,10 @@ def _window(decay: Scalar, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
     In the first steps the usual form is a small difference of large numbers, which float32 can put
     on the wrong side of 5. There it is rewritten with the series of ``coth(y) - 1 / y``.
     """
-    gain, k = jnp.asarray(1 - decay, float), steps.astype(float)
-    limit, half = 2 / gain - 1, -jnp.log1p(-gain) / 2
+    gain = jnp.asarray(1 - decay, float)
+    k = steps.astype(float)
+    limit = 2 / gain - 1
+    half = -jnp.log1p(-gain) / 2
 
     def series(y: jax.Array) -> jax.Array:
         return y / 3 - y**3 / 45 + 2 * y**5 / 945 - y**7 / 4725
@@ -242,9 +241,6 @@ def SparseAdam(
         betas: The decays of the gradients' running mean and of their running scale.
         eps: A small number that keeps the denominator above zero.
         maximize: Whether to climb the gradient in place of descending it.
-
-    Returns:
-        An Optax gradient transformation.
 
     >>> tx, g = SparseAdam(), jnp.array([[1.0, 1.0], [1.0, 1.0]])
     >>> state = tx.update(g, tx.init(g))[1]

@@ -67,9 +67,6 @@ def ASGD(
         differentiable: Accepted as in PyTorch, and without effect.
         capturable: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = ASGD(lr=0.5, lambd=0.25)
     >>> float(tx.update(1.0, tx.init(4.0), 4.0)[0])
     -1.0
@@ -85,10 +82,12 @@ def ASGD(
     def step(grads: PyTree, state: ASGDState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
         rules.require_params("ASGD", params)
         k = optax.safe_increment(state.history_steps)
-        eta, mu = jnp.where(k == 1, lr, state.next_rate), jnp.where(k == 1, 1, state.next_gain)
+        eta = jnp.where(k == 1, lr, state.next_rate)
+        mu = jnp.where(k == 1, 1, state.next_gain)
         updates, mean, _ = per_leaf(rule, grads, state.average, params, eta=eta, mu=mu, lambd=lambd)
         steps, decay, power, start = (jnp.asarray(x, float) for x in (k, lambd, alpha, t0))
-        rate, gain = lr / (1 + decay * lr * steps) ** power, 1 / jnp.maximum(steps - start, 1)
+        rate = lr / (1 + decay * lr * steps) ** power
+        gain = 1 / jnp.maximum(steps - start, 1)
         return updates, k, rate, gain, mean
 
     def first(params: PyTree) -> tuple[PyTree, ...]:

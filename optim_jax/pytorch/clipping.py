@@ -22,9 +22,6 @@ def clip_grad_norm(max_norm: Scalar, norm_type: Scalar = 2.0) -> optax.GradientT
         max_norm: The bound on the joint norm.
         norm_type: The order of the norm.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = clip_grad_norm(2e-6), jnp.array([0.0, 3e-6])
     >>> [round(x, 9) for x in tx.update(g, tx.init(g))[0].tolist()]
     [0.0, 1.5e-06]

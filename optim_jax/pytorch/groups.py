@@ -7,7 +7,7 @@ import jax
 import optax
 
 from optim_jax._patterns import as_tuple, listing, matches, select
-from optim_jax._trees import PyTree, is_hole, leaf_names, path_name
+from optim_jax._trees import PyTree, is_masked, leaf_names, path_name
 from optim_jax.specs import Transformation, largest_update_of
 
 
@@ -27,9 +27,6 @@ def param_groups(
     Args:
         groups: An optimizer for each pattern or tuple of patterns.
         default: The optimizer of the parameters that no pattern matches.
-
-    Returns:
-        An Optax gradient transformation.
 
     >>> from optim_jax.pytorch import SGD
     >>> w = {"fc": {"kernel": 1.0, "bias": 1.0}}
@@ -57,8 +54,8 @@ def param_groups(
     whole = partition(optimizers, labels)
 
     def init(params: optax.Params) -> optax.OptState:
-        # Frozen parameters are holes, and a pattern may still name them.
-        names = leaf_names(jax.tree.map(lambda _: 0, params, is_leaf=is_hole))
+        # Frozen parameters are None, and a pattern may still name them.
+        names = leaf_names(jax.tree.map(lambda _: 0, params, is_leaf=is_masked))
         for key, group in patterns.items():
             if all(label(name) != key for name in select("groups", group, names)):
                 raise ValueError(f"earlier groups take every parameter of {listing(group)}")

@@ -66,9 +66,6 @@ def Muon(
         adjust_lr_fn: None or ``"original"`` for the scale ``sqrt(max(1, out / in))``, or
             ``"match_rms_adamw"`` for ``0.2 * sqrt(max(out, in))``, which suits AdamW's rates.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, w = Muon(lr=0.5, weight_decay=0.0, ns_steps=0), jnp.ones((1, 4))
     >>> tx.update(w, tx.init(w), w)[0].tolist()
     [[-0.25, -0.25, -0.25, -0.25]]
@@ -78,7 +75,8 @@ def Muon(
     rules.check_flags(nesterov=nesterov)
     rules.check_numbers(3, ns_coefficients=ns_coefficients)
     _checks.finite(**{f"ns_coefficients[{i}]": x for i, x in enumerate(ns_coefficients)})
-    if (steps := _checks.known(ns_steps)) is not None and (steps >= 100 or steps.dtype.kind == "f"):
+    steps = _checks.known(ns_steps)
+    if steps is not None and (steps >= 100 or steps.dtype.kind == "f"):
         raise OptionError(f"ns_steps must be a whole number below 100, got {ns_steps!r}")
     if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
         raise OptionError(

@@ -59,9 +59,6 @@ def SGD(
         differentiable: Accepted as in PyTorch, and without effect.
         fused: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = SGD(lr=0.5, weight_decay=0.25)
     >>> float(tx.update(1.0, tx.init(4.0), 4.0)[0])
     -1.0
@@ -121,9 +118,6 @@ def Adam(
         fused: Accepted as in PyTorch, and without effect.
         decoupled_weight_decay: Whether the decay shrinks the weights directly.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = Adam(lr=0.1, eps=8.0)
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
     -0.05
@@ -168,9 +162,6 @@ def AdamW(
         capturable: Accepted as in PyTorch, and without effect.
         differentiable: Accepted as in PyTorch, and without effect.
         fused: Accepted as in PyTorch, and without effect.
-
-    Returns:
-        An Optax gradient transformation.
 
     >>> tx = AdamW(lr=0.5, weight_decay=0.25)
     >>> float(tx.update(0.0, tx.init(4.0), 4.0)[0])
@@ -221,9 +212,6 @@ def Adamax(
         differentiable: Accepted as in PyTorch, and without effect.
         capturable: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = Adamax(maximize=True)
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
     0.002
@@ -270,9 +258,6 @@ def Adagrad(
         differentiable: Accepted as in PyTorch, and without effect.
         fused: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = Adagrad(lr=1.0, initial_accumulator_value=16.0)
     >>> round(float(tx.update(3.0, tx.init(0.0))[0]), 6)
     -0.6
@@ -318,9 +303,6 @@ def Adadelta(
         capturable: Accepted as in PyTorch, and without effect.
         maximize: Whether to climb the gradient in place of descending it.
         differentiable: Accepted as in PyTorch, and without effect.
-
-    Returns:
-        An Optax gradient transformation.
 
     >>> tx = Adadelta(rho=0.75)
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
@@ -375,9 +357,6 @@ def RMSprop(
         foreach: Accepted as in PyTorch, and without effect.
         maximize: Whether to climb the gradient in place of descending it.
         differentiable: Accepted as in PyTorch, and without effect.
-
-    Returns:
-        An Optax gradient transformation.
 
     >>> tx = RMSprop(lr=0.1, alpha=0.75)
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)

@@ -54,9 +54,6 @@ def Rprop(
         maximize: Whether to climb the gradient in place of descending it.
         differentiable: Accepted as in PyTorch, and without effect.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx = Rprop(lr=0.25)
     >>> float(tx.update(8.0, tx.init(0.0))[0])
     -0.25
@@ -78,7 +75,8 @@ def Rprop(
         return -jnp.sign(g) * size, g, size
 
     def step(grads: PyTree, state: RpropState, params: PyTree, lr: jax.Array) -> tuple[PyTree, ...]:
-        history, is_first = (state.previous_grad, state.step_size), state.history_steps == 0
+        history = (state.previous_grad, state.step_size)
+        is_first = state.history_steps == 0
         updates, *slots = per_leaf(rule, grads, *history, lr=lr, is_first=is_first, **bounds)
         return updates, optax.safe_increment(state.history_steps), *slots
 

@@ -210,7 +210,8 @@ def adam(
         k = optax.safe_increment(state.history_steps)
         # m / (sqrt(v) / root + eps) is root * m / (sqrt(v) + root * eps).
         root = jnp.sqrt(bias_correction(b2, k))
-        size, floor = lr * root / bias_correction(b1, k), never_zero(root * jnp.asarray(eps, float))
+        size = lr * root / bias_correction(b1, k)
+        floor = never_zero(root * jnp.asarray(eps, float))
         history = state.mean, state.mean_square, state.max_mean_square
         updates, *slots = per_leaf(
             rule, grads, *history, size=size, gain1=1 - b1, gain2=1 - b2, eps=floor
@@ -279,7 +280,7 @@ def rmsprop(
 
 
 class Configured(NamedTuple):
-    """One optimizer with its settings, its state and its parameters, which may have holes."""
+    """One optimizer with its settings, state and parameters, of which some may be None."""
 
     spec: specs.OptimizerSpec
     settings: dict[str, Any]
@@ -332,7 +333,8 @@ def torch_optimizer(**fields: Any) -> Callable[[_Build], _Build]:
             tx = at(zero_count()) if varies else build(**settings)
 
             def init(params: PyTree) -> Any:
-                _announce(name, settings, state := tx.init(params), params)
+                state = tx.init(params)
+                _announce(name, settings, state, params)
                 return state
 
             @functools.wraps(tx.update)
@@ -358,7 +360,8 @@ def is_scheduled(settings: dict[str, Any]) -> bool:
 
 def settings_at(settings: dict[str, Any], count: jax.Array) -> dict[str, Any]:
     """The settings after ``count`` steps, with a number in the place of each schedule."""
-    if callable(momentum := _momentum(settings)):
+    momentum = _momentum(settings)
+    if callable(momentum):
         settings = _with_momentum(settings, value_at(momentum, count))
     lr = settings["lr"]
     return settings | {"lr": value_at(lr, count) if callable(lr) else lr}
@@ -383,7 +386,8 @@ def _with_momentum(settings: dict[str, Any], momentum: Any) -> dict[str, Any]:
 
 
 def _with_cycled_momentum(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
-    lr, own = settings["lr"], _momentum(settings)
+    lr = settings["lr"]
+    own = _momentum(settings)
     if not isinstance(lr, Scheduler) or lr.momentum is None or callable(own):
         return settings
     if own is None:
@@ -394,7 +398,8 @@ def _with_cycled_momentum(kind: str, settings: dict[str, Any]) -> dict[str, Any]
 
 
 def _announce(name: str, settings: dict[str, Any], state: Any, params: PyTree) -> bool:
-    if (heard := _listener.get()) is not None:
+    heard = _listener.get()
+    if heard is not None:
         heard.append(Configured(specs.SPECS[name], settings, state, params))
     return heard is not None
 
@@ -402,7 +407,7 @@ def _announce(name: str, settings: dict[str, Any], state: Any, params: PyTree) -
 class Located(NamedTuple):
     """One optimizer as it stands before its next step.
 
-    Its ``params`` have holes for others'. ``epoch`` is where its scheduler stands.
+    In its ``params``, those of the others are masked. ``epoch`` is where its scheduler stands.
     """
 
     spec: OptimizerSpec
@@ -425,7 +430,9 @@ def locate(
     with listening() as heard, jax.disable_jit():
         if find(state, lambda node: hasattr(node, "hyperparams")):
             # inject_hyperparams builds its optimizer anew in each update, from private schedules.
-            whole, zeros, loss = state, optax.tree.zeros_like(params), jnp.zeros([], float)
+            whole = state
+            zeros = optax.tree.zeros_like(params)
+            loss = jnp.zeros([], float)
             extra = {"value": loss, "grad": zeros, "value_fn": lambda *_, **__: loss}
             optax.with_extra_args_support(tx).update(zeros, state, params, **extra)
         else:
@@ -436,12 +443,14 @@ def locate(
     parts = dict(zip(map(id, nodes), shape.flatten_up_to(state), strict=True))  # type: ignore[attr-defined]
     found = []
     for spec, settings, announced, own_params in heard:
-        if (own := parts.get(id(announced))) is None or spec.torch is None:
+        own = parts.get(id(announced))
+        if own is None or spec.torch is None:
             raise ValueError(
                 f"a wrapper in tx rebuilds the state of {spec.name}, so it cannot be located; "
                 "convert the state of the optimizer without that wrapper"
             )
-        now, lr = plain(settings_at(settings, own.count)), settings["lr"]
+        now = plain(settings_at(settings, own.count))
+        lr = settings["lr"]
         if now.get("max_eval", 0) is None:  # PyTorch saves the value, not the default
             now["max_eval"] = now["max_iter"] * 5 // 4
         epoch = (lr.epoch(own.count) if isinstance(lr, Scheduler) else own.count).item()

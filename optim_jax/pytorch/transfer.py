@@ -119,7 +119,7 @@ def from_torch(
         matched = MatchedModel.ported(
             model, params, model_state, rename, layouts, ignore, may_differ
         )
-        leaves = import_weights(matched.weights, matched.links, matched.leaves)
+        leaves = import_weights(matched.weights, matched.mappings, matched.leaves)
         params, model_state = (
             jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], tree)
             for tree in (params, model_state)
@@ -130,13 +130,15 @@ def from_torch(
         forward, params, model_state, matched = _module(model, example, may_differ)
         frozen = sorted({*forward.frozen, *select("frozen", frozen, params)})
 
-    checkpoint, opt_state = checkpoint_of(matched.source, optimizer), None
+    checkpoint = checkpoint_of(matched.source, optimizer)
+    opt_state = None
     if checkpoint.optimizers:
         optimizers = MatchedOptimizers(matched, checkpoint, params, frozen, names)
         steps = None if steps_per_epoch is None else int(steps_per_epoch)
         tx, opt_state, step = optimizers.to_jax(tx, scheduler, step, steps, max_norm)
         if forward is not None:
-            tx, opt_state = leaving_out(tx, list(frozen)), without_stored_zeros(opt_state)
+            tx = leaving_out(tx, list(frozen))
+            opt_state = without_stored_zeros(opt_state)
             release_freed_memory()
         tx = continued(tx, Start(opt_state, model_state, step))
     elif any(x is not None for x in (tx, scheduler, steps_per_epoch, max_norm)):
@@ -155,7 +157,8 @@ def _module(
         raise ValueError(f"example= needs the live torch.nn.Module, got a {type(model).__name__}")
     from optim_jax.pytorch.tracing import importing  # this imports PyTorch
 
-    model, changed = importing.unwrapped(model), as_tuple("may_differ", may_differ)
+    model = importing.unwrapped(model)
+    changed = as_tuple("may_differ", may_differ)
     forward, params, model_state = importing.import_module(model, example, changed)
     others = [name for name in changed if name not in importing.CHECKS]
     matched = MatchedModel.unchanged(model, params | (model_state or {}), others)
@@ -215,11 +218,14 @@ def to_torch(
     if wants_state and (tx is None or opt_state is None):
         raise ValueError(needs)
     matched = MatchedModel.ported(model, params, model_state, rename, layouts, ignore, may_differ)
-    weights = export_weights(matched.weights, matched.links, matched.leaves, addends_in(opt_state))
+    weights = export_weights(
+        matched.weights, matched.mappings, matched.leaves, addends_in(opt_state)
+    )
     if tx is None:
         return Exported(weights)
 
-    if not (checkpoint := checkpoint_of(matched.source, optimizer)).optimizers:
+    checkpoint = checkpoint_of(matched.source, optimizer)
+    if not checkpoint.optimizers:
         raise ValueError(needs)
     optimizers = MatchedOptimizers(matched, checkpoint, params, frozen, names)
     states, schedulers = optimizers.to_torch(tx, opt_state, scheduler)

@@ -119,7 +119,8 @@ class Box(NamedTuple):
 
     def free(self, place: Place, reach: Any = 0) -> jax.Array:
         """Which variables no bound holds, even after ``reach`` times a step down the gradient."""
-        ahead, grad = place.x - reach * place.grad, place.grad
+        ahead = place.x - reach * place.grad
+        grad = place.grad
         return ~(((ahead <= self.lower) & (grad >= 0)) | ((ahead >= self.upper) & (grad <= 0)))
 
     def room(self, place: Place) -> jax.Array:
@@ -149,7 +150,8 @@ class Box(NamedTuple):
         """Along ``direction``, with each variable staying at its bound once it is there."""
         ends = jnp.where(direction > 0, self.upper, self.lower)
         arrivals = jnp.where(direction == 0, jnp.inf, (ends - here.x) / direction)
-        first_bend, last = jnp.min(arrivals), jnp.max(jnp.where(direction == 0, 0, arrivals))
+        first_bend = jnp.min(arrivals)
+        last = jnp.max(jnp.where(direction == 0, 0, arrivals))
 
         def at(step: jax.Array) -> jax.Array:
             return jnp.where(step >= arrivals, ends, self.project(here.x + step * direction))
@@ -188,7 +190,8 @@ def _rise(measured: jax.Array, from_slopes: jax.Array, noise: jax.Array) -> jax.
 
 def _direction(box: Box, history: History, pair: Pair, here: Place) -> tuple[History, jax.Array]:
     history = _stored(history, pair)
-    free, (x, _, grad) = box.free(here, _NEAR * history.scale), here
+    free = box.free(here, _NEAR * history.scale)
+    (x, _, grad) = here
     to_bound = jnp.clip(-history.scale * grad, box.lower - x, box.upper - x)
     direction = jnp.where(free, _two_loops(history, free, -grad), to_bound)
     leaves = ((x <= box.lower) & (direction < 0)) | ((x >= box.upper) & (direction > 0))
@@ -196,7 +199,9 @@ def _direction(box: Box, history: History, pair: Pair, here: Place) -> tuple[His
 
 
 def _stored(history: History, pair: Pair) -> History:
-    capacity, s, y = len(history.steps), pair.s, pair.change.y
+    capacity = len(history.steps)
+    s = pair.s
+    y = pair.change.y
     curvature, scale = _curvature_and_scale(s, jnp.where(s == 0, 0, y))
     store = (curvature > pair.min_curvature) & (scale > 0) & jnp.isfinite(scale + 1 / curvature)
     row = jnp.where(store, history.next_row, capacity)  # a write past the end is dropped
@@ -224,7 +229,8 @@ def _two_loops(history: History, free: jax.Array, vector: jax.Array) -> jax.Arra
 
     Its first guess is the mean of the pairs' scales, which needs fewer evaluations than the latest.
     """
-    capacity, zero = len(history.steps), jnp.zeros_like(history.scale)
+    capacity = len(history.steps)
+    zero = jnp.zeros_like(history.scale)
     ages = jnp.arange(capacity, dtype="i4")
 
     def pair(age: jax.Array) -> tuple[jax.Array, ...]:
@@ -232,16 +238,20 @@ def _two_loops(history: History, free: jax.Array, vector: jax.Array) -> jax.Arra
         return history.steps[row], history.grad_changes[row], history.curvatures[row]
 
     def newest_first(age: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (q, weights, inverses, scales), (s, y, whole) = carry, pair(age)
-        curvature, scale = _curvature_and_scale(s, y := jnp.where(free, y, 0), history.scale)
+        (q, weights, inverses, scales) = carry
+        (s, y, whole) = pair(age)
+        y = jnp.where(free, y, 0)
+        curvature, scale = _curvature_and_scale(s, y, history.scale)
         serves = (curvature > _KEPT_CURVATURE * whole) & jnp.isfinite(scale)
         inverse = jnp.where(serves, 1 / curvature, 0)
-        weight, is_own = inverse * _inner(s, q), ages == age
+        weight = inverse * _inner(s, q)
+        is_own = ages == age
         notes = jnp.where(is_own, weight, weights), jnp.where(is_own, inverse, inverses)
         return q - weight * y, *notes, scales + jnp.where(serves, scale, 0)
 
     def oldest_first(i: jax.Array, q: jax.Array) -> jax.Array:
-        s, y, _ = pair(age := history.pairs - 1 - i)
+        age = history.pairs - 1 - i
+        s, y, _ = pair(age)
         return q + (weights[age] - inverses[age] * _inner(y, q)) * jnp.where(free, s, 0)
 
     start = jnp.where(free, vector, 0), *[jnp.zeros_like(history.curvatures)] * 2, zero
@@ -393,7 +403,8 @@ def _is_none(node: Any) -> bool:
 
 
 def _require_room(name: str, lower: np.ndarray, upper: np.ndarray) -> None:
-    if (is_empty := has_no_room(lower, upper)).any():
+    is_empty = has_no_room(lower, upper)
+    if is_empty.any():
         index = tuple(np.argwhere(np.atleast_1d(is_empty))[0].tolist())[: lower.ndim]
         raise ValueError(
             f"the bounds of {name}{list(index) or ''} leave no room: the lower is {lower[index]}, "

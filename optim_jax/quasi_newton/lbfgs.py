@@ -77,14 +77,17 @@ def iterate(
 ) -> tuple[jax.Array, LBFGSState]:
     """Iterate from ``x``, where ``objective`` gave ``loss`` and ``grad``, until it must stop."""
     size = largest if controls.pytorch else total
-    max_iter, max_eval = as_count(controls.max_iter), as_count(controls.max_eval)
+    max_iter = as_count(controls.max_iter)
+    max_eval = as_count(controls.max_eval)
     tolerance_grad = jnp.asarray(controls.tolerance_grad, x.dtype)
     tolerance_change = jnp.asarray(controls.tolerance_change, x.dtype)
     first_step = jnp.where(state.n_iter == 0, rate * jnp.minimum(1, 1 / total(grad)), rate)
 
     def iteration(loop: _Loop) -> _Loop:
-        state, iterations = loop.state, loop.iterations + 1
-        loss, grad = state.previous_loss, state.previous_grad
+        state = loop.state
+        iterations = loop.iterations + 1
+        loss = state.previous_loss
+        grad = state.previous_grad
         history, direction = advance(
             state.history,
             state.step_length,
@@ -94,7 +97,8 @@ def iterate(
             _MIN_CURVATURE,
         )
         step = jnp.where(iterations == 1, first_step, rate)
-        slope, length = dot(grad, direction), size(direction)
+        slope = dot(grad, direction)
+        length = size(direction)
         broken = jnp.isnan(slope) | ~jnp.isfinite(step * length)
         moves = ~broken & (slope <= -tolerance_change)
 
@@ -295,7 +299,8 @@ def transformation(
         flattener = Flattener(params)
         _require_fit(state, flattener, None if capacity is None else int(capacity))
         objective = flattener.objective(_bind(value_fn, extra_args), "value_fn")
-        x, flat_grad = flattener.flatten(params), flattener.flatten(grad, "grad")
+        x = flattener.flatten(params)
+        flat_grad = flattener.flatten(grad, "grad")
         flattener.flatten(updates, "updates")  # for its check of the shapes
         loss = real_scalar(value, "value").astype(flattener.dtype)
         loss, flat_grad = _at_full_precision(objective, x, loss, flat_grad)
@@ -328,7 +333,8 @@ def _at_full_precision(
 
 
 def _require_fit(state: LBFGSState, flattener: Flattener, capacity: int | None) -> None:
-    (rows, size), dtype = state.history.steps.shape, state.history.steps.dtype
+    (rows, size) = state.history.steps.shape
+    dtype = state.history.steps.dtype
     if (size, dtype) != (flattener.size, flattener.dtype):
         raise ValueError(
             f"the L-BFGS state was made for {size} parameters in {dtype}, "

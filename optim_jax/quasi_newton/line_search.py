@@ -69,7 +69,8 @@ def strong_wolfe(
     """
 
     def attempt(search: _Search) -> _Search:
-        trial, evaluations = evaluate(search.step), search.evaluations + 1
+        trial = evaluate(search.step)
+        evaluations = search.evaluations + 1
         is_last = evaluations >= max_evaluations
         undefined = ~(jnp.isfinite(trial.slope) & (trial.value > -jnp.inf))
         # Out of evaluations with no bracket, the last trial competes with the origin alone.
@@ -79,7 +80,9 @@ def strong_wolfe(
         wolfe = _test(trial, origin, search)
         search = _move_ends(search, trial, wolfe, origin, against_origin)
 
-        low, high, bracketed = search.low, search.high, search.bracketed
+        low = search.low
+        high = search.high
+        bracketed = search.bracketed
         inside, crowded = _interpolate(low, high, search.crowded)
         narrow = bracketed & (jnp.abs(high.step - low.step) < min_width)
         return search._replace(
@@ -89,7 +92,8 @@ def strong_wolfe(
             done=wolfe.accepted | is_last | narrow,
         )
 
-    no, yes = jnp.array(False), jnp.array(True)
+    no = jnp.array(False)
+    yes = jnp.array(True)
     start = _Search(origin, _bare(origin), step, jnp.int32(0), no, yes, no, ~enabled)
     end = jax.lax.while_loop(lambda search: ~search.done, attempt, start)
     return Found(end.low, end.evaluations, (end.low.step == 0) & jnp.isinf(end.high.value))
@@ -108,7 +112,8 @@ def _move_ends(
     search: _Search, trial: Point, wolfe: _Wolfe, origin: Point, against_origin: jax.Array
 ) -> _Search:
     """Put the trial in the place of one end of the bracket."""
-    low, encloses = search.low, wolfe.too_far | wolfe.turned
+    low = search.low
+    encloses = wolfe.too_far | wolfe.turned
     # Where the trial and `low` become the two ends, the lower of them is the new `low`.
     compared = wolfe.too_far | (wolfe.turned & ~search.bracketed & ~wolfe.accepted)
     lower = jnp.where(search.low_wins_ties, trial.value < low.value, trial.value <= low.value)
@@ -138,7 +143,8 @@ def _within(step: jax.Array, shortest: jax.Array, longest: jax.Array) -> jax.Arr
 
 
 def _extrapolate(before: Point, latest: Point, pytorch: bool) -> jax.Array:
-    step, gained = cubic_minimum(before, latest), latest.step - before.step
+    step = cubic_minimum(before, latest)
+    gained = latest.step - before.step
     if pytorch:
         return _within(step, latest.step + 0.01 * gained, 10 * latest.step)
     # Where the loss is concave, the cubic's minimum lies behind. Clipping that would creep.
@@ -148,7 +154,8 @@ def _extrapolate(before: Point, latest: Point, pytorch: bool) -> jax.Array:
 
 def _interpolate(low: Point, high: Point, crowded: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The next trial in a bracket. It may lie near an end, but not on one, nor twice running."""
-    left, right = jnp.minimum(low.step, high.step), jnp.maximum(low.step, high.step)
+    left = jnp.minimum(low.step, high.step)
+    right = jnp.maximum(low.step, high.step)
     step = _within(cubic_minimum(low, high), left, right)
     margin = _MARGIN * (right - left)
     gap = jnp.minimum(step - left, right - step)

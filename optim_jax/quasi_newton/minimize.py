@@ -132,7 +132,8 @@ def minimize(
         function = _traced(fun, args, has_aux, flattener, start)
     inputs = function.data, start, domain, limits
     solved = function.run(_solve, *jax.tree.map(_constant, inputs), **fixed)
-    x, loss = solved.x, solved.loss
+    x = solved.x
+    loss = solved.loss
     success = solved.status == LBFGSStatus.CONVERGED.value
     if is_traced(inputs):
         x, loss = with_derivatives(function, x, loss, success, domain)
@@ -161,7 +162,8 @@ def _record_size(record: bool | int, max_iter: int) -> int:
     if record is True and _checks.known(max_iter) is None:
         raise ValueError("with a traced max_iter, record must be the number of entries to keep")
     _checks.counting(record=int(record) if isinstance(record, bool) and record else record or 1)
-    if (size := int(max_iter) + 1 if record is True else int(record)) > _LONGEST_RECORD:
+    size = int(max_iter) + 1 if record is True else int(record)
+    if size > _LONGEST_RECORD:
         raise ValueError(f"a record has at most {_LONGEST_RECORD:,} entries: give record= a number")
     return size
 
@@ -243,7 +245,8 @@ def _tangents(
     better = _polished(lambda x: place(x, dict(enumerate(still[0]))), *still[1:], success)
     x = better + (x - still[2])  # which has the derivative of x, for those of higher order
     here = place(x, {})
-    free, now = domain.free(here), {i: data[i] for i in moving}
+    free = domain.free(here)
+    now = {i: data[i] for i in moving}
     held = jnp.where(free, 0, domain.on_bounds(x, here.grad, bounds))  # type: ignore[arg-type]
     _, change = jax.jvp(place, (x, now), (held, moving))
     hessian = _hessian(partial(place, moved={}), x, free)
@@ -284,11 +287,13 @@ def _polished(
 
     def newton(_: jax.Array, here: Place) -> Place:
         free = domain.free(here)
-        right, eps = jnp.where(free & enabled, here.grad, 0), float(jnp.finfo(x.dtype).eps)
+        right = jnp.where(free & enabled, here.grad, 0)
+        eps = float(jnp.finfo(x.dtype).eps)
         step = _conjugate_gradients(_hessian(visit, here.x, free), right, eps**0.5)
         return visit(domain.project(here.x - jnp.where(jnp.isnan(step), 0, step)))
 
-    end = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, start := visit(x))
+    start = visit(x)
+    end = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, start)
     before, after = (largest(domain.projected_gradient(place)) for place in (start, end))
     return jnp.where(after < before, end.x, x)
 
@@ -308,15 +313,19 @@ def _conjugate_gradients(
     product: Callable[[jax.Array], jax.Array], right: jax.Array, tolerance: float | None = None
 ) -> jax.Array:
     """Solve ``product(x) = right``, or give NaN if it is singular or indefinite there."""
-    eps, size = float(jnp.finfo(right.dtype).eps), largest(right)
+    eps = float(jnp.finfo(right.dtype).eps)
+    size = largest(right)
     b = right / jnp.where(size == 0, 1, size)
-    goal, most = (tolerance or eps) ** 2 * dot(b, b), min(10 * b.size + 100, 2**30)
+    goal = (tolerance or eps) ** 2 * dot(b, b)
+    most = min(10 * b.size + 100, 2**30)
 
     def step(now: _Iterate) -> _Iterate:
-        curvature = dot(now.direction, bent := product(now.direction))
+        bent = product(now.direction)
+        curvature = dot(now.direction, bent)
         x = now.x + now.squared / curvature * now.direction
         residual = now.residual - now.squared / curvature * bent
-        squared, is_convex = dot(residual, residual), curvature > 0
+        squared = dot(residual, residual)
+        is_convex = curvature > 0
         # With a singular Hessian, the iterates drift off once only rounding is left.
         gains = is_convex & (squared < now.least)
         best = jnp.where(gains, x, now.best), jnp.where(gains, squared, now.least)
@@ -326,7 +335,8 @@ def _conjugate_gradients(
     def goes_on(now: _Iterate) -> jax.Array:
         return now.is_convex & (now.squared > goal) & (now.steps < most)
 
-    zeros, squared = jnp.zeros_like(b), dot(b, b)
+    zeros = jnp.zeros_like(b)
+    squared = dot(b, b)
     start = _Iterate(zeros, b, b, squared, zeros, squared, jnp.int32(0), jnp.bool_(True))
     x = jax.lax.while_loop(goes_on, step, start).best
     return jnp.where(largest(product(x) - b) <= eps ** (1 / 3), size * x, jnp.nan)

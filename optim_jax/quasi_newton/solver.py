@@ -96,7 +96,8 @@ def examine(
         loss_eps: The precision of the loss.
         max_evaluations: The most probes.
     """
-    x, level = here.x, jnp.abs(here.loss)
+    x = here.x
+    level = jnp.abs(here.loss)
     eps = float(jnp.finfo(x.dtype).eps)
     rounding = _ROUNDINGS * float(jnp.finfo(jnp.float32).eps)
     move = jnp.where(is_exhausted, rounding, max(_MOVE, 2 * eps)).astype(x.dtype)
@@ -116,7 +117,8 @@ def examine(
         step = like(_signs(x, now.probes), x) * lengths
         ahead = domain.project(x + step)
         there = visit(jnp.where(ahead == x, domain.project(x - step), ahead))
-        s, y = jnp.abs(there.x - x), jnp.abs(there.grad - here.grad)
+        s = jnp.abs(there.x - x)
+        y = jnp.abs(there.grad - here.grad)
         is_valid = jnp.isfinite(there.loss) & jnp.isfinite(total(y))
         y = jnp.where(is_valid, y, 0)
 
@@ -187,7 +189,8 @@ def _equilibrated(
 
 def _signs(x: jax.Array, count: jax.Array) -> jax.Array:
     """Scrambled signs for the entries of ``x``. An odd ``count`` turns every other one."""
-    places, count = jnp.arange(x.size, dtype=jnp.uint32), count.astype(jnp.uint32)
+    places = jnp.arange(x.size, dtype=jnp.uint32)
+    count = count.astype(jnp.uint32)
     mixed = (places + 40503 * (count // 2)) * jnp.uint32(2654435761)
     bits = ((mixed ^ (mixed >> 15)) * jnp.uint32(2246822519) >> 31) ^ (places & count & 1)
     return 1 - 2 * bits.astype(x.dtype)
@@ -299,7 +302,8 @@ def solve(
         end, _ = _iterate(problem, limits, start, history)
     x, loss, _ = end.place
     if isinstance(domain, Box):
-        x, loss = jnp.where(is_empty, jnp.nan, x), jnp.where(is_empty, jnp.nan, loss)
+        x = jnp.where(is_empty, jnp.nan, x)
+        loss = jnp.where(is_empty, jnp.nan, loss)
     return Solved(x, loss, end.status, end.nit, end.nfev, end.record)
 
 
@@ -436,7 +440,8 @@ def _iterate(
         moved = total(s) > 0
         gained = (there.loss < loop.lowest_loss) | (grad_size < loop.lowest_grad)
         idle = jnp.where(gained, 0, loop.idle + jnp.maximum(1, found.evaluations // 2))
-        nit, nfev = loop.nit + moved.astype(jnp.int32), loop.nfev + found.evaluations
+        nit = loop.nit + moved.astype(jnp.int32)
+        nfev = loop.nfev + found.evaluations
         is_small = grad_size <= tolerance
         if goal is not None:
             is_small &= largest(jnp.where(domain.free(there), there.grad, 0)) <= goal

@@ -153,7 +153,8 @@ def from_flat(flat: FlatState, like: LBFGSState) -> LBFGSState:
     >>> to_flat(from_flat(flat, like)).grad_changes.tolist()
     [[2.0, 1.0]]
     """
-    (capacity, size), dtype = like.history.steps.shape, like.history.steps.dtype
+    (capacity, size) = like.history.steps.shape
+    dtype = like.history.steps.dtype
 
     def read(name: str, *shape: int) -> jax.Array:
         array = jnp.array(getattr(flat, name), dtype)
@@ -164,7 +165,8 @@ def from_flat(flat: FlatState, like: LBFGSState) -> LBFGSState:
     pairs = len(flat.steps)  # type: ignore[arg-type]
     if pairs > capacity:
         raise ValueError(f"the L-BFGS state has {pairs} pairs, but history_size is {capacity}")
-    steps, grad_changes = read("steps", pairs, size), read("grad_changes", pairs, size)
+    steps = read("steps", pairs, size)
+    grad_changes = read("grad_changes", pairs, size)
     if not jnp.all(jnp.sum(steps * grad_changes, axis=1) > 0):
         raise ValueError("each L-BFGS step must have a positive product with its gradient change")
     grad = read("previous_grad", size)

@@ -101,14 +101,7 @@ class EMA(Average):
         _checks.up_to_one(decay=self.decay)
 
     def gain(self, models: jax.Array) -> Any:
-        """Give the share of the next model.
-
-        Args:
-            models: How many are in the average.
-
-        Returns:
-            ``1 - decay``.
-        """
+        """The share of a model that joins ``models`` others: ``1 - decay``."""
         return jnp.asarray(1 - self.decay, float)
 
 
@@ -126,14 +119,7 @@ class SWA(Average):
     """
 
     def gain(self, models: jax.Array) -> Any:
-        """Give the share of the next model.
-
-        Args:
-            models: How many are in the average.
-
-        Returns:
-            ``1 / (models + 1)``.
-        """
+        """The share of a model that joins ``models`` others: ``1 / (models + 1)``."""
         return 1 / (models.astype(float) + 1)
 
 
@@ -175,7 +161,8 @@ def batch_statistics(
         shares, high, middle = (
             stored(params, x, number, dict.fromkeys(moving, old)) for old in (0, _LARGE, 1)
         )
-        values, fits = {}, {}
+        values = {}
+        fits = {}
         for i, share in shares.items():
             momentum = (high[i] - share) / _LARGE
             values[i] = jnp.where(momentum == 1, leaves[i], share / (1 - momentum))

@@ -45,7 +45,9 @@ class BatchForm(NamedTuple):
                 f"not this {type(batch).__name__}{keys}. A dict needs exactly one of the keys "
                 f"{', '.join(_TARGETS)}, or the one that target= names"
             )
-        inputs, targets, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
+        inputs = batch[0]
+        targets = batch[1]
+        weights = batch[2] if len(batch) == 3 else None
         if self.ignore_index is None:
             return Parts(inputs, targets, weights)
         kept = jnp.asarray(targets) != self.ignore_index
@@ -171,9 +173,11 @@ class RowCounter:
     def count(self, batch: PyTree, losses: jax.Array, targets: PyTree = None) -> int:
         """The length that the ``targets`` agree on, or else the batch's arrays, or the losses'."""
         for tree in (targets, batch, losses):
-            if len(lengths := set(_lengths(tree))) == 1:
+            lengths = set(_lengths(tree))
+            if len(lengths) == 1:
                 return lengths.pop()
-        if not (every := _lengths(batch)):
+        every = _lengths(batch)
+        if not every:
             return 1
 
         # Some arrays have no rows, such as a table of classes' weights or a graph's edges.

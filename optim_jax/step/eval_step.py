@@ -37,28 +37,14 @@ class EvalStep:
         self._predict = jax.jit(self._prediction)
 
     def with_model(self, model: Callable[..., Any]) -> "EvalStep":
-        """Make a step that predicts with ``model``, in this one's precision.
-
-        Args:
-            model: A function of the weights and the inputs. The latest one stays compiled.
-
-        Returns:
-            That step.
-        """
+        """A step that predicts with ``model`` in this one's precision. The latest is kept."""
         if self._other is None or self._other[0] is not model:
             objective = Objective(model, compute_dtype=self.objective.compute_dtype)
             self._other = model, EvalStep(objective)
         return self._other[1]
 
     def pad(self, batch: PyTree) -> PyTree:
-        """Apply the option ``pad``. Every method that takes one batch does so by itself.
-
-        Args:
-            batch: Any batch.
-
-        Returns:
-            The batch as the compiled code gets it.
-        """
+        """Apply the option ``pad``. Every method that takes one batch does so by itself."""
         return batch if self.objective.pad is None else self.objective.pad(batch)
 
     def evaluate(
@@ -95,18 +81,7 @@ class EvalStep:
         epoch: int = 0,
         step: int = 0,
     ) -> PyTree:
-        """Run the model on one batch in evaluation mode.
-
-        Args:
-            params: As in :meth:`evaluate`.
-            batch: The model's input, or a batch as in training.
-            model_state: As in :meth:`evaluate`.
-            epoch: As in :meth:`evaluate`.
-            step: As in :meth:`evaluate`.
-
-        Returns:
-            The model's output, on the device.
-        """
+        """Run the model on its input, or on a batch as in training, as :meth:`evaluate` does."""
         check_integers(batch)
         if self.needs_model:
             raise ValueError(
@@ -120,17 +95,7 @@ class EvalStep:
     def model_state_after(
         self, params: optax.Params, batch: PyTree, model_state: PyTree, seed: int = 0
     ) -> PyTree:
-        """Run the model in training mode, for its effect on the model state. This is not compiled.
-
-        Args:
-            params: The weights.
-            batch: A training batch.
-            model_state: The model state before it.
-            seed: The source of dropout.
-
-        Returns:
-            The model state after it.
-        """
+        """The model state after a pass in training mode, whose dropout is drawn from ``seed``."""
         check_integers(batch)
         trace = Trace(True, jnp.int32(0), jnp.int32(0), params, batch)
         key = jax.random.fold_in(as_key(key_data(0)), seed)

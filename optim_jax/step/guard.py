@@ -112,14 +112,15 @@ def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:
     return jnp.isfinite(loss) & norm.is_finite & (rate is None or abs(rate) <= HIGHEST_RATE)
 
 
-def record_update(state: TrainState, updated: Any, spoilt: jax.Array, halts: bool) -> TrainState:
-    """Count the step as skipped if its update was undone, given the flags from ``commit``.
+def record_update(state: TrainState, updated: Any, nonfinite: jax.Array, halts: bool) -> TrainState:
+    """Count the step as skipped if its update was undone, given the flags from ``apply_if_finite``.
 
     An L-BFGS update that met a non-finite loss on its way, which it does not step to, stands but
     counts as skipped too.
     """
-    failed, weights = spoilt.any(), len(spoilt) - 1
-    causes = jnp.append(spoilt[:-1], jnp.array([~failed, True]))  # in the order of `describe`
+    failed = nonfinite.any()
+    weights = len(nonfinite) - 1
+    causes = jnp.append(nonfinite[:-1], jnp.array([~failed, True]))  # in the order of `describe`
     cause = 2 * weights + 2 + jnp.argmax(causes)
     for part in find(state.opt_state, lambda node: isinstance(node, LBFGSState)):
         failed |= updated & (part.status == LBFGSStatus.NON_FINITE)
@@ -129,7 +130,8 @@ def record_update(state: TrainState, updated: Any, spoilt: jax.Array, halts: boo
 def raise_if_halted(state: TrainState) -> None:
     """Raise the ``NonFiniteError`` of the earliest fault that has halted a worker, if any has."""
     steps, causes = (np.ravel(x) for x in gather(state.fault))
-    if not (steps := np.where(has_halted(causes), steps, 0)).any():
+    steps = np.where(has_halted(causes), steps, 0)
+    if not steps.any():
         return
     worker = int(np.where(steps > 0, steps, np.inf).argmin())
     step = int(steps[worker])
@@ -166,7 +168,7 @@ class Weights(NamedTuple):
 Update: TypeAlias = Callable[[Weights, optax.Updates], Weights]
 
 
-def commit(
+def apply_if_finite(
     update: Update,
     old: Weights,
     grads: optax.Updates,
@@ -177,44 +179,49 @@ def commit(
     seldom: bool,
     is_safe: Callable[[], jax.Array] | None,
 ) -> tuple[Weights, jax.Array]:
-    """Return ``update(old, grads)`` if it is ``due`` and spoils nothing, and otherwise ``old``.
+    """Return ``update(old, grads)`` if it is ``due`` and leaves all finite, and otherwise ``old``.
 
-    The second result has a flag for each array of weights that the update would have spoilt, and a
-    last one for the optimizer's state, which only a gradient that ``is_huge`` can overflow. Without
-    ``checks`` no weight can be spoilt, and such a gradient is taken to spoil the state. ``seldom``
-    says that most steps are not due. Where ``is_safe()`` holds, a CPU need not check the update.
+    The second result has a flag for each array of weights that the update would have left not
+    finite, and a last one for the optimizer's state, which only a gradient that ``is_huge`` can
+    overflow. Without ``checks`` no weight can overflow, and such a gradient is taken to overflow
+    the state. ``seldom`` says that most steps are not due. Where ``is_safe()`` holds, a CPU need
+    not check the update.
 
     A CPU branches around the update. An accelerator would have to wait for the host, so it computes
     a cheap update in any case and then selects. It first does so without storing the result, to
     check it, which needs less memory and traffic than holding both states.
     """
     update = jax.jit(update)  # traced once for all the forms
-    none_spoilt = jnp.zeros(len(jax.tree.leaves(old.params)) + 1, bool)
+    all_finite = jnp.zeros(len(jax.tree.leaves(old.params)) + 1, bool)
 
     def check(old: Weights, new: Weights) -> jax.Array:
         overflows = _branches.rarely(is_huge, partial(_overflows, old, new), jnp.bool_(False))
-        return jnp.append(_spoilt(old.params, new.params), overflows)
+        return jnp.append(_nonfinite_weights(old.params, new.params), overflows)
 
     def attempt(old: Weights, due: Any, twice: bool) -> tuple[Weights, jax.Array]:
         new = update(old, grads)
         if not checks:
-            return _select(due, new, old), none_spoilt
-        spoilt = due & check(old, new)
-        is_taken = due & ~spoilt.any()
+            return _select(due, new, old), all_finite
+        nonfinite = due & check(old, new)
+        is_taken = due & ~nonfinite.any()
         if twice:  # the gradients depend on the check, so the compiler cannot merge the two
             new = update(old, jax.tree.map(lambda g: jnp.where(is_taken, g, 0), grads))
-        return _select(is_taken, new, old), spoilt
+        return _select(is_taken, new, old), nonfinite
 
     def branch(twice: bool) -> tuple[Weights, jax.Array]:
-        return _branches.when(due, lambda x: attempt(x[0], True, twice), (old, none_spoilt))
+        return _branches.when(due, lambda x: attempt(x[0], True, twice), (old, all_finite))
 
     def on_cpu() -> tuple[Weights, jax.Array]:
         if is_safe is None:
             return branch(False)
         is_sure = _branches.rarely(due, is_safe, jnp.bool_(True)) if seldom else is_safe()
         is_in_doubt = due & (is_huge | ~is_sure)
-        spoilt = _branches.rarely(is_in_doubt, lambda: check(old, update(old, grads)), none_spoilt)
-        return _branches.when(due & ~spoilt.any(), lambda old: update(old, grads), old), spoilt
+        nonfinite = _branches.rarely(
+            is_in_doubt, lambda: check(old, update(old, grads)), all_finite
+        )
+        return _branches.when(
+            due & ~nonfinite.any(), lambda old: update(old, grads), old
+        ), nonfinite
 
     def on_accelerator() -> tuple[Weights, jax.Array]:
         is_cheap = _is_cheap(jax.make_jaxpr(update)(old, grads).jaxpr)
@@ -222,9 +229,9 @@ def commit(
 
     if checks:
         return _branches.by_platform(on_cpu, on_accelerator)
-    spoilt = none_spoilt.at[-1].set(due & is_huge)
+    nonfinite = all_finite.at[-1].set(due & is_huge)
     due &= ~is_huge
-    return _branches.by_platform(partial(branch, False), on_accelerator)[0], spoilt
+    return _branches.by_platform(partial(branch, False), on_accelerator)[0], nonfinite
 
 
 def _is_cheap(program: core.Jaxpr) -> bool:
@@ -235,7 +242,7 @@ def _is_cheap(program: core.Jaxpr) -> bool:
     )
 
 
-def _spoilt(old: optax.Params, new: optax.Params) -> jax.Array:
+def _nonfinite_weights(old: optax.Params, new: optax.Params) -> jax.Array:
     """For each array of weights, whether one is NaN or has become infinite."""
     weights = jax.tree.leaves(new)
     look_closely = partial(newly_nonfinite, old, new)

@@ -34,7 +34,8 @@ class UsedRows:
             [name] = found
             rows, batch = select(batch)
             self._rows[name] = jnp.where(rows < 0, shapes[name][0], rows)
-        self._shapes, self.batch = shapes, batch
+        self._shapes = shapes
+        self.batch = batch
 
     def cut(self, state: TrainState) -> TrainState:
         def leaf(path: Any, whole: jax.Array) -> jax.Array:
@@ -56,7 +57,8 @@ class UsedRows:
         """``grads`` with zeros in the spare places, whose noise must not count in the norm."""
 
         def leaf(path: Any, g: jax.Array) -> jax.Array:
-            if (name := path_name(path)) not in self._rows:
+            name = path_name(path)
+            if name not in self._rows:
                 return g
             real = self._rows[name] < self._shapes[name][0]
             return jnp.where(jnp.expand_dims(real, range(1, g.ndim)), g, 0)

@@ -30,7 +30,7 @@ _DEFAULT_PRECISION = (None, (jax.lax.Precision.DEFAULT,) * 2)
 
 
 class ScaleState(NamedTuple):
-    """The ``scale``, the updates since it changed, and whether the next one is spoilt already."""
+    """The ``scale``, the updates since it changed, and whether the next one has overflowed."""
 
     scale: jax.Array
     good_updates: jax.Array
@@ -71,13 +71,15 @@ def first_scale(settings: LossScale) -> ScaleState:
 
 def next_scale(settings: LossScale, old: ScaleState, overflows: jax.Array, due: Any) -> ScaleState:
     """The state after a batch. As in PyTorch, the scale changes only when an update is ``due``."""
-    is_spoilt, good = old.has_overflowed | overflows, old.good_updates + 1
-    grows, larger = good >= settings.growth_interval, old.scale * settings.growth_factor
+    has_overflowed = old.has_overflowed | overflows
+    good = old.good_updates + 1
+    grows = good >= settings.growth_interval
+    larger = old.scale * settings.growth_factor
     scale = jnp.where(grows & jnp.isfinite(larger), larger, old.scale)
-    scale = jnp.where(is_spoilt, old.scale * settings.backoff_factor, scale)
-    good = jnp.where(is_spoilt | grows, 0, good)
+    scale = jnp.where(has_overflowed, old.scale * settings.backoff_factor, scale)
+    good = jnp.where(has_overflowed | grows, 0, good)
     kept = jnp.where(due, scale, old.scale), jnp.where(due, good, old.good_updates)
-    return ScaleState(*kept, is_spoilt & jnp.logical_not(due))
+    return ScaleState(*kept, has_overflowed & jnp.logical_not(due))
 
 
 def autocast(
@@ -183,7 +185,8 @@ class _Narrowing:
     def _exactly(self, equation: core.JaxprEqn, exact: set[core.Var]) -> core.JaxprEqn:
         """An equation that reads an exact value. Only calls and branches are looked into."""
         if equation.primitive is primitives.cond_p:
-            flags, branches = _among(exact, equation.invars[1:]), equation.params["branches"]
+            flags = _among(exact, equation.invars[1:])
+            branches = equation.params["branches"]
             exact.update(equation.outvars)
             own = (self.rewrite(x, _chosen(x.jaxpr.invars, flags)) for x in branches)
             return _with(equation, branches=tuple(own))

@@ -68,8 +68,12 @@ class Objective:
         self.has_model = self._has_own_loss or criterion is not None
         self._model = fn
         self.fn = own_loss(fn, metrics) if isinstance(fn, Forward) and criterion is None else fn
-        self.criterion, self.metrics, self.hooks = criterion, metrics, hooks
-        self.compute_dtype, self.full_precision, self.form = compute_dtype, full_precision, form
+        self.criterion = criterion
+        self.metrics = metrics
+        self.hooks = hooks
+        self.compute_dtype = compute_dtype
+        self.full_precision = full_precision
+        self.form = form
         self.keywords = _wanted_keywords(fn)
         self._rows = RowCounter()
         self.replaces_gradients = False  # known once the step has been traced
@@ -219,7 +223,8 @@ class Objective:
             result = hook(trace)
             if isinstance(result, Replace):
                 value = _same_kind(event, result.value, getattr(trace, field))
-                trace, result = dataclasses.replace(trace, **{field: value}), result.metrics
+                trace = dataclasses.replace(trace, **{field: value})
+                result = result.metrics
                 self.replaces_gradients |= event.startswith("backward")
             if result is not None and not isinstance(result, Mapping):
                 raise TypeError(

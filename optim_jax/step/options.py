@@ -122,7 +122,8 @@ class StepConfig:
 
     def trainable(self, params: optax.Params) -> optax.Params:
         """Return ``params`` with None in the place of each frozen weight."""
-        if not jax.tree.leaves(trainable := _patterns.trainable(params, self.frozen)):
+        trainable = _patterns.trainable(params, self.frozen)
+        if not jax.tree.leaves(trainable):
             raise OptionError("nothing is left to train: every parameter is frozen or an integer")
         return trainable
 

@@ -19,7 +19,7 @@ from optim_jax.specs import largest_update_of
 from optim_jax.step import guard, optax_support
 from optim_jax.step.averaging import Averaged
 from optim_jax.step.events import Trace
-from optim_jax.step.guard import Weights, commit
+from optim_jax.step.guard import Weights, apply_if_finite
 from optim_jax.step.lazy import UsedRows
 from optim_jax.step.mixed_precision import LEAST_SCALE, ScaleState, next_scale
 from optim_jax.step.objective import Outcome
@@ -59,9 +59,11 @@ class Pipeline:
     def __init__(
         self, config: StepConfig, state: TrainState, batch: PyTree, is_taken: bool = False
     ) -> None:
-        self._rows, self._whole_state = UsedRows(config.lazy, state.params, batch), state
+        self._rows = UsedRows(config.lazy, state.params, batch)
+        self._whole_state = state
         self._state = state = self._rows.cut(state)
-        self._config, self._placement = config, config.placement
+        self._config = config
+        self._placement = config.placement
         self._l1, self._l2 = config.coefficients(state.params)
         self._params = config.trainable(state.params)
         self._with_frozen = partial(with_frozen, state.params)
@@ -96,7 +98,8 @@ class Pipeline:
 
     def flush(self) -> tuple[TrainState, dict[str, Any]]:
         """Update with the batches that wait, if any do. Return the next state and its metrics."""
-        state, waiting = self._state, self._state.accumulated
+        state = self._state
+        waiting = self._state.accumulated
         assert waiting is not None
         grads = optax.tree.cast_like(waiting.mean(), self._params)
         gradient = self._prepare(grads, waiting.loss, waiting.loss)
@@ -128,16 +131,18 @@ class Pipeline:
         ends_step: Any,
     ) -> tuple[TrainState, dict[str, Any]]:
         """Update if the step ``is_full`` of batches, and record what has failed."""
-        state, usable, halts = self._state, gradient.usable, self._config.halts
+        state = self._state
+        usable = gradient.usable
+        halts = self._config.halts
         due, scale = self._scale_loss(is_full, overflows)
-        new, spoilt = self._update(gradient, due)
-        model_state = optax.tree.where(usable & ~spoilt.any(), model_state, state.model_state)
+        new, nonfinite = self._update(gradient, due)
+        model_state = optax.tree.where(usable & ~nonfinite.any(), model_state, state.model_state)
         new = new._replace(model_state=model_state)
         if overflows is not None:
             new = guard.record(new, overflows, gradient.cause, halts=False)
             usable |= overflows
         new = guard.record(new, ~usable & self._is_running, gradient.cause, halts)
-        new = guard.record_update(new, due, usable & spoilt, halts)
+        new = guard.record_update(new, due, usable & nonfinite, halts)
 
         metrics = {"penalty": gradient.penalty, "grad_norm": gradient.norm.value}
         metrics |= self._settings(new)
@@ -145,7 +150,7 @@ class Pipeline:
         ends_step &= self._is_running
         new = new._replace(step=state.step + ends_step)
         new = like(self._rows.paste(self._whole_state, new), self._whole_state)
-        average = self._average(new, ends_step, due & ~spoilt.any())
+        average = self._average(new, ends_step, due & ~nonfinite.any())
         return new._replace(average=average, loss_scale=scale), metrics
 
     def _gradient(self, params: optax.Params) -> tuple[Outcome, optax.Updates, jax.Array]:
@@ -154,7 +159,8 @@ class Pipeline:
         outcome, grads = self._config.objective.differentiate(
             self._trace, self._state.model_state, self._model_key, params, self._with_frozen, scale
         )
-        loss, examples = outcome.loss, outcome.metrics["examples"]
+        loss = outcome.loss
+        examples = outcome.metrics["examples"]
         if not self._exchanges:
             (loss, grads), examples = self._placement.average((loss, grads), examples)
         return outcome._replace(loss=loss), like(grads, params), examples
@@ -200,14 +206,16 @@ class Pipeline:
 
     def _overflows(self, loss: jax.Array, norm: Norm) -> jax.Array | None:
         """With loss scaling, whether the step is not finite and a lower scale may mend that."""
-        if (scaling := self._state.loss_scale) is None:
+        scaling = self._state.loss_scale
+        if scaling is None:
             return None
         may_shrink = (scaling.scale > LEAST_SCALE) & ~guard.has_halted(self._state.fault.cause)
         return may_shrink & ~guard.is_usable(loss, norm, None)
 
     def _scale_loss(self, is_full: Any, overflows: Any) -> tuple[Any, ScaleState | None]:
-        """Return whether to update, as one overflow spoils all its batches, and the next scale."""
-        if (old := self._state.loss_scale) is None or self._config.loss_scale is None:
+        """Return whether to update, as one overflow loses all its batches, and the next scale."""
+        old = self._state.loss_scale
+        if old is None or self._config.loss_scale is None:
             return is_full, old
         is_sound = self._exchanges or self._placement.agreed(~(overflows | old.has_overflowed))
         return is_full & is_sound, next_scale(self._config.loss_scale, old, overflows, is_full)
@@ -218,7 +226,8 @@ class Pipeline:
         """Return what is left to wait for a later update, and whether one is due now."""
         is_taken = usable if overflows is None else usable | overflows
         counts = self._exchanges or self._placement.agreed(is_taken)
-        if (before := self._state.accumulated) is None:
+        before = self._state.accumulated
+        if before is None:
             return None, counts
         pending = optax.tree.where(counts, before.add(*_or_zeros(usable, batch)), before)
         due = counts & self._placement.agreed(pending.batches >= self._config.accumulate)
@@ -230,9 +239,11 @@ class Pipeline:
         return grads if bound is None else clip(grads, norm, bound)
 
     def _update(self, gradient: Gradient, due: Any) -> tuple[TrainState, jax.Array]:
-        """Clip and update if that is ``due``. The flags are ``commit``'s, for all the weights."""
-        state, config = self._state, self._config
-        grads, norm = gradient.grads, gradient.norm
+        """Clip and update if that is ``due``. The flags say what would not have been finite."""
+        state = self._state
+        config = self._config
+        grads = gradient.grads
+        norm = gradient.norm
         value = gradient.loss + gradient.penalty
         closures = optax_support.Closures(self._exact_loss_at, self._loss_at, self._gradient_at)
         if self._exchanges:
@@ -257,11 +268,12 @@ class Pipeline:
         if not self._exchanges:
             is_huge = self._placement.agreed(is_huge)
         is_safe = None
-        if (bound := largest_update_of(config.optimizer)) is not None:
+        bound = largest_update_of(config.optimizer)
+        if bound is not None:
             factor = 1 if self._state.rate_factor is None else self._state.rate_factor.factor
             arguments = bound, self._params, state.opt_state, clipped, factor
             is_safe = partial(guard.cannot_overflow, *arguments)
-        (params, opt_state), spoilt = commit(
+        (params, opt_state), nonfinite = apply_if_finite(
             update,
             Weights(self._params, state.opt_state),
             grads,
@@ -271,14 +283,15 @@ class Pipeline:
             seldom=config.accumulate > 1,
             is_safe=is_safe,
         )
-        flags = jax.tree.unflatten(jax.tree.structure(params), list(spoilt[:-1]))
+        flags = jax.tree.unflatten(jax.tree.structure(params), list(nonfinite[:-1]))
         flags = with_frozen(jax.tree.map(lambda _: False, state.params), flags)
         new = state._replace(params=self._with_frozen(params), opt_state=opt_state)
-        return new, jnp.array([*jax.tree.leaves(flags), spoilt[-1]])
+        return new, jnp.array([*jax.tree.leaves(flags), nonfinite[-1]])
 
     def _average(self, new: TrainState, ends_step: Any, has_updated: Any) -> Averaged | None:
         """Take the new weights into the average, if there is one and that is due."""
-        if (old := self._state.average) is None or (rule := self._config.average) is None:
+        old = self._state.average
+        if old is None or (rule := self._config.average) is None:
             return old
         due = self._placement.agreed(ends_step & rule.is_due(new.step, has_updated))
 

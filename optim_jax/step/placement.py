@@ -14,7 +14,7 @@ from optim_jax._trees import PyTree, widen
 from optim_jax.distributed import axis
 from optim_jax.distributed.exchange import bytes_sent, exchanges
 from optim_jax.distributed.workers import Workers, common, gather
-from optim_jax.metrics.totals import on_host
+from optim_jax.metrics.totals import fetch
 from optim_jax.step.state import TrainState
 from optim_jax.transforms.noise import share_noise
 
@@ -49,7 +49,7 @@ class Placement:
 
     def total(self, sums: PyTree) -> PyTree:
         """Bring sums to the host, added up over the workers."""
-        return on_host(sums)
+        return fetch(sums)
 
     def traffic(self, state: TrainState, trainable: Callable[[PyTree], PyTree]) -> dict[str, int]:
         """Return what an epoch's record says of the bytes that workers have sent so far."""
@@ -76,7 +76,8 @@ class WorkerAxis(Placement):
     """Each array of the state and the metrics has an entry for each worker."""
 
     def __init__(self, count: int) -> None:
-        self._workers, self.workers = Workers(count), count
+        self._workers = Workers(count)
+        self.workers = count
         self._axis = self._workers.axis_name
 
     def map(self, fn: Callable[..., Any], in_axes: int | None = 0) -> Callable[..., Any]:

@@ -46,14 +46,16 @@ class Accumulated:
 
     def add(self, grads: optax.Updates, loss: jax.Array, examples: jax.Array) -> "Accumulated":
         """Add one more batch, given its mean gradient, its mean loss and its examples' weight."""
-        batches, unknown = self.batches + 1, self.examples < 0
+        batches = self.batches + 1
+        unknown = self.examples < 0
         earlier = jnp.where(unknown, self.batches * examples, self.examples)
         total = earlier + examples
 
         def over_total(x: jax.Array, times: Any = 1) -> jax.Array:
             return x / jnp.where(times * total == 0, 1, times * total)
 
-        old, new = over_total(batches * earlier, self.batches), over_total(batches * examples)
+        old = over_total(batches * earlier, self.batches)
+        new = over_total(batches * examples)
         summed = jax.tree.map(
             lambda sum_, g: old.astype(sum_.dtype) * sum_ + new.astype(sum_.dtype) * widen(g),
             self.grads,
@@ -110,17 +112,9 @@ class TrainState(NamedTuple):
     loss_scale: ScaleState | None = None
 
     def run_batches(self) -> jax.Array:
-        """Count the batches of the whole run, of which a step that accumulates takes several.
-
-        Returns:
-            Their number, skipped ones included.
-        """
+        """Count the batches of the whole run, skipped ones included. A step may take several."""
         return self.step if self.accumulated is None else self.accumulated.run_batches
 
     def next_epoch(self) -> "TrainState":
-        """Count an epoch as finished. ``Engine`` calls this for you.
-
-        Returns:
-            The same state at the start of the next epoch.
-        """
+        """The same state at the start of the next epoch. ``Engine`` calls this for you."""
         return self._replace(epoch=self.epoch + 1, batch=self.batch * 0)

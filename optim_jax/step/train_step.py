@@ -225,19 +225,19 @@ class TrainStep(EvalStep):
                 with. An optimizer from ``from_torch`` goes on with its run in either case.
             model_state: The model's other initial state, such as batch statistics.
             seed: A number or a JAX key, from which dropout and noise are drawn.
-
-        Returns:
-            The new state.
         """
         imported = getattr(self.config.optimizer, "imported", None)
         if isinstance(params, Imported):
-            imported, params = params, params.params
-        opt_state, step = None, 0
+            imported = params
+            params = params.params
+        opt_state = None
+        step = 0
         if imported is not None:
             if model_state is None and jax.tree.leaves(imported.model_state):
                 model_state = imported.model_state
             if imported.opt_state is not None:
-                opt_state, step = imported.opt_state, imported.step or 0
+                opt_state = imported.opt_state
+                step = imported.step or 0
         if (model_state is not None) and "model_state" not in self.objective.keywords:
             raise ValueError("model_state is given, but the function has no argument of that name")
         state = self._init(params, model_state, key_data(seed), opt_state, np.int32(step))
@@ -247,12 +247,8 @@ class TrainStep(EvalStep):
     def adopt(self, state: TrainState) -> TrainState:
         """Fit a state from elsewhere to this step's options. Each step does so by itself.
 
-        Args:
-            state: A state that may lack the average, the loss's scale or the rate's factor, or
-                is from a step with another ``accumulate``.
-
-        Returns:
-            The same state, in which those start afresh. Batches that wait join the next update.
+        An average, a loss's scale or a rate's factor that it lacks starts afresh. Batches that wait
+        under another ``accumulate`` join the next update.
         """
         if not self.config.is_complete(state):
             state = self._complete(state)
@@ -266,14 +262,7 @@ class TrainStep(EvalStep):
         return state
 
     def accumulating(self, state: TrainState) -> TrainState:
-        """Give a state room for accumulated gradients, as a template for one that has them.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            The same state, whose ``accumulated`` is not None.
-        """
+        """Give a state room for accumulated gradients, as a template for one that has them."""
         if state.accumulated is not None:
             return state
         return state._replace(accumulated=self._empty(state))
@@ -335,23 +324,12 @@ class TrainStep(EvalStep):
         return self._watched(self._scan, state, batches, np.int32(steps))
 
     def check(self, state: TrainState) -> None:
-        """Raise ``NonFiniteError`` if a step has stopped the run. This waits for the device.
-
-        Args:
-            state: The latest state.
-        """
+        """Raise ``NonFiniteError`` if a step has stopped the run. This waits for the device."""
         if self.config.halts:
             guard.raise_if_halted(state)
 
     def learning_rates(self, state: TrainState) -> list[float]:
-        """Read the optimizer's current rates. This waits for the device.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            One for each group of parameters, or none if the optimizer hides its rate.
-        """
+        """The current rate of each group of parameters, or none if the optimizer hides its rate."""
         rates = current_rates(state.opt_state, state.rate_factor)
         return [float(np.ravel(rate)[0]) for rate in gather(rates)]
 
@@ -375,125 +353,55 @@ class TrainStep(EvalStep):
         return state._replace(opt_state=opt_state, rate_factor=rate_factor)
 
     def eval_model(self, state: TrainState) -> tuple[optax.Params, PyTree]:
-        """Copy the model to evaluate or save. Later steps leave the copy intact.
+        """Copy the weights and the model state to evaluate or save.
 
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            The weights and the model state. With workers they are the centre and the mean.
+        Later steps leave the copy intact. With workers they are the centre and the mean.
         """
         return self._placement.first(self._eval_model(state))
 
     def eval_params(self, state: TrainState) -> optax.Params:
-        """Copy the weights to evaluate or save.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            The first result of :meth:`eval_model`.
-        """
+        """Copy the weights to evaluate or save: the first result of :meth:`eval_model`."""
         return self.eval_model(state)[0]
 
     def trainable(self, params: optax.Params) -> optax.Params:
-        """Leave out the frozen weights, as the optimizer sees them.
-
-        Args:
-            params: All the weights.
-
-        Returns:
-            The same tree with None in the place of each frozen weight.
-        """
+        """The weights as the optimizer sees them, with None in the place of each frozen one."""
         return self.config.trainable(params)
 
     def with_frozen(self, params: optax.Params, trainable: optax.Params) -> optax.Params:
-        """Undo :meth:`trainable`.
-
-        Args:
-            params: All the weights, of which the frozen ones are taken.
-            trainable: The values of the others.
-
-        Returns:
-            All the weights.
-        """
+        """Undo :meth:`trainable`, taking the frozen weights from ``params``."""
         return with_frozen(params, trainable)
 
     def position(self, state: TrainState) -> tuple[int, int, int]:
-        """Read how far a run has come. This waits for the device.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            The epoch, the updates in all, and the batches taken in this epoch.
-        """
+        """The epoch, the step, and the batches in this epoch. This waits for the device."""
         return common(state.epoch), common(state.step), common(state.batch)
 
     def waiting(self, state: TrainState) -> int:
-        """Count the batches that wait for an update. This waits for the device.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            Their number, which is 0 right after an update.
-        """
+        """Count the batches that wait for an update. This waits for the device."""
         return 0 if state.accumulated is None else common(state.accumulated.batches)
 
     def gather(self, state: TrainState) -> TrainState:
-        """Collect a state in this process, so that it can be saved.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            The same state, with arrays that NumPy can read whole.
-        """
+        """Collect a state in this process, in arrays that NumPy can read whole."""
         return gather(state)
 
     def place(self, state: TrainState, like: TrainState | None = None) -> TrainState:
-        """Undo :meth:`gather`, for a state that has been read from a file.
+        """Undo :meth:`gather`, for a state of JAX or NumPy arrays that has been read from a file.
 
-        Args:
-            state: A state of JAX or NumPy arrays.
-            like: A state whose sharding to take, such as ``run.state``. Sharded weights need it.
-
-        Returns:
-            The same state on the step's devices.
+        Sharded weights need a state ``like`` it, such as ``run.state``, whose sharding to take.
         """
         if like is None:
             return jax.tree.map(jnp.asarray, self._placement.put(state))
         return jax.tree.map(lambda x, other: put(x, sharding_of(other)), state, like)
 
     def new_totals(self) -> Totals:
-        """Start adding up this step's metrics.
-
-        Returns:
-            Empty totals. ``add(metrics)`` adds a step's, and ``result()`` gives the means.
-        """
+        """Start adding up metrics: ``add(metrics)`` adds a step's, ``result()`` gives the means."""
         return Totals(self._placement.total, self.objective.metrics)
 
     def traffic(self, state: TrainState) -> dict[str, int]:
-        """Count what the workers have sent to each other so far.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            A dict with ``bytes_exchanged``, or an empty one without workers.
-        """
+        """A dict with the ``bytes_exchanged`` between workers so far, if there are any."""
         return self._placement.traffic(state, self.trainable)
 
     def why_untrained(self, state: TrainState) -> str | None:
-        """Find out whether the steps so far have changed the weights to evaluate.
-
-        Args:
-            state: Any state of this step.
-
-        Returns:
-            None if they have, and otherwise the reason.
-        """
+        """The reason why the steps so far have not changed the weights to evaluate, or None."""
         counts = gather((state.step, state.run_batches(), state.skipped))
         steps, batches, skipped = (int(np.min(x)) for x in counts)
         if batches == skipped:
@@ -508,12 +416,14 @@ class TrainStep(EvalStep):
         """Have the step keep the state's sharding on Auto axes, which only the host can see."""
         if isinstance(state.step, jax.core.Tracer) or not is_on_mesh(state.step):
             return
-        if (shardings := auto_shardings(state)) != self._shardings:
+        shardings = auto_shardings(state)
+        if shardings != self._shardings:
             self._compile_for(shardings)
 
     def _watched(self, call: Callable[..., Any], state: TrainState, *batch: Any) -> Any:
         """Call the step, and only then raise if ``state`` had halted, so the device has work."""
-        cause, (latest, skipped) = state.fault.cause, self._latest
+        cause = state.fault.cause
+        (latest, skipped) = self._latest
         together = self.workers is not None and jax.process_count() > 1
         if not self.config.halts or together or isinstance(cause, jax.core.Tracer):
             return self._run(call, state, *batch)  # several processes raise together, in `check`
@@ -575,7 +485,8 @@ class TrainStep(EvalStep):
         imported: optax.OptState,
         step: jax.Array,
     ) -> TrainState:
-        params, zero = _strong(params), jnp.zeros([], jnp.int32)
+        params = _strong(params)
+        zero = jnp.zeros([], jnp.int32)
         trainable = self.config.trainable(params)
         self.config.coefficients(params)  # a misspelt module fails here, not at the first step
         opt_state = _first_opt_state(self.config.optimizer, trainable, imported)
@@ -630,7 +541,8 @@ def _first_opt_state(
     state = optax_support.init(optimizer.init, params)
     if imported is None:
         return state
-    if len(parts := parts_like(state, imported)) != 1:
+    parts = parts_like(state, imported)
+    if len(parts) != 1:
         raise OptionError(
             "the imported run's optimizer state does not fit this step: give the step run.tx as "
             "its optimizer, and the same frozen= as from_torch. To start afresh, pass run.params"

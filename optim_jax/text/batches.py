@@ -42,8 +42,12 @@ class Batcher:
         weights: np.ndarray | None = None,
     ) -> None:
         self._weights = weights
-        self._corpus, self._labels, self._width, self._seed = corpus, labels, width, seed
-        self._workers, self._rows = workers, min(size, -(-len(labels) // workers))
+        self._corpus = corpus
+        self._labels = labels
+        self._width = width
+        self._seed = seed
+        self._workers = workers
+        self._rows = min(size, -(-len(labels) // workers))
         self.size = self._rows * workers
         rng = np.random.default_rng(0)
         probes = [
@@ -104,7 +108,8 @@ class _Epoch(Sequence[Any]):
     """Packs a batch only when it is asked for, so that resuming skips the earlier ones for free."""
 
     def __init__(self, batcher: Batcher, order: np.ndarray) -> None:
-        self._batcher, self._order = batcher, order
+        self._batcher = batcher
+        self._order = order
 
     def __len__(self) -> int:
         return len(self._batcher)

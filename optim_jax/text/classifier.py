@@ -49,7 +49,9 @@ class Predictor:
         def forward(params: PyTree, inputs: Any) -> jax.Array:
             return vote(network(params, inputs, key=jax.random.key(0)), model.multi_label)
 
-        self.forward, self._model, self._capacities = jax.jit(forward), model, list[Capacity]()
+        self.forward = jax.jit(forward)
+        self._model = model
+        self._capacities = list[Capacity]()
 
     def scores(
         self, params: PyTree, texts: list[str], encode: Callable[[list[str]], Texts]
@@ -62,9 +64,11 @@ class Predictor:
         self, texts: list[str], encode: Callable[[list[str]], Texts]
     ) -> Iterator[tuple[Any, int]]:
         size = self._model.scored_at_once
-        stretch = 4096 if self._model.encoder else size  # an encoder sorts them by length
-        for start in range(0, len(texts), stretch):
-            corpus, numbers = encode(part := texts[start : start + stretch]), np.arange(len(part))
+        chunk = 4096 if self._model.encoder else size  # an encoder sorts them by length
+        for start in range(0, len(texts), chunk):
+            part = texts[start : start + chunk]
+            corpus = encode(part)
+            numbers = np.arange(len(part))
             for rows in np.split(numbers, numbers[size::size]):
                 packed = pack_flat(*corpus.take(rows), self._model.width)
                 yield corpus.inputs(pad(packed, self._capacity(size_of(packed)))), len(rows)
@@ -81,7 +85,8 @@ class Predictor:
 
 
 def _checked(scores: jax.Array, rows: int) -> np.ndarray:
-    if np.isnan(real := np.asarray(scores)[:rows]).any():
+    real = np.asarray(scores)[:rows]
+    if np.isnan(real).any():
         raise InputError("the model's scores are NaN, so its run had diverged: train it again")
     return real
 
@@ -113,14 +118,7 @@ class Classifier:
 
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "Classifier":
-        """Load the model that ``optim-jax train`` wrote, or an unfinished run's last checkpoint.
-
-        Args:
-            run: The run folder.
-
-        Returns:
-            The classifier.
-        """
+        """Load the model in a folder of ``optim-jax train``, or if unfinished its checkpoint."""
         snapshot, encoder = stored_model(local_path(run))
         empty = dataclasses.replace(cls.from_description(snapshot.data), encoder=encoder)
         return dataclasses.replace(empty, params=snapshot.fill("params", empty.shapes))
@@ -140,14 +138,7 @@ class Classifier:
         return [self.labels[i] for scores in self._scores(texts) for i in scores.argmax(1)]
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
-        """Compute the probability of every label.
-
-        Args:
-            texts: The texts, as a list or another iterable of strings.
-
-        Returns:
-            An array with a row for each text and a column for each of ``labels``.
-        """
+        """Compute an array with a row for each text and a column for each of ``labels``."""
         empty = np.empty((0, len(self.labels)), "f4")
         return np.concatenate([empty, *map(self._probabilities, self._scores(texts))])
 
@@ -165,7 +156,8 @@ class Classifier:
         result = []
         for scores in self._scores(texts):
             if k is None and self.model.multi_label:
-                is_chosen, most = self.is_given(self._probabilities(scores)), None
+                is_chosen = self.is_given(self._probabilities(scores))
+                most = None
             else:
                 most = min(k or 1, len(self.labels))
                 least = scores.max(1) if most == 1 else np.partition(scores, -most)[:, -most]
@@ -174,25 +166,11 @@ class Classifier:
         return result
 
     def is_given(self, probabilities: np.ndarray) -> np.ndarray:
-        """Tell which labels a model of ``--multi-label`` gives.
-
-        Args:
-            probabilities: What :meth:`probabilities` returned.
-
-        Returns:
-            A flag for each text and label.
-        """
+        """Flag the labels that a model of ``--multi-label`` gives for these probabilities."""
         return probabilities >= np.asarray(self.thresholds)
 
     def batch_probabilities(self, inputs: Any) -> np.ndarray:
-        """As :meth:`probabilities`, for texts that are encoded and packed already.
-
-        Args:
-            inputs: A batch as the network takes it.
-
-        Returns:
-            An array with a row for each of the batch's, the spare ones included.
-        """
+        """As :meth:`probabilities`, for a batch as the network takes it, with its spare rows."""
         return self._probabilities(np.asarray(self._predictor.forward(self.params, inputs)))
 
     def __repr__(self) -> str:
@@ -205,24 +183,13 @@ class Classifier:
 
     @classmethod
     def from_description(cls, data: dict[str, Any]) -> "Classifier":
-        """Build a classifier without weights.
-
-        Args:
-            data: What :meth:`describe` returned.
-
-        Returns:
-            A classifier whose ``params`` and ``encoder`` are None.
-        """
+        """Undo :meth:`describe`. The result has neither ``params`` nor ``encoder``."""
         parts = data["labels"], Vocabulary(data["words"]), Model(**data["model"])
         more = {name: data.get(name, ()) for name in ("pieces", "thresholds")}
         return cls(*parts, data["max_tokens"], None, **more)
 
     def describe(self) -> dict[str, Any]:
-        """Describe everything but the weights.
-
-        Returns:
-            JSON data.
-        """
+        """Describe everything but the weights, as JSON data."""
         return {
             "labels": self.labels,
             "words": self.vocabulary.words,
@@ -234,15 +201,9 @@ class Classifier:
         }
 
     def module(self, key: jax.Array) -> nnx.Module:
-        """Build the Flax module, with new weights.
-
-        Args:
-            key: The key from which they are drawn.
-
-        Returns:
-            A ``TextCNN``, an ensemble of them, or an ensemble that reads the encoder.
-        """
-        model, labels = self.model, len(self.labels)
+        """Build the Flax module, a ``TextCNN`` or an ensemble, with weights drawn from ``key``."""
+        model = self.model
+        labels = len(self.labels)
         shared = "projection filters width hidden dropout word_dropout multi_label".split()
         options = {name: getattr(model, name) for name in shared}
         options["rngs"] = nnx.Rngs(key)
@@ -269,7 +230,8 @@ class Classifier:
     def _split(self) -> tuple[Callable[..., jax.Array], PyTree]:
         abstract = nnx.eval_shape(lambda: self.module(jax.random.key(0)))
         forward, shapes, _ = as_function(abstract)
-        if (size := sum(x.size for x in jax.tree.leaves(shapes))) > MAX_PARAMETERS:
+        size = sum(x.size for x in jax.tree.leaves(shapes))
+        if size > MAX_PARAMETERS:
             raise OptionError(
                 f"the model would have {size:,} weights; the limit is {MAX_PARAMETERS:,}"
             )
@@ -284,17 +246,11 @@ class Classifier:
         return self.vocabulary if self.model.is_plain else Speller(self.vocabulary, self.pieces)
 
     def encode(self, source: object, texts: Sequence[str] | Tokenized) -> Texts:
-        """Turn texts into token ids.
-
-        Args:
-            source: What to call the texts in a warning, if any of them is cut.
-            texts: The texts, as a list or another iterable of strings.
-
-        Returns:
-            The rows of ids.
-        """
-        if (encoder := self.encoder) is None:
-            corpus, most = self._words.encode(texts, self.max_tokens), self.max_tokens
+        """Turn texts into token ids. A warning that some are cut calls them ``source``."""
+        encoder = self.encoder
+        if encoder is None:
+            corpus = self._words.encode(texts, self.max_tokens)
+            most = self.max_tokens
         else:
             assert not isinstance(texts, Tokenized)
             most = encoder.most_tokens(self.max_tokens)

@@ -35,7 +35,8 @@ from optim_jax.text.vocabulary import Corpus
 _TOKENS_AT_ONCE = 1024
 _FEW_TOKENS = 128  # a smaller shape, so that a single text is answered quickly
 _SHORT = 64
-_SAMPLE_TEXTS, _SAMPLE_TOKENS = 128, 64
+_SAMPLE_TEXTS = 128
+_SAMPLE_TOKENS = 64
 _DTYPE = np.dtype(np.float16)
 _SLOW_TOKENS = 20_000  # from here on, encoding takes long enough to be announced
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
@@ -128,7 +129,8 @@ class Encoder:
     def read(cls, store: Store) -> "Encoder":
         """Read what :meth:`save` wrote."""
         saved = store.read()
-        config, arrays = BertConfig(**saved.data), saved.arrays
+        config = BertConfig(**saved.data)
+        arrays = saved.arrays
         params = saved.fill("params", shapes_of(config))
         return cls(
             config, params, arrays["table"], Tokenizer(arrays["tokenizer"].tobytes().decode())
@@ -173,7 +175,8 @@ def _room(length: int) -> tuple[int, int]:
 def _groups(lengths: np.ndarray) -> Iterator[np.ndarray]:
     """The rows by falling length, in groups that the encoder takes at once."""
     order = np.argsort(-lengths, kind="stable")
-    ends, start = np.cumsum(lengths[order]), 0
+    ends = np.cumsum(lengths[order])
+    start = 0
     while start < len(order):
         size, most = _room(_row_length(lengths[order[start]]))
         room = ends[start] - lengths[order[start]] + size
@@ -199,7 +202,10 @@ class EncodedCorpus:
     """Like a ``Corpus``, but a token's id is its place, since its vector depends on its text."""
 
     def __init__(self, source: object, encoder: Encoder, corpus: Corpus, frozen: bool) -> None:
-        self._source, self._encoder, self._corpus, self._frozen = source, encoder, corpus, frozen
+        self._source = source
+        self._encoder = encoder
+        self._corpus = corpus
+        self._frozen = frozen
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of ``rows`` end to end, and the rows' lengths."""
@@ -219,7 +225,8 @@ class EncodedCorpus:
         embeddings = spread(self._encoder.table[self._corpus.tokens[places]])
         if self._frozen:
             return Encoded(packed, embeddings, vectors=spread(self._vectors.read(places)))
-        positions, longest = self._positions[places], power_of_two(packed.lengths.max(), 64)
+        positions = self._positions[places]
+        longest = power_of_two(packed.lengths.max(), 64)
         return Encoded(packed, embeddings, positions=spread(positions, -1), longest=longest)
 
     @functools.cached_property
@@ -231,11 +238,13 @@ class EncodedCorpus:
         """Every text is encoded once, when the first batch is needed."""
         from rich import console, progress
 
-        starts, tokens = self._corpus.starts, len(self._corpus.tokens)
+        starts = self._corpus.starts
+        tokens = len(self._corpus.tokens)
         file = _VectorFile(tokens, self._encoder.config.width)
         if is_slow := tokens >= _SLOW_TOKENS:
             log.info("%s: encoding %s texts", self._source, f"{len(starts) - 1:,}")
-        place, hidden = console.Console(stderr=True), not (is_slow and sys.stderr.isatty())
+        place = console.Console(stderr=True)
+        hidden = not (is_slow and sys.stderr.isatty())
         with progress.Progress(console=place, transient=True, disable=hidden) as bar:
             task = bar.add_task("encoding", total=tokens)
             for row, vectors in self._encoder.vectors(self._corpus):
@@ -248,14 +257,18 @@ class _VectorFile:
     """A matrix in a file that has no name, and so is gone however the process ends."""
 
     def __init__(self, rows: int, width: int) -> None:
-        self._width, self._row_bytes = width, width * _DTYPE.itemsize
-        folder, size = tempfile.gettempdir(), rows * self._row_bytes
-        if size > (free := shutil.disk_usage(folder).free):
+        self._width = width
+        self._row_bytes = width * _DTYPE.itemsize
+        folder = tempfile.gettempdir()
+        size = rows * self._row_bytes
+        free = shutil.disk_usage(folder).free
+        if size > free:
             raise InputError(
                 f"the encoder's vectors need {size / 1e9:.1f} GB in {folder}, which has "
                 f"{free / 1e9:.1f} GB free. Set TMPDIR to another folder, or lower --max-tokens"
             )
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def write(self, start: int, rows: np.ndarray) -> None:
@@ -264,7 +277,8 @@ class _VectorFile:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Each run of neighbouring ``rows`` takes one read."""
-        runs, parts = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1), []
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        parts = []
         with self._lock:
             for run in filter(len, runs):
                 self._file.seek(int(run[0]) * self._row_bytes)
@@ -275,7 +289,8 @@ class _VectorFile:
 def load_encoder(name: str) -> Encoder:
     """Load the encoder in the folder ``name`` or, if there is none, the hub's of that name."""
     library()  # a missing extra shows before any download
-    is_local = (folder := local_path(name)).exists() or name.startswith((".", "~", os.sep))
+    folder = local_path(name)
+    is_local = folder.exists() or name.startswith((".", "~", os.sep))
     if not is_local:
         folder = _download(name, "config.json")
     if not (folder / "config.json").is_file():
@@ -292,7 +307,8 @@ def load_encoder(name: str) -> Encoder:
             if not any(folder.glob("*.safetensors")):
                 folder = _download(name, "pytorch_model*.bin", "pytorch_model.bin.index.json")
         table, params = _converted(load(folder), settings, config)
-        if (tokenizer := Tokenizer.of_model(folder)).size > len(table):
+        tokenizer = Tokenizer.of_model(folder)
+        if tokenizer.size > len(table):
             raise ValueError(f"its tokenizer has {tokenizer.size} tokens, its weights {len(table)}")
         context = min(longest_text(folder) or config.context, config.context)
         params["positions"] = jax.tree.map(lambda x: x[:context], params["positions"])
@@ -317,7 +333,8 @@ def _download(name: str, *patterns: str) -> Path:
 
 
 def _config(settings: Mapping[str, Any]) -> BertConfig:
-    if (kind := settings.get("model_type", "bert")) not in _FAMILY:
+    kind = settings.get("model_type", "bert")
+    if kind not in _FAMILY:
         raise ValueError(
             f"its architecture is {kind}, and only {', '.join(_FAMILY)} can be read. Try {_EXAMPLE}"
         )
@@ -336,9 +353,11 @@ def _config(settings: Mapping[str, Any]) -> BertConfig:
         raise ValueError(f"it has {layers:,} layers, and the limit is {_MAX_LAYERS}")
     if width % heads:
         raise ValueError(f"its width of {width} is not a multiple of its {heads} heads")
-    if (activation := str(settings.get("hidden_act", "gelu"))) not in ACTIVATIONS:
+    activation = str(settings.get("hidden_act", "gelu"))
+    if activation not in ACTIVATIONS:
         raise ValueError(f"its activation is {activation}, not one of {', '.join(ACTIVATIONS)}")
-    _checks.positive(layer_norm_eps=(epsilon := settings.get("layer_norm_eps", 1e-12)))
+    epsilon = settings.get("layer_norm_eps", 1e-12)
+    _checks.positive(layer_norm_eps=epsilon)
     context -= _first_position(settings)
     return BertConfig(context, layers, heads, width, hidden, activation, epsilon)
 
@@ -361,7 +380,8 @@ def _converted(
     }
     # A single text has only the first token type, whose vector therefore joins the positions'.
     types = weights.pop("embeddings.token_type_embeddings.weight", [0])
-    if (key := "embeddings.position_embeddings.weight") in weights:
+    key = "embeddings.position_embeddings.weight"
+    if key in weights:
         own = to_numpy(weights[key]).astype(np.float32)[_first_position(settings) :]
         weights[key] = own + to_numpy(types)[0]
     rows = len(weights["embeddings.word_embeddings.weight"])
@@ -374,7 +394,8 @@ def _converted(
 def _encoder_part(saved: Mapping[str, Any], blocks: str) -> dict[str, Any]:
     """The encoder's tensors by their plain names, without a pooler or the layers of a task."""
     table = "embeddings.word_embeddings.weight"
-    if (prefix := next((x.removesuffix(table) for x in saved if x.endswith(table)), None)) is None:
+    prefix = next((x.removesuffix(table) for x in saved if x.endswith(table)), None)
+    if prefix is None:
         raise ValueError(f"its weights have no {table}")
     weights = {}
     for full, tensor in saved.items():

@@ -37,7 +37,8 @@ def accuracy(log_probs: jax.Array, targets: jax.Array | Weighted) -> jax.Array:
 
 
 def _count_outcomes(log_odds: jax.Array, targets: jax.Array | Weighted) -> dict[str, Tally]:
-    log_odds, candidates = vote(log_odds, multi_label=True), thresholds.LOG_ODDS
+    log_odds = vote(log_odds, multi_label=True)
+    candidates = thresholds.LOG_ODDS
     reached = jnp.floor((log_odds - candidates[0]) / (candidates[1] - candidates[0])) + 1
     cell = _flags(log_odds, _ids(targets)), jnp.clip(reached, 0, len(candidates))
     return {"counts": Tally(tuple(x.astype(jnp.int32) for x in cell), (2, len(candidates) + 1))}
@@ -51,7 +52,8 @@ def criterion(
     scores: jax.Array, targets: jax.Array | Weighted, smoothing: float, multi_label: bool
 ) -> jax.Array:
     """Each row's loss. Each member of an ensemble learns for itself."""
-    loss, ids = binary_cross_entropy if multi_label else cross_entropy, _ids(targets)
+    loss = binary_cross_entropy if multi_label else cross_entropy
+    ids = _ids(targets)
     if scores.ndim == 3:
         losses = jax.vmap(loss, (1, None, None))(scores, ids, smoothing).mean(0)
     else:

@@ -23,7 +23,8 @@ def has_save(folder: Path) -> bool:
 
 def is_finished(folder: Path) -> bool:
     """Whether ``summary.json`` is there, and the run has not gone on since it was written."""
-    if not (path := folder / "summary.json").is_file():
+    path = folder / "summary.json"
+    if not path.is_file():
         return False
     try:
         steps = json.loads(path.read_bytes())["steps"]
@@ -40,7 +41,8 @@ def stored_model(run: Path) -> tuple[Snapshot, Encoder | None]:
         log.warning("the new run in %s has saved nothing, so this is the one that it replaces", run)
     is_model = store.directory == Store(folder / "model").directory
     saved = _read_model(store, folder) if is_model else model_of(store.load())
-    if "labels" not in (description := _description(saved.data)):
+    description = _description(saved.data)
+    if "labels" not in description:
         raise _no_model(folder)
     if not (is_model and _has_ended(folder)):
         step = saved.data.get("record", saved.data).get("step")
@@ -65,7 +67,8 @@ def folder_in_use(run: Path) -> Path:
 
 def stored_encoder(run: Path, description: dict[str, Any]) -> Encoder | None:
     """The encoder of the classifier with that ``description``, if it has one."""
-    if not (fingerprint := description.get("encoder")):
+    fingerprint = description.get("encoder")
+    if not fingerprint:
         return None
     try:
         return Encoder.read(_encoder_store(run, fingerprint))

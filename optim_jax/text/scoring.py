@@ -45,12 +45,15 @@ def mean_f1(hits: np.ndarray, said: np.ndarray, true: np.ndarray) -> dict[str, f
 def _score_sets(
     classifier: Classifier, examples: Sequence[Example], ids: np.ndarray
 ) -> dict[str, Any]:
-    labels, index = classifier.labels, {label: i for i, label in enumerate(classifier.labels)}
-    (hits, said, true), exact = np.zeros((3, len(labels)), int), 0
+    labels = classifier.labels
+    index = {label: i for i, label in enumerate(classifier.labels)}
+    (hits, said, true) = np.zeros((3, len(labels)), int)
+    exact = 0
     unknown = _unknown(classifier, list(examples))
     predicted = classifier.predict(e.text for e in examples)
     for row, guesses, others in zip(ids, predicted, unknown, strict=True):
-        right, given = set(row[row >= 0].tolist()), {index[label] for label in guesses}
+        right = set(row[row >= 0].tolist())
+        given = {index[label] for label in guesses}
         for counts, own in (hits, right & given), (said, given), (true, right):
             counts[list(own)] += 1
         exact += right == given and not others

@@ -48,7 +48,8 @@ def choose(counts: np.ndarray) -> np.ndarray:
     towards its best for the sum of the micro and the macro F1. That best is noisy for a label
     with few rows, which therefore moves less.
     """
-    micro, (hits, said, true) = _blurred(f1_curve(counts.sum(0))), outcomes(counts)
+    micro = _blurred(f1_curve(counts.sum(0)))
+    (hits, said, true) = outcomes(counts)
     common = int(_highest(micro, int(np.abs(LOG_ODDS).argmin())))
     for_micro = (2 * hits - micro[common] * said) / max((said + true).sum(0)[common], 1)
     own = _highest(_blurred(for_micro + f1_curve(counts) / len(counts)), common)

@@ -216,7 +216,8 @@ def _in_full(token: Json, number: int) -> Json:
 
 def _from_word_list(folder: Path) -> Json:
     """As much of a specification as the list of words that older BERTs have gives."""
-    if not (path := folder / "vocab.txt").is_file():
+    path = folder / "vocab.txt"
+    if not path.is_file():
         raise ValueError("it has no tokenizer.json or vocab.txt: save its tokenizer there too")
     words = path.read_text("utf-8").removesuffix("\n").split("\n")
     return {"model": {"vocab": {word: i for i, word in enumerate(words)}, _BERT.sign: 100}}
@@ -248,11 +249,13 @@ class Tokenizer:
     """Runs a ``specification``, which is the text of a ``tokenizer.json``."""
 
     def __init__(self, specification: str) -> None:
-        self.specification, parse = specification, library().Tokenizer.from_str
+        self.specification = specification
+        parse = library().Tokenizer.from_str
         try:
             parsed = parse(specification)
             self._engine = parsed.compile() if hasattr(parsed, "compile") else parsed
-            self.size, marks = self._engine.get_vocab_size(), len(self._engine.encode("").ids)
+            self.size = self._engine.get_vocab_size()
+            marks = len(self._engine.encode("").ids)
         except Exception as error:  # the library raises no narrower type
             raise ValueError(f"its tokenizer is damaged ({error})") from error
         if marks != MARKS:
@@ -268,7 +271,10 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], max_tokens: int) -> Corpus:
         """Number each text's first ``max_tokens`` tokens, between the marks."""
-        parts, lengths, cut, room = [np.empty(0, np.int32)], [0], 0, max_tokens + MARKS
+        parts = [np.empty(0, np.int32)]
+        lengths = [0]
+        cut = 0
+        room = max_tokens + MARKS
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             some = texts[start : start + _TEXTS_AT_ONCE]
             heads = [x[: room * _CHARACTERS_PER_TOKEN].encode(errors="replace") for x in some]

@@ -97,10 +97,14 @@ def tokenized(texts: Iterable[str] | Tokenized, max_tokens: int) -> Tokenized:
     if isinstance(texts, Tokenized):
         return texts
     ids: dict[str, int] = defaultdict(itertools.count(RESERVED).__next__)
-    tokens, starts, cut, look_up = array.array("i"), array.array("q", [0]), 0, ids.__getitem__
+    tokens = array.array("i")
+    starts = array.array("q", [0])
+    cut = 0
+    look_up = ids.__getitem__
     for words in map(tokenize, texts):
         if len(words) > max_tokens:
-            cut, words = cut + 1, words[:max_tokens]
+            cut = cut + 1
+            words = words[:max_tokens]
         tokens.fromlist([BEGIN, *map(look_up, words), END])
         starts.append(len(tokens))
     return Tokenized(Corpus(np.asarray(tokens), np.asarray(starts), cut), list(ids))

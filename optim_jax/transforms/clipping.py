@@ -76,9 +76,6 @@ def clip_by_global_norm(max_norm: Scalar) -> optax.GradientTransformation:
     Args:
         max_norm: The bound on the joint norm.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = clip_by_global_norm(1.0), jnp.array([3e19, 4e19])
     >>> [round(x, 6) for x in tx.update(g, tx.init(g))[0].tolist()]
     [0.6, 0.8]

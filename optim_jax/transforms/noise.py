@@ -46,9 +46,6 @@ def add_gradient_noise(
         seed: A number or a JAX key.
         axis_name: The name of the worker axis.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, g = add_gradient_noise(3.0), jnp.zeros(100_000)
     >>> noisy, _ = tx.update(g, tx.init(g), epoch=9)
     >>> round(float(noisy.std()), 1)

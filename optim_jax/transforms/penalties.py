@@ -20,9 +20,6 @@ def add_l1(c: PyTree) -> optax.GradientTransformation:
     Args:
         c: The coefficient: a number, or one for each module or pattern.
 
-    Returns:
-        An Optax gradient transformation.
-
     >>> tx, w = add_l1(0.5), jnp.array([3.0, 0.0, -3.0])
     >>> tx.update(jnp.zeros(3), tx.init(w), w)[0].tolist()
     [0.5, 0.0, -0.5]
@@ -38,9 +35,6 @@ def add_l2(c: PyTree) -> optax.GradientTransformation:
 
     Args:
         c: The coefficient: a number, or one for each module or pattern.
-
-    Returns:
-        An Optax gradient transformation.
 
     >>> w = {"conv": {"kernel": 4.0}, "out": {"kernel": 4.0}}
     >>> tx = add_l2({"conv": 0.5})

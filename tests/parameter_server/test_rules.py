@@ -15,9 +15,9 @@ import optim_jax as oj
 from optim_jax.checkpoint.store import Store
 from optim_jax.parameter_server.cluster import import_ray
 from optim_jax.registry import OPTIMIZERS
+from tests.engine.test_signals import handled
 from tests.helpers import assert_close, reference, reference_loss
 from tests.parameter_server.test_failures import counting, killer
-from tests.training.test_signals import handled
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("warm_actors", "x64")]
 RECORDED = reference("distributed")

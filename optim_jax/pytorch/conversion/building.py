@@ -20,7 +20,7 @@ from optim_jax._trees import PyTree, find, leaf_names, path_name
 from optim_jax.optimizers.arithmetic import zeros
 from optim_jax.pytorch import tensors
 from optim_jax.pytorch.clipping import clip_grad_norm
-from optim_jax.pytorch.conversion.mapping import Link, unchanged
+from optim_jax.pytorch.conversion.mapping import TensorMapping, unchanged
 from optim_jax.pytorch.conversion.saved import Entry, is_ambiguous_adam, spec_of
 from optim_jax.pytorch.groups import partition
 from optim_jax.pytorch.tensors import plain
@@ -36,36 +36,36 @@ class ViewState(NamedTuple):
     inner_state: optax.OptState
 
 
-def view_name(link: Link) -> str:
+def view_name(mapping: TensorMapping) -> str:
     """The name under which the optimizer sees a tensor. It does not depend on PyTorch's names."""
-    return f"{'addend' if link.is_addend else 'tensor'}({', '.join(link.paths)})"
+    return f"{'addend' if mapping.is_addend else 'tensor'}({', '.join(mapping.paths)})"
 
 
 def with_view(
-    tx: optax.GradientTransformation, links: Sequence[Link]
+    tx: optax.GradientTransformation, mappings: Sequence[TensorMapping]
 ) -> optax.GradientTransformationExtraArgs:
-    """Give ``tx`` a flat dict, with the tensors of ``links`` in the place of their leaves."""
-    positions = {view_name(link): link.positions() for link in links}
+    """Give ``tx`` a flat dict, with the tensors of ``mappings`` in the place of their leaves."""
+    positions = {view_name(mapping): mapping.positions() for mapping in mappings}
     orders = {
         name: np.argsort(np.concatenate([x.ravel() for x in own.values()])).astype(np.int32)
         for name, own in positions.items()
     }
-    hidden = {path for link in links for path in link.paths}
+    hidden = {path for mapping in mappings for path in mapping.paths}
 
     def view(tree: PyTree, addends: Mapping[str, jax.Array] | None) -> dict[str, jax.Array]:
         """Both terms of a sum have its gradient, so gradients need no ``addends``."""
         leaves = _by_path(tree)
         seen = {path: leaf for path, leaf in leaves.items() if path not in hidden}
-        for link in links:
-            pieces = leaves if addends is None else link.terms(leaves, addends)
-            own = [pieces[path].astype(leaves[path].dtype) for path in link.paths]
-            order = orders[view_name(link)].reshape(link.shape)
-            seen[view_name(link)] = automatically(partial(_gathered, order), *own)
+        for mapping in mappings:
+            pieces = leaves if addends is None else mapping.terms(leaves, addends)
+            own = [pieces[path].astype(leaves[path].dtype) for path in mapping.paths]
+            order = orders[view_name(mapping)].reshape(mapping.shape)
+            seen[view_name(mapping)] = automatically(partial(_gathered, order), *own)
         return seen
 
     def init(params: optax.Params) -> ViewState:
         leaves = _by_path(params)
-        addends = zeros({path: leaves[path] for link in links for path in link.sums})
+        addends = zeros({path: leaves[path] for mapping in mappings for path in mapping.sums})
         return ViewState(addends, tx.init(view(params, addends)))
 
     def update(
@@ -75,14 +75,18 @@ def with_view(
         steps, inner_state = optax.with_extra_args_support(tx).update(
             view(grads, None), state.inner_state, seen, adjust_rate=extra.get("adjust_rate")
         )
-        leaves, addends = _by_path(grads), dict(state.addends)
+        leaves = _by_path(grads)
+        addends = dict(state.addends)
         updates = {path: steps[path] for path in leaves if path not in hidden}
-        for link in links:
-            for path, own in positions[view_name(link)].items():
-                take, specs = partial(_gathered, own), specs_of(leaves[path])
-                piece = like(automatically(take, steps[view_name(link)], specs=specs), leaves[path])
+        for mapping in mappings:
+            for path, own in positions[view_name(mapping)].items():
+                take = partial(_gathered, own)
+                specs = specs_of(leaves[path])
+                piece = like(
+                    automatically(take, steps[view_name(mapping)], specs=specs), leaves[path]
+                )
                 updates[path] = updates.get(path, 0) + piece
-                if link.is_addend and path in link.sums:
+                if mapping.is_addend and path in mapping.sums:
                     addends[path] += piece.astype(addends[path].dtype)
         whole = jax.tree.map_with_path(lambda path, _: updates[path_name(path)], grads)
         return whole, ViewState(addends, inner_state)
@@ -129,31 +133,33 @@ def require_pytorchs_own(optimizers: Sequence[Any]) -> None:
 def build(
     model: Any,
     entries: Sequence[Entry],
-    links: Collection[Link],
+    mappings: Collection[TensorMapping],
     params: PyTree,
     schedules: Mapping[int, optax.Schedule],
     max_norm: float | None,
 ) -> optax.GradientTransformation:
     """One optimizer for each group and step count. What PyTorch does not train stays as it is."""
     paths = leaf_names(params)
-    entries = _trained(model, [e for e in entries if set(e.link.paths) <= set(paths)])
+    entries = _trained(model, [e for e in entries if set(e.mapping.paths) <= set(paths)])
     if not entries:
         raise ValueError("PyTorch's optimizer trains none of the parameters")
     if _spec(entries[0]).needs_closure:
         _check_lbfgs(entries, paths, max_norm)
         return _optimizer(entries[0], schedules)
 
-    viewed = [link for link in links if link.sums and set(link.paths) <= set(paths)]
-    viewed += [e.link for e in entries if not e.link.sums and not e.suits(_spec(e))]
-    seen = {view_name(link): link for link in viewed}
-    hidden = {path for link in viewed for path in link.paths}
+    viewed = [mapping for mapping in mappings if mapping.sums and set(mapping.paths) <= set(paths)]
+    viewed += [e.mapping for e in entries if not e.mapping.sums and not e.suits(_spec(e))]
+    seen = {view_name(mapping): mapping for mapping in viewed}
+    hidden = {path for mapping in viewed for path in mapping.paths}
     labels = dict.fromkeys([*seen, *(path for path in paths if path not in hidden)], _FROZEN)
-    optimizers, keys = {}, sorted({(e.group_index, e.steps or 0) for e in entries})
+    optimizers = {}
+    keys = sorted({(e.group_index, e.steps or 0) for e in entries})
     for entry in entries:
         label = f"group_{keys.index((entry.group_index, entry.steps or 0)):0{len(str(len(keys)))}}"
         if label not in optimizers:
             optimizers[label] = _optimizer(entry, schedules)
-        own = [name] if (name := view_name(entry.link)) in seen else entry.link.paths
+        name = view_name(entry.mapping)
+        own = [name] if name in seen else entry.mapping.paths
         labels |= dict.fromkeys(own, label)
 
     def label_tree(tree: PyTree) -> PyTree:
@@ -176,25 +182,28 @@ def _after(
 ) -> optax.GradientTransformation:
     """Chain ``tx`` after stages that make no gradient larger, so that its bound still holds."""
     result = Transformation(*optax.chain(*stages, tx))
-    if (bound := largest_update_of(tx)) is not None:
+    bound = largest_update_of(tx)
+    if bound is not None:
         result.largest_update = lambda state, *norms: bound(state[-1], *norms)
     return result
 
 
 def without_padding_rows(
-    tx: optax.GradientTransformation, modules: Mapping[str, Any], links: Mapping[str, Link]
+    tx: optax.GradientTransformation,
+    modules: Mapping[str, Any],
+    mappings: Mapping[str, TensorMapping],
 ) -> optax.GradientTransformation:
     """Give no gradient to the row ``padding_idx`` of an embedding, as Flax has no such argument.
 
     A table that another module shares, such as a tied output layer, has one from there.
     """
-    uses = Counter(path for link in links.values() for path in link.paths)
+    uses = Counter(path for mapping in mappings.values() for path in mapping.paths)
     rows = {}
-    for name, link in links.items():
+    for name, mapping in mappings.items():
         row = getattr(modules.get(name.rpartition(".")[0]), "padding_idx", None)
-        is_table = list(link.layouts.values()) == [unchanged] and len(link.shape) == 2
-        if row is not None and is_table and uses[link.paths[0]] == 1:
-            rows[link.paths[0], link.shape] = row
+        is_table = list(mapping.layouts.values()) == [unchanged] and len(mapping.shape) == 2
+        if row is not None and is_table and uses[mapping.paths[0]] == 1:
+            rows[mapping.paths[0], mapping.shape] = row
     if not rows:
         return tx
 
@@ -218,7 +227,7 @@ def _trained(model: Any, entries: Sequence[Entry]) -> list[Entry]:
         return [entry for entry in entries if entry.name not in still]
     started = {e.group_index for e in entries if e.steps != 0 and not _spec(e).needs_closure}
     if idle := [
-        p for e in entries if e.steps == 0 and e.group_index in started for p in e.link.paths
+        p for e in entries if e.steps == 0 and e.group_index in started for p in e.mapping.paths
     ]:
         raise ValueError(
             f"PyTorch has no state for {listing(idle)}, though it has for their group. List them "
@@ -228,7 +237,8 @@ def _trained(model: Any, entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _spec(entry: Entry) -> OptimizerSpec:
-    if (spec := spec_of(entry.group)) is None:
+    spec = spec_of(entry.group)
+    if spec is None:
         settings = listing(str(key) for key in entry.group if key != "params")
         raise ValueError(f"an optimizer with {settings} has no equivalent here")
     return spec
@@ -249,6 +259,6 @@ def _check_lbfgs(entries: Sequence[Entry], paths: Sequence[str], max_norm: float
     """L-BFGS evaluates the loss itself, so nothing can stand between it and the parameters."""
     if max_norm is not None or len({entry.group_index for entry in entries}) > 1:
         raise ValueError("LBFGS goes with neither max_norm= nor another optimizer")
-    trained = {path for entry in entries for path in entry.link.paths}
+    trained = {path for entry in entries for path in entry.mapping.paths}
     if rest := [path for path in paths if path not in trained]:
         raise ValueError(f"PyTorch's LBFGS does not train {listing(rest)}: list them in frozen=")

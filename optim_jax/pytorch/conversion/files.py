@@ -175,7 +175,8 @@ def _steps_per_epoch(content: Mapping[str, Any]) -> int | None:
     with contextlib.suppress(KeyError):
         loop = content["loops"]["fit_loop"]
         steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
-        total, current = steps["total"]["completed"], steps["current"]["completed"]
+        total = steps["total"]["completed"]
+        current = steps["current"]["completed"]
         if loop["epoch_loop.batch_progress"]["is_last_batch"]:
             return current or None
         # An epoch that max_steps cut short also counts as processed.
@@ -236,7 +237,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _weights_in(folder: Path) -> Path:
     for pattern in _WEIGHTS:
-        if len(found := sorted(folder.glob(pattern))) == 1:
+        found = sorted(folder.glob(pattern))
+        if len(found) == 1:
             return found[0]
     choices = found or sorted(folder.glob("checkpoint-*")) or sorted(folder.glob("*.ckpt"))
     advice = f"; pass one of {listing(x.name for x in choices)} in it" if choices else ""

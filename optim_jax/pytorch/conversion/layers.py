@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optim_jax._patterns import listing
-from optim_jax.pytorch.conversion.mapping import Link, usual_layout
+from optim_jax.pytorch.conversion.mapping import TensorMapping, usual_layout
 from optim_jax.pytorch.conversion.naming import RECURRENT, Parts, Paths, loosely, parts
 from optim_jax.pytorch.layout import Rearrange, is_kernel
 
@@ -87,7 +87,9 @@ class Renaming(dict[str, str]):
 
 def layout_of(path: str, shape: tuple[int, ...], leaf: Any) -> Rearrange:
     """The layout of one tensor in one leaf, where Flax's attention gives its heads an axis."""
-    usual, target, layer = usual_layout(path), np.shape(leaf), parts(f"/{path}")[-2]
+    usual = usual_layout(path)
+    target = np.shape(leaf)
+    layer = parts(f"/{path}")[-2]
     if layer not in ("query", "key", "value", "out") or not 1 < len(target) == len(shape) + 1:
         return usual
     at = 0 if layer == "out" else len(shape) - 1
@@ -151,7 +153,8 @@ def is_transposed_weight(
         return False
     if module is not None:
         return is_transposed(module)
-    if "padding" in (settings := settings_of(leaf)):
+    settings = settings_of(leaf)
+    if "padding" in settings:
         return "transpose_kernel" in settings
     has_its_bias = shapes.get(name.removesuffix("weight") + "bias") == shape[1:2] != shape[:1]
     return has_its_bias or bool(re.search("conv_?transpose|deconv", f"{name} {path}".lower()))
@@ -159,7 +162,8 @@ def is_transposed_weight(
 
 def transpose_kernel(shape: tuple[int, ...], leaf: Any) -> bool | None:
     """That argument of the ``ConvTranspose`` that has ``leaf``, or None if nothing tells it."""
-    if (known := settings_of(leaf).get("transpose_kernel")) is not None:
+    known = settings_of(leaf).get("transpose_kernel")
+    if known is not None:
         return known
     return None if shape[0] == shape[1] else np.shape(leaf)[-2:] != shape[:2]
 
@@ -172,9 +176,12 @@ def _in_attention(name: Parts, paths: Paths) -> list[str | None]:
 
 
 def _in_cell(name: Parts, paths: Paths, leaves: Mapping[str, Any]) -> list[str | None]:
-    if not (tensor := RECURRENT.fullmatch(name[-1])):
+    tensor = RECURRENT.fullmatch(name[-1])
+    if not tensor:
         return []
-    kind, side, place = tensor[1], "ih".index(tensor[2]), (int(tensor[3] or 0), bool(tensor[4]))
+    kind = tensor[1]
+    side = "ih".index(tensor[2])
+    place = (int(tensor[3] or 0), bool(tensor[4]))
     cells = [
         (cell, gates)
         for cell in dict.fromkeys(parts(path)[:-2] for path in paths.all)
@@ -213,7 +220,7 @@ class _Difference(NamedTuple):
 def check(
     modules: Mapping[str, Any],
     config: Mapping[str, Any],
-    links: Mapping[str, Link],
+    mappings: Mapping[str, TensorMapping],
     leaves: Mapping[str, Any],
     rename: Mapping[str, str],
     may_differ: Collection[str],
@@ -221,9 +228,9 @@ def check(
     """Raise if a layer here is known to differ from what live ``modules`` or a ``config`` state."""
     stated = {setting: set(_values(config, keys)) for setting, keys in _IN_CONFIG.items()}
     places: dict[_Difference, dict[str, None]] = defaultdict(dict)
-    for name, link in links.items():
+    for name, mapping in mappings.items():
         owner = name.rpartition(".")[0]
-        ours = _ours(link.paths[0], leaves[link.paths[0]])
+        ours = _ours(mapping.paths[0], leaves[mapping.paths[0]])
         for difference in _differences(owner, modules, stated, ours):
             places[difference][owner or name] = None
     if isinstance(rename, Renaming):
@@ -316,7 +323,8 @@ def _activation(owner: str, modules: Mapping[str, Any]) -> str | None:
 def _convolution(module: Any, ours: Mapping[str, Any]) -> Iterator[_Difference]:
     rank = len(module.kernel_size)
     for setting, theirs in ("strides", module.stride), ("kernel_dilation", module.dilation):
-        if (own := tuple(np.broadcast_to(ours.get(setting, 1), rank).tolist())) != tuple(theirs):
+        own = tuple(np.broadcast_to(ours.get(setting, 1), rank).tolist())
+        if own != tuple(theirs):
             yield _Difference(setting, repr(tuple(theirs)), repr(own))
     padding = ours["padding"]
     spans = [d * (k - 1) for k, d in zip(module.kernel_size, module.dilation, strict=True)]

@@ -18,7 +18,7 @@ def usual_layout(path: str) -> Rearrange:
     return to_kernel if is_kernel(path) else unchanged
 
 
-class Link(NamedTuple):
+class TensorMapping(NamedTuple):
     """A tensor and its leaves.
 
     Attributes:
@@ -64,13 +64,14 @@ class Link(NamedTuple):
         """For each element of each leaf, its flat position in the tensor."""
         return self.to_jax(np.arange(math.prod(self.shape)).reshape(self.shape))
 
-    def as_usual(self) -> "Link":
-        """The link to the first leaf that its name stands for."""
+    def as_usual(self) -> "TensorMapping":
+        """The mapping to the first leaf that its name stands for."""
         return self._replace(layouts={self.paths[0]: usual_layout(self.paths[0])})
 
     def is_usual(self) -> bool:
         """Whether an optimizer can tell the tensor's axes from its one leaf and its name."""
         if len(self.paths) > 1:
             return False
-        usual, (path,) = self.as_usual(), self.paths
+        usual = self.as_usual()
+        (path,) = self.paths
         return self == usual or np.array_equal(self.positions()[path], usual.positions()[path])

@@ -65,9 +65,11 @@ def spellings(names: Collection[str], rename: Mapping[str, str]) -> dict[str, li
 
     result = {}
     for name in names:
-        whole, short = parts(name), parts(bare(name))
+        whole = parts(name)
+        short = parts(bare(name))
         found = renamed(whole) + renamed(short)
-        if (tensor := RECURRENT.fullmatch(short[-1])) and tensor[3]:
+        tensor = RECURRENT.fullmatch(short[-1])
+        if tensor and tensor[3]:
             # One layer and direction of an LSTM can be renamed like a module, as in "lstm.l0".
             kind, _, layer = short[-1].partition("_l")
             found = renamed((*short[:-1], f"l{layer}", kind), len(short)) + found
@@ -95,7 +97,8 @@ class Paths:
 
     def spelled(self, name: Parts, spell: Callable[[Parts], Parts]) -> list[str]:
         """The paths that are ``name`` in one spelling, perhaps with Flax's word for the leaf."""
-        known, (*module, last) = self._spelled[spell], name
+        known = self._spelled[spell]
+        (*module, last) = name
         return known[spell(name)] or [
             path for leaf in _FLAX_NAMES.get(last, ()) for path in known[spell((*module, leaf))]
         ]

@@ -119,7 +119,8 @@ def leaving_out(
         return tree and tree | dict.fromkeys(frozen)
 
     def update(grads: optax.Updates, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        if (value_fn := extra.get("value_fn")) is not None:
+        value_fn = extra.get("value_fn")
+        if value_fn is not None:
             extra["value_fn"] = lambda own, **more: value_fn(with_frozen(params, own), **more)
         if "grad" in extra:
             extra["grad"] = rest(extra["grad"])

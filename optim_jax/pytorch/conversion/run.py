@@ -12,7 +12,7 @@ from optim_jax.pytorch import tensors
 from optim_jax.pytorch.conversion import building, layers, schedulers, sources, trainer, weights
 from optim_jax.pytorch.conversion.building import with_addends
 from optim_jax.pytorch.conversion.files import Checkpoint
-from optim_jax.pytorch.conversion.mapping import Link, unchanged
+from optim_jax.pytorch.conversion.mapping import TensorMapping, unchanged
 from optim_jax.pytorch.conversion.saved import parameter_names, read_entries
 from optim_jax.pytorch.conversion.states import export_state, import_state
 from optim_jax.pytorch.conversion.weights import Layout, Matching, match
@@ -20,14 +20,14 @@ from optim_jax.pytorch.conversion.weights import Layout, Matching, match
 
 @dataclasses.dataclass(frozen=True)
 class MatchedModel:
-    """A model in any of its forms, with the link of each of its tensors.
+    """A model in any of its forms, with the mapping of each of its tensors.
 
     Attributes:
         source: The live model, its ``state_dict`` or its checkpoint.
         weights: Its tensors by their names.
         leaves: The arrays here by their paths.
         modules: The live modules whose layers Flax's stand for.
-        matching: The links between the ``weights`` and the ``leaves``.
+        matching: The mappings between the ``weights`` and the ``leaves``.
         may_differ: The settings that the caller changes, less those of the layers.
     """
 
@@ -51,14 +51,18 @@ class MatchedModel:
     ) -> "MatchedModel":
         """Match a model with one that was rewritten in JAX, by the names of their weights."""
         source = sources.opened(model)
-        theirs, leaves = sources.weights_of(source), weights.leaves_of(params, model_state)
-        rename, config, modules = rename or {}, sources.config_of(model), sources.modules_of(source)
+        theirs = sources.weights_of(source)
+        leaves = weights.leaves_of(params, model_state)
+        rename = rename or {}
+        config = sources.config_of(model)
+        modules = sources.modules_of(source)
         options = leaves, rename, layouts or {}, ignore, modules
         try:
             matching = match(theirs, *options)
         except ValueError as error:
             # params and rename may follow the names in a Trainer's files, or the live model's.
-            if not (renamed := trainer.as_in_module(source, theirs)):
+            renamed = trainer.as_in_module(source, theirs)
+            if not renamed:
                 raise
             try:
                 matching = match(renamed, *options)
@@ -67,7 +71,7 @@ class MatchedModel:
                 raise min(error, second, key=lambda x: len(str(x))) from None
             theirs = renamed
         changed = as_tuple("may_differ", may_differ)
-        layers.check(modules, config, matching.links, leaves, rename, changed)
+        layers.check(modules, config, matching.mappings, leaves, rename, changed)
         own = [*layers.SETTINGS, *(rename.config if isinstance(rename, layers.Renaming) else ())]
         return cls(source, theirs, leaves, modules, matching, [x for x in changed if x not in own])
 
@@ -81,19 +85,23 @@ class MatchedModel:
         odd = [k for k, x in leaves.items() if k not in theirs or theirs[k].shape != x.shape]
         if odd:
             raise ValueError(f"the model has no tensor of the name and the shape of {listing(odd)}")
-        links = {k: Link(tuple(x.shape), {k: unchanged}, x.is_complex()) for k, x in theirs.items()}
-        return cls(model, theirs, leaves, {}, Matching(links, set(), set()), may_differ)
+        mappings = {
+            k: TensorMapping(tuple(x.shape), {k: unchanged}, x.is_complex())
+            for k, x in theirs.items()
+        }
+        return cls(model, theirs, leaves, {}, Matching(mappings, set(), set()), may_differ)
 
     @property
-    def links(self) -> dict[str, Link]:
-        return self.matching.links
+    def mappings(self) -> dict[str, TensorMapping]:
+        return self.matching.mappings
 
     def parameter_shapes(self, params: optax.Params) -> dict[str, tuple[int, ...]]:
         """The tensors that may be parameters, with only the first name of a tied one."""
-        paths, first = set(leaf_names(params)), dict[Any, Any]()
+        paths = set(leaf_names(params))
+        first = dict[Any, Any]()
         for name, tensor in self.weights.items():
-            is_linked = name in self.links and not paths.isdisjoint(self.links[name].paths)
-            if is_linked or (name in self.matching.ignored_names and hasattr(tensor, "shape")):
+            is_mapped = name in self.mappings and not paths.isdisjoint(self.mappings[name].paths)
+            if is_mapped or (name in self.matching.ignored_names and hasattr(tensor, "shape")):
                 first.setdefault(tensors.identity(tensor), (name, tuple(tensor.shape)))
         return dict(first.values())
 
@@ -114,14 +122,17 @@ class MatchedOptimizers:
         frozen: Patterns,
         names: Sequence[str] | None,
     ) -> None:
-        self._model, self._checkpoint = model, checkpoint
+        self._model = model
+        self._checkpoint = checkpoint
         self._saved = sources.saved_optimizers(checkpoint.optimizers)
         self._whole = sources.merged(self._saved)
         still = select("frozen", frozen, leaf_names(params))
         # What an optimizer is given, with None for frozen parameters and for integers.
         self._params = trainable(params, still)
         if names is None:
-            idle = {name for name, link in model.links.items() if still.issuperset(link.paths)}
+            idle = {
+                name for name, mapping in model.mappings.items() if still.issuperset(mapping.paths)
+            }
             shapes = model.parameter_shapes(params)
             names = parameter_names(model.source, checkpoint, self._whole, shapes, idle)
         elif not isinstance(names, str | set | frozenset):
@@ -137,7 +148,8 @@ class MatchedOptimizers:
         max_norm: float | None,
     ) -> tuple[optax.GradientTransformation, optax.OptState, int | None]:
         """``tx`` or else the one that PyTorch's run describes, its state, and the step."""
-        model, checkpoint = self._model, self._checkpoint
+        model = self._model
+        checkpoint = self._checkpoint
         counts = (int(entry.state["step"]) for entry in self._entries if "step" in entry.state)
         counted = max(counts, default=None)
         paused = 0  # the skipped updates in which the scheduler stood still too
@@ -168,21 +180,24 @@ class MatchedOptimizers:
                 advice += ". If the rate differs, pass the live scheduler, or the schedule itself"
             self._require_whole_run(schedules, keeps_rate)
             bound = checkpoint.max_norm if max_norm is None else max_norm
-            links = model.links.values()
-            tx = building.build(model.source, self._entries, links, self._params, schedules, bound)
+            mappings = model.mappings.values()
+            tx = building.build(
+                model.source, self._entries, mappings, self._params, schedules, bound
+            )
         ignored = model.matching.ignored_paths
         changed = [name for name in may_differ if name != "scale_fn"]
         state = import_state(self._entries, ignored, tx, self._params, count, changed, advice)
-        state = with_addends(state, weights.addends_of(model.weights, model.links))
-        tx = building.without_padding_rows(tx, model.modules, model.links)
+        state = with_addends(state, weights.addends_of(model.weights, model.mappings))
+        tx = building.without_padding_rows(tx, model.modules, model.mappings)
         return tx, state, None if count is None else count + paused
 
     def to_torch(
         self, tx: optax.GradientTransformation, state: optax.OptState, scheduler: Any
     ) -> tuple[list[Any], list[Any]]:
         """The ``state_dict`` of each optimizer and of each scheduler."""
-        model, checkpoint = self._model, self._checkpoint
-        example = next((model.weights[name] for name in model.links), None)
+        model = self._model
+        checkpoint = self._checkpoint
+        example = next((model.weights[name] for name in model.mappings), None)
         whole, epochs = export_state(
             self._whole,
             self._entries,

@@ -14,7 +14,7 @@ from optim_jax._trees import leaf_names
 from optim_jax.pytorch import tensors
 from optim_jax.pytorch.conversion.files import Checkpoint
 from optim_jax.pytorch.conversion.layers import is_recurrent_bias, twin
-from optim_jax.pytorch.conversion.mapping import Link
+from optim_jax.pytorch.conversion.mapping import TensorMapping
 from optim_jax.pytorch.conversion.naming import bare
 from optim_jax.pytorch.conversion.weights import Matching
 from optim_jax.pytorch.rules import KERNEL_CHOICES, Located
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
     key: Hashable
     name: str
-    link: Link
+    mapping: TensorMapping
     group_index: int
     group: Mapping[str, Any]
     state: Mapping[str, Any]
@@ -46,30 +46,31 @@ class Entry(NamedTuple):
 
     def is_in(self, paths: Collection[str]) -> bool:
         """Whether any of the parameter's leaves is among ``paths``."""
-        return any(path in paths for path in self.link.paths)
+        return any(path in paths for path in self.mapping.paths)
 
     def suits(self, spec: OptimizerSpec) -> bool:
         """Whether that optimizer steps on the leaves as PyTorch's does on the tensor."""
         is_elementwise = spec.torch is not None and spec.torch.is_elementwise
-        return not self.link.sums and (is_elementwise or self.link.is_usual())
+        return not self.mapping.sums and (is_elementwise or self.mapping.is_usual())
 
-    def link_of(self, reduced: int | None) -> Link:
-        """The link of an array of the state, which may be a mean over one of the tensor's axes."""
+    def mapping_of(self, reduced: int | None) -> TensorMapping:
+        """The mapping of an array of the state, which may be a mean over one of its axes."""
         if reduced is None:
-            return self.link
-        shape = list(self.link.shape)
+            return self.mapping
+        shape = list(self.mapping.shape)
         shape[reduced] = 1
-        return self.link.as_usual()._replace(shape=tuple(shape))
+        return self.mapping.as_usual()._replace(shape=tuple(shape))
 
     def read(self, key: str, reduced: int | None) -> dict[str, np.ndarray]:
         """An array of the parameter's state, as a piece for each of its leaves."""
-        array, link = tensors.to_numpy(self.state[key]), self.link_of(reduced)
-        if array.shape != link.shape:
+        array = tensors.to_numpy(self.state[key])
+        mapping = self.mapping_of(reduced)
+        if array.shape != mapping.shape:
             raise ValueError(
                 f"{key} of parameter {self.key} has shape {array.shape}, "
-                f"but {self.name} has shape {self.link.shape}"
+                f"but {self.name} has shape {self.mapping.shape}"
             )
-        return link.to_jax(array)
+        return mapping.to_jax(array)
 
 
 def read_entries(saved: Mapping[str, Any], names: Sequence[str], matching: Matching) -> list[Entry]:
@@ -78,7 +79,7 @@ def read_entries(saved: Mapping[str, Any], names: Sequence[str], matching: Match
     keys = [(key, i) for i, group in enumerate(groups) for key in group["params"]]
     if isinstance(names, str | set | frozenset) or len(names := list(names)) != len(keys):
         raise ValueError(f"names must list the optimizer's {len(keys)} parameters, got {names!r}")
-    known = [*matching.links, *matching.ignored_names]
+    known = [*matching.mappings, *matching.ignored_names]
     spelled = {bare(name): name for name in known} | {name: name for name in known}
     names = [spelled.get(name) or spelled.get(bare(str(name)), name) for name in names]
     if unknown := [name for name in names if name not in spelled]:
@@ -89,11 +90,11 @@ def read_entries(saved: Mapping[str, Any], names: Sequence[str], matching: Match
     if stray := set(saved["state"]) - {key for key, _ in keys}:
         raise ValueError(f"the optimizer has state for {listing(map(repr, stray))} in no group")
     entries = [
-        Entry(key, name, matching.links[name], i, groups[i], saved["state"].get(key, {}))
+        Entry(key, name, matching.mappings[name], i, groups[i], saved["state"].get(key, {}))
         for (key, i), name in zip(keys, names, strict=True)
-        if name in matching.links
+        if name in matching.mappings
     ]
-    uses = Counter((path, e.link.is_addend) for e in entries for path in e.link.paths)
+    uses = Counter((path, e.mapping.is_addend) for e in entries for path in e.mapping.paths)
     for (path, _), count in uses.items():
         if count > 1:
             twins = (entry.name for entry in entries if entry.is_in([path]))
@@ -111,7 +112,7 @@ def assign(
     rules: list[Located], entries: list[Entry], ignored_paths: Collection[str]
 ) -> list[dict[str, Entry]]:
     """For each rule, the entries of its parameters by path. Ignored parameters have none."""
-    by_path = {path: entry for entry in entries for path in entry.link.paths}
+    by_path = {path: entry for entry in entries for path in entry.mapping.paths}
     owned = [leaf_names(rule.params) for rule in rules]
     owners = Counter(path for paths in owned for path in paths)
     if shared := [path for path, count in owners.items() if count > 1]:
@@ -129,13 +130,15 @@ def assign(
 
 
 def _check_pair(rule: Located, entry: Entry, paths: Collection[str]) -> None:
-    name, leaves = entry.name, listing(entry.link.paths)
-    if (spec := spec_of(entry.group)) is not rule.spec:
+    name = entry.name
+    leaves = listing(entry.mapping.paths)
+    spec = spec_of(entry.group)
+    if spec is not rule.spec:
         kind = spec.build.__name__ if spec else "an optimizer that has no equivalent here"
         raise ValueError(f"PyTorch trains {name} with {kind}, tx with {rule.kind}")
-    if not all(path in paths for path in entry.link.paths):
+    if not all(path in paths for path in entry.mapping.paths):
         raise ValueError(f"{name} is one tensor in PyTorch, so {leaves} need one optimizer here")
-    if entry.link.sums:
+    if entry.mapping.sums:
         one_call = "" if rule.spec.needs_closure else "leave out tx=, for one that trains both, or "
         raise ValueError(
             f"PyTorch trains {name} and {twin(name)}, and Flax's cell has only their sum, which "
@@ -193,7 +196,8 @@ def is_ambiguous_adam(group: Mapping[str, Any]) -> bool:
 def spec_of(group: Mapping[str, Any]) -> OptimizerSpec | None:
     """The optimizer that has these settings."""
     for spec in SPECS.values():
-        if (signs := spec.torch) and signs.present <= set(group) and signs.absent.isdisjoint(group):
+        signs = spec.torch
+        if signs and signs.present <= set(group) and signs.absent.isdisjoint(group):
             return spec
     return None
 

@@ -71,7 +71,8 @@ def epoch_of(state: Mapping[str, Any]) -> int:
     """How often the scheduler has stepped."""
     if "last_epoch" in state:
         return int(state["last_epoch"])
-    if len(epochs := set(map(epoch_of, state.get("_schedulers", ())))) != 1:
+    epochs = set(map(epoch_of, state.get("_schedulers", ())))
+    if len(epochs) != 1:
         raise UnreadableScheduler(f"the schedulers are not at one last_epoch; {_ADVICE}")
     return epochs.pop()
 
@@ -85,9 +86,11 @@ def usual_pace(state: Mapping[str, Any]) -> int | None:
 
 def fractional_epoch(state: Mapping[str, Any]) -> float | None:
     """The epoch of a scheduler that the loop moves as in ``step(epoch + i / n)``, or else None."""
-    if isinstance(epoch := plain(state.get("last_epoch")), float):
+    epoch = plain(state.get("last_epoch"))
+    if isinstance(epoch, float):
         return epoch
-    if not isinstance(since := plain(state.get("T_cur")), float):
+    since = plain(state.get("T_cur"))
+    if not isinstance(since, float):
         return None
     if not since % 1 and state["T_mult"] > 1 and epoch >= state["T_0"]:  # it divides there
         raise UnreadableScheduler(
@@ -125,7 +128,8 @@ def schedules(state: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> 
 
 def moved(state: Mapping[str, Any], epoch: float, rates: Sequence[float]) -> dict[str, Any]:
     """A copy of a ``state_dict`` after ``epoch`` steps, or at -1 before its turn has come."""
-    kind, result = _kind(state), copy.deepcopy(dict(state))
+    kind = _kind(state)
+    result = copy.deepcopy(dict(state))
     result.pop("class", None)
     place = {"last_epoch": epoch, "_step_count": int(max(epoch, 0)) + 1, "_last_lr": list(rates)}
     result |= {key: value for key, value in place.items() if key in state}
@@ -151,7 +155,8 @@ def _kind(state: Mapping[str, Any]) -> str:
             "for a framework's checkpoint pass may_differ='lr', and give the engine the hook "
             "optim_jax.hooks.ReduceLROnPlateau.from_torch(scheduler)"
         )
-    if (kind := state.get("class")) in (*_SAVED, "MultiplicativeLR"):
+    kind = state.get("class")
+    if kind in (*_SAVED, "MultiplicativeLR"):
         return kind
     keys = state.keys() - _INCIDENTAL
     for name, own in _SAVED.items() if kind is None else ():
@@ -173,7 +178,8 @@ def _schedule(
         arguments["schedulers"] = [_schedule(x, group, index, once) for x in state["_schedulers"]]
         arguments |= {"milestones": state["_milestones"]} if kind == "SequentialLR" else {}
     elif "lr_lambdas" in state:
-        if not callable(function := state["lr_lambdas"][index]):
+        function = state["lr_lambdas"][index]
+        if not callable(function):
             raise UnreadableScheduler(
                 "a saved LambdaLR or MultiplicativeLR lacks its lr_lambda. Pass the live "
                 f"scheduler, or {_ADVICE}, as in lr_scheduler.LambdaLR({lr}, lr_lambda)"
@@ -187,7 +193,9 @@ def _schedule(
 
 
 def _one_cycle(state: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-    phases, start, peak = state["_schedule_phases"], group["initial_lr"], group["max_lr"]
+    phases = state["_schedule_phases"]
+    start = group["initial_lr"]
+    peak = group["max_lr"]
     momenta = ("base_momentum", "max_momentum") if state["cycle_momentum"] else ()
     return {name: group[name] for name in momenta} | {
         "max_lr": peak,
@@ -255,7 +263,8 @@ def import_schedules(
         state = _as_one([describe(member) for member in members.values()])
         state = without_scale_fn(state) if has_no_scale_fn else state
         found = schedules(state, saved[owner]["param_groups"])
-        if (epoch := fractional_epoch(state)) is None:
+        epoch = fractional_epoch(state)
+        if epoch is None:
             step, steps, lead = _pace(state, progress)
             own = [_stretched(schedule, steps, lead) for schedule in found]
         else:
@@ -276,12 +285,15 @@ def export_schedulers(
 
     This also moves the rate of any group in ``exported`` that has no epoch, as nothing trains it.
     """
-    indices, result = sources.group_indices(exported), {}
+    indices = sources.group_indices(exported)
+    result = {}
     for owner, members in _by_optimizer(given, optimizers).items():
         groups = exported[owner]["param_groups"]
-        if len(own := {epochs[i] for i in indices[owner] if i in epochs}) != 1:
+        own = {epochs[i] for i in indices[owner] if i in epochs}
+        if len(own) != 1:
             raise ValueError(f"a scheduler has one epoch, but tx has {sorted(own)} for its groups")
-        state, epoch = _as_one([describe(x) for x in members.values()]), own.pop()
+        state = _as_one([describe(x) for x in members.values()])
+        epoch = own.pop()
         with contextlib.suppress(UnreadableScheduler):
             found = schedules(state, groups)
             for index, group, schedule in zip(indices[owner], groups, found, strict=True):
@@ -304,7 +316,8 @@ def _by_optimizer(given: Sequence[Any], optimizers: Sequence[Any]) -> dict[int, 
     """For the index of each optimizer, its schedulers by their places in ``given``."""
     result: dict[int, dict[int, Any]] = {}
     for place, source in enumerate(given):
-        if (scheduler := sources.unwrapped(sources.opened(source), "scheduler")) is None:
+        scheduler = sources.unwrapped(sources.opened(source), "scheduler")
+        if scheduler is None:
             continue
         own = sources.unwrapped(getattr(scheduler, "optimizer", None), "optimizer")
         owners = [index for index, optimizer in enumerate(optimizers) if optimizer is own]
@@ -376,7 +389,8 @@ def _evident_pace(epoch: int, step: int, progress: Progress) -> int | None:
 
 def _step_without_count(epoch: int, progress: Progress) -> int:
     """SGD, Muon and LBFGS count no steps. Batch normalization does, if the model has any."""
-    steps, batches = progress.steps_per_epoch, progress.batches
+    steps = progress.steps_per_epoch
+    batches = progress.batches
     if steps is not None:
         fits = steps > 1 and batches and epoch in (batches // steps, (batches - 1) // steps)
         return batches if fits and batches else epoch * steps

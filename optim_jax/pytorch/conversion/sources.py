@@ -15,7 +15,8 @@ def opened(source: Any) -> Any:
     """What a file holds. A folder stays a path, and anything else as it is."""
     if not isinstance(source, str | os.PathLike):
         return source
-    if (path := local_path(source)).is_dir():
+    path = local_path(source)
+    if path.is_dir():
         return path
     return files.load(path)
 

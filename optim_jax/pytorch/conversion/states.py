@@ -21,7 +21,7 @@ from optim_jax._trees import leaf_names, path_name
 from optim_jax.optimizers.states import at_step, has_schedule
 from optim_jax.pytorch import tensors
 from optim_jax.pytorch.conversion.building import view_name
-from optim_jax.pytorch.conversion.mapping import Link, unchanged
+from optim_jax.pytorch.conversion.mapping import TensorMapping, unchanged
 from optim_jax.pytorch.conversion.saved import (
     Entry,
     assign,
@@ -52,7 +52,8 @@ def import_moments(rule: Located, entries: Mapping[str, Entry], resumed: bool) -
     elif hasattr(state, "history_steps"):
         state = state._replace(history_steps=jnp.asarray(steps, jnp.int32))
     for key, field in rule.torch.scalars.items() if started else ():
-        if len(values := {float(entry.state[key]) for entry in started.values()}) > 1:
+        values = {float(entry.state[key]) for entry in started.values()}
+        if len(values) > 1:
             raise ValueError(
                 f"PyTorch's {key} differs among {listing(started)}, which are one group here"
             )
@@ -71,7 +72,7 @@ def import_moments(rule: Located, entries: Mapping[str, Entry], resumed: bool) -
             if entry is None or entry.state.get(key) is None:
                 return fresh
             value = entry.read(key, rule.torch.reduced.get(key))[path_name(path)]
-            if entry.link.is_complex:
+            if entry.mapping.is_complex:
                 value = np.stack([value.real, value.imag], axis=-1)
             return tensors.to_jax(value - _offset(rule), fresh, f"{key} of {entry.name}")
 
@@ -99,10 +100,12 @@ def export_moments(rule: Located, entries: Mapping[str, Entry]) -> dict[Any, dic
         slot = getattr(rule.state, field)
         leaves = dict(zip(leaf_names(slot), jax.tree.leaves(slot), strict=True))
         for entry in {e.key: e for path, e in entries.items() if path in leaves}.values():
-            pieces = {path: np.asarray(leaves[path]) + _offset(rule) for path in entry.link.paths}
-            if entry.link.is_complex:
+            pieces = {
+                path: np.asarray(leaves[path]) + _offset(rule) for path in entry.mapping.paths
+            }
+            if entry.mapping.is_complex:
                 pieces = {path: x[..., 0] + 1j * x[..., 1] for path, x in pieces.items()}
-            result[entry.key][key] = entry.link_of(rule.torch.reduced.get(key)).to_torch(pieces)
+            result[entry.key][key] = entry.mapping_of(rule.torch.reduced.get(key)).to_torch(pieces)
     return dict(result)
 
 
@@ -120,7 +123,7 @@ def _offset(rule: Located) -> float:
 def _check_keys(rule: Located, entry: Entry) -> None:
     kept = set(_slots(rule, entry.group))
     if reduced := set(rule.torch.reduced):  # a matrix has those means, and a vector the others
-        kept = reduced if len(entry.link.shape) > 1 else kept - reduced
+        kept = reduced if len(entry.mapping.shape) > 1 else kept - reduced
     kept |= {*rule.torch.scalars, *["step"] * rule.torch.has_step}
     present = {key for key, value in entry.state.items() if value is not None}
     if missing := sorted(kept - present):
@@ -166,7 +169,8 @@ def import_curvature(rule: Located, entries: list[Entry], mine: Mapping[str, Ent
         whole = tensors.to_numpy(value)
         if whole.shape != (size,):
             raise ValueError(f"{key} has shape {whole.shape}, but the parameters need ({size},)")
-        if np.count_nonzero(part := whole[positions]) != np.count_nonzero(whole):
+        part = whole[positions]
+        if np.count_nonzero(part) != np.count_nonzero(whole):
             others = listing(entry.name for entry in entries if not entry.is_in(mine))
             raise ValueError(f"PyTorch's L-BFGS history also moves some of {others}; tx must too")
         return part
@@ -222,12 +226,13 @@ def _positions(
     paths = leaf_names(rule.params)
     if len(mine) != len(paths) or len(entries) != len(entries[0].group["params"]):
         raise ValueError("L-BFGS keeps one history for all of its parameters: none can be ignored")
-    places, size = {}, 0
+    places = {}
+    size = 0
     for entry in entries:
-        parts = 2 if entry.link.is_complex else 1
-        for path, own in entry.link.positions().items() if entry.is_in(mine) else ():
+        parts = 2 if entry.mapping.is_complex else 1
+        for path, own in entry.mapping.positions().items() if entry.is_in(mine) else ():
             places[path] = size + parts * own.reshape(-1, 1) + np.arange(parts)
-        size += parts * math.prod(entry.link.shape)
+        size += parts * math.prod(entry.mapping.shape)
     return np.concatenate([places[path].ravel() for path in paths]), size
 
 
@@ -331,11 +336,13 @@ def export_state(
 
 
 def _as_seen(entries: list[Entry], rules: list[Located]) -> list[Entry]:
-    """Link each tensor that a rule sees whole, through a view, to its place in that view."""
+    """Map each tensor that a rule sees whole, through a view, to its place in that view."""
     seen = {path for rule in rules for path in leaf_names(rule.params)}
     return [
-        entry._replace(link=Link(entry.link.shape, {name: unchanged}, entry.link.is_complex))
-        if (name := view_name(entry.link)) in seen
+        entry._replace(
+            mapping=TensorMapping(entry.mapping.shape, {name: unchanged}, entry.mapping.is_complex)
+        )
+        if (name := view_name(entry.mapping)) in seen
         else entry
         for entry in entries
     ]
@@ -350,7 +357,9 @@ def _check_settings(
 ) -> None:
     groups = (entry.group for mine in assigned for entry in mine.values())
     known = {str(key): 0 for own in (*(rule.settings for rule in rules), *groups) for key in own}
-    changed, problems, doubtful = select("may_differ", may_differ, known), [], []
+    changed = select("may_differ", may_differ, known)
+    problems = []
+    doubtful = []
     for rule, earlier, mine in zip(rules, before, assigned, strict=True):
         for index, group in {entry.group_index: entry.group for entry in mine.values()}.items():
             names = listing({e.name: 0 for e in mine.values() if e.group_index == index})

@@ -157,14 +157,16 @@ def read(folder: Path) -> Checkpoint:
         x for x in ("optim", "lr_scheduler_type", "max_grad_norm") if x not in arguments
     ]:
         raise ValueError(f"{folder / 'training_args.bin'} lacks {listing(missing)}")
-    if (kind := _text(arguments["optim"])) not in _OPTIMIZERS:
+    kind = _text(arguments["optim"])
+    if kind not in _OPTIMIZERS:
         raise ValueError(f"the Trainer's optim={kind!r} is none of {listing(_OPTIMIZERS)}")
     if others := [f"{k}={arguments[k]}" for k, x in _NOT_IN_TX.items() if arguments.get(k, x) != x]:
         warnings.warn(
             f"the Trainer had {listing(others)}, which your loss or your loop must do too",
             stacklevel=4,
         )
-    optimizer, state = files.load(folder / "optimizer.pt"), files.read_json(folder / needed[1])
+    optimizer = files.load(folder / "optimizer.pt")
+    state = files.read_json(folder / needed[1])
     for group in optimizer.get("param_groups", ()) if kind.startswith("adamw") else ():
         if "amsgrad" in group:
             group.setdefault("decoupled_weight_decay", True)  # older versions do not save it

@@ -18,7 +18,7 @@ from optim_jax._patterns import Patterns, listing
 from optim_jax._trees import PyTree, path_name
 from optim_jax.pytorch import tensors
 from optim_jax.pytorch.conversion import layers, naming
-from optim_jax.pytorch.conversion.mapping import Link, unchanged
+from optim_jax.pytorch.conversion.mapping import TensorMapping, unchanged
 from optim_jax.pytorch.conversion.naming import Parts, Paths, parts
 from optim_jax.pytorch.layout import Rearrange, conv_transpose, is_kernel, to_kernel
 
@@ -36,27 +36,29 @@ class _Layer(NamedTuple):
 
 
 def _doubts_about_flattening(
-    links: Mapping[str, Link], transposed: Collection[str], custom: Collection[str]
+    mappings: Mapping[str, TensorMapping], transposed: Collection[str], custom: Collection[str]
 ) -> list[str]:
-    """A message for each such layer that lacks a layout. ``links`` are in the model's order."""
+    """A message for each such layer that lacks a layout. ``mappings`` are in the model's order."""
     layers = [
-        _layer(name, link.shape, name in transposed)
-        for name, link in links.items()
-        if len(link.shape) > 1 and is_kernel(link.paths[0])
+        _layer(name, mapping.shape, name in transposed)
+        for name, mapping in mappings.items()
+        if len(mapping.shape) > 1 and is_kernel(mapping.paths[0])
     ]
     messages = []
     for linear, conv, reads in _suspects(layers):
-        link, size = links[linear.name], linear.inputs if reads else linear.outputs
-        if len(link.paths) > 1 or (linear.name in custom and link.is_usual()):
+        mapping = mappings[linear.name]
+        size = linear.inputs if reads else linear.outputs
+        if len(mapping.paths) > 1 or (linear.name in custom and mapping.is_usual()):
             continue
-        order = list(links)
+        order = list(mappings)
         first, last = sorted([order.index(linear.name), order.index(conv.name)])
-        vectors = [name for name in order[first:last] if links[name].shape == (size,)]
+        vectors = [name for name in order[first:last] if mappings[name].shape == (size,)]
         bias = linear.name.removesuffix("weight") + "bias"
         vectors = [name for name in vectors if name != bias]
-        if not reads and bias in links:
+        if not reads and bias in mappings:
             vectors.append(bias)
-        if not (names := [name for name in (linear.name, *vectors) if name not in custom]):
+        names = [name for name in (linear.name, *vectors) if name not in custom]
+        if not names:
             continue
         layout = f"after_flatten({conv.outputs})" if reads else f"before_unflatten({conv.inputs})"
         messages.append(
@@ -82,7 +84,8 @@ def _suspects(layers: Sequence[_Layer]) -> Iterator[tuple[_Layer, _Layer, bool]]
     for index, linear in enumerate(layers):
         if linear.window:
             continue
-        before, after = layers[:index], layers[index + 1 :]
+        before = layers[:index]
+        after = layers[index + 1 :]
         if source := _source(linear, before, after):
             yield linear, source, True
         elif sink := _sink(linear, before, after):
@@ -90,7 +93,8 @@ def _suspects(layers: Sequence[_Layer]) -> Iterator[tuple[_Layer, _Layer, bool]]
 
 
 def _source(linear: _Layer, before: Sequence[_Layer], after: Sequence[_Layer]) -> _Layer | None:
-    size, others = linear.inputs, [*before, *after]
+    size = linear.inputs
+    others = [*before, *after]
     if _joins_pooled_convolutions(size, before):
         return None
     # Several heads may read one image.
@@ -135,9 +139,9 @@ def _joins_pooled_convolutions(size: int, before: Sequence[_Layer]) -> bool:
 
 
 class Matching(NamedTuple):
-    """The link of each PyTorch name, and the names on both sides that the caller left out."""
+    """The mapping of each PyTorch name, and the names on both sides that the caller left out."""
 
-    links: dict[str, Link]
+    mappings: dict[str, TensorMapping]
     ignored_names: set[str]
     ignored_paths: set[str]
 
@@ -150,7 +154,7 @@ def match(
     ignore: Patterns,
     modules: Mapping[str, Any],
 ) -> Matching:
-    """Link ``weights`` to ``leaves``, or raise one error that lists everything that is amiss.
+    """Map ``weights`` to ``leaves``, or raise one error that lists everything that is amiss.
 
     ``modules`` has those of a live model, by their names.
     """
@@ -178,20 +182,24 @@ def match(
     ignored_paths |= {path for path in leaves if path in ignored}
     ignored_names = {n for n in weights if n in ignored or ignored_paths & set(found.get(n, ()))}
 
-    links = {
-        name: Link(shapes[name], own, any(jnp.result_type(leaves[p]).kind == "c" for p in own))
+    mappings = {
+        name: TensorMapping(
+            shapes[name], own, any(jnp.result_type(leaves[p]).kind == "c" for p in own)
+        )
         for name in weights
         if name not in ignored_names and (own := found.get(name))
     }
-    links |= _sums(links, packed)
-    problems = [x for n in links if (x := _misfit(n, links[n], leaves, n in custom))]
-    doubts = _doubt_about_squares(links, leaves, custom, modules)
-    doubts += _doubt_about_windows([n for n, flag in flags.items() if flag is None and n in links])
+    mappings |= _sums(mappings, packed)
+    problems = [x for n in mappings if (x := _misfit(n, mappings[n], leaves, n in custom))]
+    doubts = _doubt_about_squares(mappings, leaves, custom, modules)
+    doubts += _doubt_about_windows(
+        [n for n, flag in flags.items() if flag is None and n in mappings]
+    )
     if not problems:
-        doubts += _doubts_about_flattening(links, transposed, custom)
-    left_over = _tie(weights, links, ignored_names)
+        doubts += _doubts_about_flattening(mappings, transposed, custom)
+    left_over = _tie(weights, mappings, ignored_names)
 
-    taken = ignored_paths | {path for link in links.values() for path in link.paths}
+    taken = ignored_paths | {path for mapping in mappings.values() for path in mapping.paths}
     if missing := [path for path in leaves if path not in taken]:
         problems.append(f"missing from PyTorch's weights: {listing(missing)}")
     if left_over:
@@ -207,7 +215,7 @@ def match(
         problems.append("pair names with rename=, or leave them out with ignore=")
     if problems or doubts:
         raise ValueError("\n  ".join(["the weights do not match:", *problems, *doubts]))
-    return Matching(links, ignored_names, ignored_paths)
+    return Matching(mappings, ignored_names, ignored_paths)
 
 
 def _divided(
@@ -217,7 +225,8 @@ def _divided(
     leaves: Mapping[str, Any],
 ) -> _Layouts:
     """The tensors whose layouts name their leaves, from the tensor's module or one above it."""
-    paths, result = Paths(leaves), _Layouts()
+    paths = Paths(leaves)
+    result = _Layouts()
     for name, layout in custom.items():
         try:
             pieces = layout(np.broadcast_to(0, shapes[name]))
@@ -232,7 +241,8 @@ def _divided(
         for key in pieces if isinstance(pieces, Mapping) else ():
             modules = (own[:n] for own in wanted[name] for n in reversed(range(len(own))))
             options = filter(None, (paths.find(*module, *parts(str(key))) for module in modules))
-            if (path := next(options, None)) is None:
+            path = next(options, None)
+            if path is None:
                 raise ValueError(f"the layout of {name} gives {key!r}, which is no path here")
             result.setdefault(name, {})[path] = partial(_piece, layout, key)
     return result
@@ -283,7 +293,8 @@ def _packed(
     leaves: Mapping[str, Any],
 ) -> _Layouts:
     """The tensors of attention and of recurrent layers."""
-    free, result = Paths(_free(leaves, done)), {}
+    free = Paths(_free(leaves, done))
+    result = {}
     for name in (name for name in wanted if name not in done and name not in custom):
         options = (layers.packed(own, shapes[name], free, leaves) for own in wanted[name])
         if own := next(filter(None, options), None):
@@ -296,40 +307,46 @@ def _free(leaves: Collection[str], done: _Layouts) -> list[str]:
     return [path for path in leaves if path not in taken]
 
 
-def _sums(links: Mapping[str, Link], packed: Collection[str]) -> dict[str, Link]:
+def _sums(
+    mappings: Mapping[str, TensorMapping], packed: Collection[str]
+) -> dict[str, TensorMapping]:
     """Mark the pairs of biases that meet in some leaves."""
     result = {}
     for name in filter(layers.is_recurrent_bias, packed):
-        if name in links and (other := links.get(layers.twin(name))):
-            sums = frozenset(links[name].paths) & frozenset(other.paths)
+        if name in mappings and (other := mappings.get(layers.twin(name))):
+            sums = frozenset(mappings[name].paths) & frozenset(other.paths)
             is_addend = bool(sums) and parts(name)[-1].startswith("bias_hh")
-            result[name] = links[name]._replace(sums=sums, is_addend=is_addend)
+            result[name] = mappings[name]._replace(sums=sums, is_addend=is_addend)
     return result
 
 
-def _tie(weights: Mapping[str, Any], links: dict[str, Link], ignored: Collection[str]) -> list[str]:
-    """Give a tensor's other names its link, and return the names that are still without one."""
-    tied = {tensors.identity(weights[name]): link for name, link in links.items()}
+def _tie(
+    weights: Mapping[str, Any], mappings: dict[str, TensorMapping], ignored: Collection[str]
+) -> list[str]:
+    """Give a tensor's other names its mapping, and return the names that are still without one."""
+    tied = {tensors.identity(weights[name]): mapping for name, mapping in mappings.items()}
     left_over = []
     for name, value in weights.items():
-        if name in links or name in ignored or parts(name)[-1] == "num_batches_tracked":
+        if name in mappings or name in ignored or parts(name)[-1] == "num_batches_tracked":
             continue
-        if link := tied.get(tensors.identity(value)):
-            links[name] = link
+        if mapping := tied.get(tensors.identity(value)):
+            mappings[name] = mapping
         else:
             left_over.append(name)
     return left_over
 
 
-def _misfit(name: str, link: Link, leaves: Mapping[str, Any], is_custom: bool) -> str | None:
+def _misfit(
+    name: str, mapping: TensorMapping, leaves: Mapping[str, Any], is_custom: bool
+) -> str | None:
     if is_custom:
-        positions = np.concatenate([x.ravel() for x in link.positions().values()])
-        if not np.array_equal(np.sort(positions), np.arange(math.prod(link.shape))):
+        positions = np.concatenate([x.ravel() for x in mapping.positions().values()])
+        if not np.array_equal(np.sort(positions), np.arange(math.prod(mapping.shape))):
             return f"the layout of {name} must only rearrange its elements"
-    for path, piece in link.to_jax(np.broadcast_to(0, link.shape)).items():
+    for path, piece in mapping.to_jax(np.broadcast_to(0, mapping.shape)).items():
         if piece.shape != jnp.shape(leaves[path]):
             return (
-                f"{name} has shape {link.shape}, which becomes {piece.shape}, "
+                f"{name} has shape {mapping.shape}, which becomes {piece.shape}, "
                 f"but {path} has shape {jnp.shape(leaves[path])}"
             )
     return None
@@ -347,21 +364,22 @@ def _doubt_about_windows(names: list[str]) -> list[str]:
 
 
 def _doubt_about_squares(
-    links: Mapping[str, Link],
+    mappings: Mapping[str, TensorMapping],
     leaves: Mapping[str, Any],
     custom: Collection[str],
     modules: Mapping[str, Any],
 ) -> list[str]:
     """Where some matrices are stored as Flax's are, a square one may be too, and no shape tells."""
-    squares, ready = [], []
-    for name, link in links.items():
-        (path, layout), *others = link.layouts.items()
-        if others or len(link.shape) != 2 or parts(path)[-1] != "kernel":
+    squares = []
+    ready = []
+    for name, mapping in mappings.items():
+        (path, layout), *others = mapping.layouts.items()
+        if others or len(mapping.shape) != 2 or parts(path)[-1] != "kernel":
             continue
-        if link.shape[0] == link.shape[1]:
+        if mapping.shape[0] == mapping.shape[1]:
             is_linear = type(modules.get(name.rpartition(".")[0])).__name__ == "Linear"
             squares += [name] * (layout is to_kernel and not is_linear)
-        elif jnp.shape(leaves[path]) == link.shape and (name in custom or layout is to_kernel):
+        elif jnp.shape(leaves[path]) == mapping.shape and (name in custom or layout is to_kernel):
             ready.append(name)
     if not squares or not ready:
         return []
@@ -377,35 +395,40 @@ def leaves_of(params: PyTree, model_state: PyTree) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     for tree in params, model_state:
         for path, leaf in jax.tree.leaves_with_path(tree):
-            if (name := path_name(path)) in leaves:
+            name = path_name(path)
+            if name in leaves:
                 raise ValueError(f"{name} occurs twice in params and model_state")
             leaves[name] = leaf
     return leaves
 
 
-def addends_of(weights: Mapping[str, Any], links: Mapping[str, Link]) -> dict[str, np.ndarray]:
+def addends_of(
+    weights: Mapping[str, Any], mappings: Mapping[str, TensorMapping]
+) -> dict[str, np.ndarray]:
     """For each leaf that is a sum of two tensors' pieces, the second of them."""
     return {
         path: piece
-        for name, link in links.items()
-        if link.is_addend
-        for path, piece in link.to_jax(tensors.to_numpy(weights[name])).items()
-        if path in link.sums
+        for name, mapping in mappings.items()
+        if mapping.is_addend
+        for path, piece in mapping.to_jax(tensors.to_numpy(weights[name])).items()
+        if path in mapping.sums
     }
 
 
 def import_weights(
-    weights: Mapping[str, Any], links: Mapping[str, Link], leaves: Mapping[str, Any]
+    weights: Mapping[str, Any], mappings: Mapping[str, TensorMapping], leaves: Mapping[str, Any]
 ) -> dict[str, Any]:
     """``leaves`` with PyTorch's values, each in its own dtype and placement."""
-    result, addends = dict(leaves), addends_of(weights, links)
+    result = dict(leaves)
+    addends = addends_of(weights, mappings)
     sources: dict[str, str] = {}
-    for name, link in links.items():
-        for path, piece in link.to_jax(tensors.to_numpy(weights[name])).items():
-            if link.is_addend and path in link.sums:
+    for name, mapping in mappings.items():
+        for path, piece in mapping.to_jax(tensors.to_numpy(weights[name])).items():
+            if mapping.is_addend and path in mapping.sums:
                 continue
-            if (first := sources.setdefault(path, name)) == name:
-                value = piece + addends[path] if path in link.sums else piece
+            first = sources.setdefault(path, name)
+            if first == name:
+                value = piece + addends[path] if path in mapping.sums else piece
                 result[path] = tensors.to_jax(value, leaves[path], name)
                 layers.note(result[path], layers.settings_of(leaves[path]))  # for the way back
             elif not _equal(weights[first], weights[name]):
@@ -415,18 +438,18 @@ def import_weights(
 
 def export_weights(
     weights: Mapping[str, Any],
-    links: Mapping[str, Link],
+    mappings: Mapping[str, TensorMapping],
     leaves: Mapping[str, Any],
     addends: Mapping[str, Any],
 ) -> dict[str, Any]:
     """``weights`` with our values. A sum's second term is in ``addends``, or stays as it is."""
-    addends = addends_of(weights, links) | dict(addends)
+    addends = addends_of(weights, mappings) | dict(addends)
     # A copy keeps the module versions that PyTorch attaches to a state_dict.
     result = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
     sources: dict[Any, str] = {}
-    for name, link in links.items():
-        whole = link.to_torch(link.terms(leaves, addends))
-        value = tensors.to_weight(whole, weights[name], link.paths[0])
+    for name, mapping in mappings.items():
+        whole = mapping.to_torch(mapping.terms(leaves, addends))
+        value = tensors.to_weight(whole, weights[name], mapping.paths[0])
         first = sources.setdefault(tensors.identity(weights[name]), name)
         if first != name and not _equal(result[first], value):
             raise ValueError(

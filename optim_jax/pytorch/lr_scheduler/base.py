@@ -176,7 +176,8 @@ class Table:
 
     def __call__(self, epoch: jax.Array) -> jax.Array:
         index = jnp.clip(epoch, 0, len(self._values) - 1).astype(int)
-        if (known := _checks.known(index)) is None:
+        known = _checks.known(index)
+        if known is None:
             value = jnp.asarray(self._values, float)[index]
         else:
             value = jnp.asarray(self._values[known], float)
@@ -202,7 +203,8 @@ def traceable(name: str, function: Callable[[Any], Any], start: int = 0) -> Call
         """The table has no fractions of an epoch, but outside ``jit`` the function has."""
         if not jnp.issubdtype(jnp.result_type(epoch), jnp.floating):
             return table(epoch)
-        if (known := _checks.known(epoch)) is not None and np.any(known % 1):
+        known = _checks.known(epoch)
+        if known is not None and np.any(known % 1):
             return jnp.asarray(np.vectorize(function, otypes=[float])(known), float)
         return jnp.where(epoch % 1 == 0, table(epoch), jnp.nan)
 
@@ -227,7 +229,8 @@ def tabulated(name: str, function: Callable[[Any], Any], start: int = 0) -> np.n
 def _check(name: str, function: Callable[[Any], Any], start: int) -> Any:
     if not callable(function):
         raise OptionError(f"{name} must be a function of the epoch, got {function!r}")
-    if not hasattr(value := function(start), "__float__") or np.ndim(value):
+    value = function(start)
+    if not hasattr(value, "__float__") or np.ndim(value):
         raise OptionError(f"{name} must give one number, got {value!r}")
     return value
 
@@ -243,3 +246,8 @@ def _traced(function: Callable[[Any], Any]) -> Callable[[jax.Array], jax.Array] 
             jax.eval_shape(traced, jax.ShapeDtypeStruct((), jnp.int32))
             return traced
     return None
+
+
+def later_epochs() -> np.ndarray:
+    """The epochs of a table, but for the first."""
+    return np.arange(1, EPOCHS)

@@ -14,10 +14,10 @@ from optim_jax import _checks
 from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
 from optim_jax.pytorch.lr_scheduler.base import (
-    EPOCHS,
     Scheduler,
     Stretched,
     check_base_rate,
+    later_epochs,
     recurrence,
 )
 from optim_jax.pytorch.lr_scheduler.cycles import CosineAnnealingLR, CyclicLR, OneCycleLR
@@ -78,12 +78,14 @@ class SequentialLR(Scheduler):
         return self._opener.first(self._base)
 
     def change(self, epochs: np.ndarray) -> tuple[Any, Any]:
-        a, b = np.ones(len(epochs)), np.zeros(len(epochs))
+        a = np.ones(len(epochs))
+        b = np.zeros(len(epochs))
         for start, member in self._turns:
             own = epochs >= start
             a[own], b[own] = member.change(epochs[own] - start)
             if start and not isinstance(member, MultiplicativeLR):  # that one never starts afresh
-                a[epochs == start], b[epochs == start] = 0, member.rate(jnp.asarray(0))
+                a[epochs == start] = 0
+                b[epochs == start] = member.rate(jnp.asarray(0))
         return a, b
 
     def _is_plain(self) -> bool:
@@ -137,15 +139,18 @@ class ChainedScheduler(Scheduler):
         return functools.reduce(lambda rate, member: member.first(rate), self.schedulers, rate)
 
     def change(self, epochs: np.ndarray) -> tuple[Any, Any]:
-        a, b = 1.0, 0.0
+        a = 1.0
+        b = 0.0
         for times, plus in (member.change(epochs) for member in self.schedulers):
-            a, b = times * a, times * b + plus
+            a = times * a
+            b = times * b + plus
         return a, b
 
 
 def _rebased(lr: Scalar, members: Sequence[Scheduler]) -> tuple[Scalar, list[Scheduler]]:
     """In PyTorch a cycle overwrites the optimizer's base rate for all that is created after it."""
-    base, result = lr, list[Scheduler]()
+    base = lr
+    result = list[Scheduler]()
     for member in members:
         if isinstance(member, OneCycleLR):
             base = member.initial_lr
@@ -164,7 +169,7 @@ def _may_be_equal(a: Scalar, b: Scalar) -> bool:
 def _simulated(scheduler: SequentialLR | ChainedScheduler) -> Callable[[jax.Array], Scalar]:
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         first = float(scheduler.first(scheduler.lr))
-        return recurrence(first, *scheduler.change(np.arange(1, EPOCHS)))
+        return recurrence(first, *scheduler.change(later_epochs()))
 
 
 def _last_to_cycle(members: Sequence[Scheduler]) -> Scheduler:

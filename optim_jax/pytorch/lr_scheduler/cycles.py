@@ -73,7 +73,8 @@ class CosineAnnealingWarmRestarts(Scheduler):
         """The number of epochs since the latest restart, and from that to the next."""
         if self.T_mult == 1:
             return epoch % self.T_0, self.T_0
-        starts, length = [0], int(self.T_0)
+        starts = [0]
+        length = int(self.T_0)
         while starts[-1] + length < 2**31:  # a logarithm could round to the wrong period
             starts.append(starts[-1] + length)
             length *= int(self.T_mult)
@@ -119,7 +120,8 @@ class CyclicLR(Scheduler):
         }
         if self.scale_fn is None:
             _check_choice("mode", self.mode, *modes)
-            self._scale, self._by_cycle = modes[self.mode], self.mode != "exp_range"
+            self._scale = modes[self.mode]
+            self._by_cycle = self.mode != "exp_range"
         else:
             self._by_cycle = self.scale_mode == "cycle"
             self._scale = traceable("scale_fn", self.scale_fn, start=int(self._by_cycle))
@@ -134,7 +136,8 @@ class CyclicLR(Scheduler):
         return self.max_momentum - (self.max_momentum - self.base_momentum) * self._height(epoch)
 
     def _height(self, epoch: jax.Array) -> jax.Array:
-        up, down = self.step_size_up, self._down
+        up = self.step_size_up
+        down = self._down
         done, place = jnp.divmod(epoch.astype(float), up + down)
         height = jnp.where(place <= up, share(place, up), share(up + down - place, down or 1))
         return height * self._scale(done.astype(int) + 1 if self._by_cycle else epoch)

@@ -51,8 +51,11 @@ class Forward:
         weights: Weights,
         padding: Any,
     ) -> None:
-        self._graphs, self._weights = graphs, weights
-        self.parameters, self.frozen, self.padding = weights.parameters, weights.frozen, padding
+        self._graphs = graphs
+        self._weights = weights
+        self.parameters = weights.parameters
+        self.frozen = weights.frozen
+        self.padding = padding
 
     def __call__(
         self, params: PyTree, inputs: Any, *, key: jax.Array | None = None, training: bool = False

@@ -10,7 +10,7 @@ import numpy as np
 
 from optim_jax._trees import PyTree, wide_dtype
 from optim_jax.layers.forms import layer
-from optim_jax.pytorch.operations.rules import Draws, Rule
+from optim_jax.pytorch.operations.registry import Draws, Lowering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Value:
 
 
 class Operation(NamedTuple):
-    """One call of a rule, for the overload of this ``name``, in this ``module`` of the model."""
+    """One call of a lowering, for the overload with ``name``, in this ``module`` of the model."""
 
     name: str
-    rule: Rule
+    lowering: Lowering
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Value]
@@ -119,14 +119,14 @@ def _evaluate(
     def read(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: arrays[x] if isinstance(x, Value) else x, tree)
 
-    count = sum(operation.rule.takes_draws for operation in graph.operations)
+    count = sum(operation.lowering.takes_draws for operation in graph.operations)
     keys = iter([key] * count if key is None or keeps_all else jax.random.split(key, count))
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         for operation in graph.operations:
-            draws = Draws(next(keys), keeps_all) if operation.rule.takes_draws else None
+            draws = Draws(next(keys), keeps_all) if operation.lowering.takes_draws else None
             try:
                 args, kwargs = read((operation.args, operation.kwargs))
-                results = apply(operation.rule, args, kwargs, operation.results, draws)
+                results = apply(operation.lowering, args, kwargs, operation.results, draws)
             except (ValueError, TypeError, KeyError, ArithmeticError, NotImplementedError) as error:
                 place = f"{operation.name} in {operation.module}"
                 raise ValueError(f"cannot evaluate {place}: {error}") from error
@@ -135,18 +135,22 @@ def _evaluate(
 
 
 def apply(
-    rule: Rule, args: Any, kwargs: dict[str, Any], results: Sequence[Value], draws: Draws | None
+    lowering: Lowering,
+    args: Any,
+    kwargs: dict[str, Any],
+    results: Sequence[Value],
+    draws: Draws | None,
 ) -> dict[Value, jax.Array]:
-    """Call a rule as it asks to be, and give each of the ``results`` its shape and dtype."""
+    """Call a lowering as it asks to be, and give each of the ``results`` its shape and dtype."""
     if all(0 in value.shape for value in results):
         return {value: jnp.zeros(value.shape, value.dtype) for value in results}
-    if rule.promotes:
+    if lowering.promotes:
         args = jax.tree.map(lambda x: _promoted(x, results[0].dtype), args)
-    if rule.takes_result:
+    if lowering.takes_result:
         kwargs = kwargs | {"result": jax.ShapeDtypeStruct(results[0].shape, results[0].dtype)}
-    if rule.takes_draws:
+    if lowering.takes_draws:
         kwargs = kwargs | {"draws": draws}
-    computed = rule.function(*args, **kwargs)
+    computed = lowering.function(*args, **kwargs)
     computed = computed if isinstance(computed, tuple | list) else [computed]
     return {
         value: _conformed(x, value)
@@ -165,7 +169,7 @@ def _conformed(x: Any, value: Value) -> jax.Array:
     x = jnp.asarray(x)
     is_empty = x.size == 0 and 0 in value.shape
     if not is_empty and [n for n in x.shape if n != 1] != [n for n in value.shape if n != 1]:
-        raise ValueError(f"its rule gives shape {x.shape}, and PyTorch {value.shape}")
+        raise ValueError(f"its function gives shape {x.shape}, and PyTorch {value.shape}")
     if jnp.iscomplexobj(x) and value.dtype.kind not in "cb":
         x = x.real
     return x.astype(value.dtype).reshape(value.shape)

@@ -11,7 +11,7 @@ import jax
 
 from optim_jax._trees import PyTree
 from optim_jax.pytorch.modules.graph import Operation, Value
-from optim_jax.pytorch.operations.rules import Rule
+from optim_jax.pytorch.operations.registry import Lowering
 
 _ELEMENTWISE = "add sub mul div pow gelu relu silu tanh sigmoid native_dropout clone alias _to_copy"
 _BY_VECTOR = "linear layer_norm rms_norm"  # along the last axis of their first argument
@@ -50,7 +50,8 @@ def pruned(operations: list[Operation], results: PyTree) -> list[Operation]:
         return cut[value, position]
 
     for i, operation in enumerate(operations):
-        if (position := narrowed.get(i)) is not None:
+        position = narrowed.get(i)
+        if position is not None:
             args = list(operation.args)
             for j, x in enumerate(args):
                 if _spans(operation, x, position):
@@ -103,4 +104,4 @@ def _spans(operation: Operation, x: Any, position: _Position | None) -> bool:
 
 def _taking(x: Value, position: _Position, result: Value) -> Operation:
     arguments = x, position.number, position.axis
-    return Operation("take", Rule(jax.lax.index_in_dim), arguments, {}, [result], "")
+    return Operation("take", Lowering(jax.lax.index_in_dim), arguments, {}, [result], "")

@@ -83,7 +83,8 @@ class ImportedModel(Imported):
         _, optimizers, scheduler, frozen, names = self.origin
         if opt_state is None or not optimizers or not all(map(_is_live, optimizers)):
             return []
-        if len(parts := parts_like(opt_state, self.opt_state)) != 1:
+        parts = parts_like(opt_state, self.opt_state)
+        if len(parts) != 1:
             raise ValueError(
                 "the optimizer's state is not one of run.tx, with the frozen= that from_torch had. "
                 "To write back the model alone, pass state.params and model_state="

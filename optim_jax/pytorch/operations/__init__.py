@@ -1,7 +1,8 @@
-"""PyTorch's ATen operations in JAX. Each file registers its rules when it is imported.
+"""PyTorch's ATen operations in JAX. Each file registers its lowerings when it is imported.
 
-An operation that has no rule is first broken up by PyTorch's own decompositions. So there are rules
-for the core operations, and for those whose decomposition is slow or has another gradient.
+An operation that has no lowering is first broken up by PyTorch's own decompositions. So there are
+lowerings for the core operations, and for those whose decomposition is slow or has another
+gradient.
 """
 
 # ruff: noqa: F401

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from optim_jax import layers
-from optim_jax.pytorch.operations.rules import rule
+from optim_jax.pytorch.operations.registry import lowering
 from optim_jax.pytorch.operations.shapes import scalar
 
 Array = jax.Array
@@ -52,16 +52,16 @@ _PROMOTING |= {
     "gelu": layers.gelu,
 }
 for _name, _function in _PROMOTING.items():
-    rule(_name, promotes=True)(_function)
+    lowering(_name, promotes=True)(_function)
 
 for _name in "isinf isnan isfinite signbit logical_and logical_or logical_xor logical_not".split():
-    rule(_name)(getattr(jnp, _name))
-rule("real")(jnp.real)
-rule("imag")(jnp.imag)
-rule("angle")(lambda x: jnp.angle(x) if jnp.iscomplexobj(x) else jnp.pi * (x < 0))
-rule("_conj", "_conj_physical")(jnp.conj)
-rule("complex")(lambda real, imaginary: jax.lax.complex(*jnp.broadcast_arrays(real, imaginary)))
-rule("detach", "item", "_local_scalar_dense")(jax.lax.stop_gradient)
+    lowering(_name)(getattr(jnp, _name))
+lowering("real")(jnp.real)
+lowering("imag")(jnp.imag)
+lowering("angle")(lambda x: jnp.angle(x) if jnp.iscomplexobj(x) else jnp.pi * (x < 0))
+lowering("_conj", "_conj_physical")(jnp.conj)
+lowering("complex")(lambda real, imaginary: jax.lax.complex(*jnp.broadcast_arrays(real, imaginary)))
+lowering("detach", "item", "_local_scalar_dense")(jax.lax.stop_gradient)
 
 
 def _comparison(compare: Callable[[Any, Any], Array]) -> Callable[[Array, Any], Array]:
@@ -74,24 +74,24 @@ def _comparison(compare: Callable[[Any, Any], Array]) -> Callable[[Array, Any], 
 
 
 for _name in "eq ne lt le gt ge".split():
-    rule(_name)(_comparison(getattr(operator, _name)))
+    lowering(_name)(_comparison(getattr(operator, _name)))
 
 
 def _times(x: Any, factor: Any) -> Any:
     return x if isinstance(factor, int) and factor == 1 else x * factor
 
 
-@rule("add", promotes=True)
+@lowering("add", promotes=True)
 def add(x: Array, other: Any, alpha: Any = 1) -> Array:
     return x + _times(other, alpha)
 
 
-@rule("sub", promotes=True)
+@lowering("sub", promotes=True)
 def sub(x: Array, other: Any, alpha: Any = 1) -> Array:
     return x - _times(other, alpha)
 
 
-@rule("div", promotes=True)
+@lowering("div", promotes=True)
 def div(x: Array, other: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jax.lax.stop_gradient(x // other)
@@ -102,7 +102,7 @@ def div(x: Array, other: Any, rounding_mode: str | None = None) -> Array:
     return jnp.trunc(x / other)
 
 
-@rule("pow", promotes=True)
+@lowering("pow", promotes=True)
 def power(x: Any, exponent: Any) -> Array:
     if isinstance(exponent, jax.Array):  # the slope of x ** 0 is zero, also at zero
         x = jnp.where((x == 0) & (exponent == 0), 1, x)
@@ -110,54 +110,54 @@ def power(x: Any, exponent: Any) -> Array:
     return jnp.power(x, int(exponent) if is_whole else exponent)
 
 
-@rule("abs")
+@lowering("abs")
 def absolute(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return jnp.abs(x)
     return x * jax.lax.stop_gradient(jnp.sign(x))  # JAX's own has the slope 1 at zero
 
 
-@rule("i0")
+@lowering("i0")
 def i0(x: Array) -> Array:
     return special.i0(absolute(x))
 
 
-@rule("sign")
+@lowering("sign")
 def sign(x: Array) -> Array:
     return (x > 0).astype(int) - (x < 0)
 
 
-@rule("round", promotes=True)
+@lowering("round", promotes=True)
 def round_to(x: Array, decimals: int = 0) -> Array:
     return jnp.round(x, decimals)
 
 
-@rule("hypot", promotes=True)
+@lowering("hypot", promotes=True)
 def hypot(x: Array, y: Array) -> Array:
     return jnp.hypot(x, y)
 
 
-@rule("copysign", promotes=True)
+@lowering("copysign", promotes=True)
 def copysign(x: Array, other: Any) -> Array:
     return jnp.where(jnp.signbit(other), -absolute(x), absolute(x))
 
 
-@rule("fmax", promotes=True)
+@lowering("fmax", promotes=True)
 def fmax(x: Array, y: Array) -> Array:
     return jnp.where((x >= y) | jnp.isnan(y), x, y)
 
 
-@rule("fmin", promotes=True)
+@lowering("fmin", promotes=True)
 def fmin(x: Array, y: Array) -> Array:
     return jnp.where((x <= y) | jnp.isnan(y), x, y)
 
 
-@rule("polar")
+@lowering("polar")
 def polar(radius: Array, angle: Array) -> Array:
     return jax.lax.complex(*jnp.broadcast_arrays(radius * jnp.cos(angle), radius * jnp.sin(angle)))
 
 
-@rule("digamma", promotes=True)
+@lowering("digamma", promotes=True)
 def digamma(x: Array) -> Array:
     """Below zero, JAX's own has an inexact gradient."""
     is_reflected = (x < 0) & (x != jnp.floor(x))
@@ -166,29 +166,29 @@ def digamma(x: Array) -> Array:
     return jnp.where(is_reflected, reflected, jnp.where(x == 0, -1 / x, special.digamma(x)))
 
 
-@rule("atan2", promotes=True)
+@lowering("atan2", promotes=True)
 def atan2(y: Array, x: Array) -> Array:
     is_origin = (x == 0) & (y == 0)
     at_origin = jax.lax.stop_gradient(jnp.atan2(y, x))
     return jnp.where(is_origin, at_origin, jnp.atan2(y, jnp.where(is_origin, 1, x)))
 
 
-@rule("ldexp", promotes=True)
+@lowering("ldexp", promotes=True)
 def ldexp(x: Array, exponent: Array) -> Array:
     return x * 2**exponent
 
 
-@rule("where.self", takes_result=True)
+@lowering("where.self", takes_result=True)
 def where(condition: Array, x: Any, y: Any, *, result: Any) -> Array:
     return jnp.where(condition, scalar(x, result.dtype), scalar(y, result.dtype))
 
 
-@rule("masked_fill")
+@lowering("masked_fill")
 def masked_fill(x: Array, mask: Array, value: Any) -> Array:
     return jnp.where(mask, scalar(value, x.dtype), x)
 
 
-@rule("clamp", "clamp_min", promotes=True)
+@lowering("clamp", "clamp_min", promotes=True)
 def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
     for bound, is_beyond in (low, jnp.less), (high, jnp.greater):
         if bound is not None:
@@ -197,22 +197,22 @@ def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
     return x
 
 
-@rule("clamp_max", promotes=True)
+@lowering("clamp_max", promotes=True)
 def clamp_max(x: Array, high: Any) -> Array:
     return clamp(x, None, high)
 
 
-@rule("hardtanh", promotes=True)
+@lowering("hardtanh", promotes=True)
 def hardtanh(x: Array, low: float, high: float) -> Array:
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
-@rule("relu6", promotes=True)
+@lowering("relu6", promotes=True)
 def relu6(x: Array) -> Array:
     return hardtanh(x, 0, 6)
 
 
-@rule("hardsigmoid", promotes=True)
+@lowering("hardsigmoid", promotes=True)
 @jax.custom_jvp
 def hardsigmoid(x: Array) -> Array:
     return relu6(x + 3) / 6
@@ -222,37 +222,37 @@ def hardsigmoid(x: Array) -> Array:
 hardsigmoid.defjvps(lambda dx, _, x: jnp.where(jnp.abs(x) < 3, dx * jnp.float32(1 / 6), 0))
 
 
-@rule("hardswish", promotes=True)
+@lowering("hardswish", promotes=True)
 def hardswish(x: Array) -> Array:
     return x * relu6(x + 3) / 6
 
 
-@rule("leaky_relu", promotes=True)
+@lowering("leaky_relu", promotes=True)
 def leaky_relu(x: Array, slope: float) -> Array:
     return jnp.where(x > 0, x, x * slope)
 
 
-@rule("elu", promotes=True)
+@lowering("elu", promotes=True)
 def elu(x: Array, alpha: float, scale: float = 1, input_scale: float = 1) -> Array:
     below = alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x))
     return scale * jnp.where(x > 0, x, below)
 
 
-@rule("celu", promotes=True)
+@lowering("celu", promotes=True)
 def celu(x: Array, alpha: float) -> Array:
     return elu(x, alpha, 1, 1 / alpha)
 
 
-@rule("softplus", promotes=True)
+@lowering("softplus", promotes=True)
 def softplus(x: Array, beta: float, threshold: float) -> Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
-@rule("softshrink", promotes=True)
+@lowering("softshrink", promotes=True)
 def softshrink(x: Array, width: float) -> Array:
     return jnp.where(x > width, x - width, jnp.where(x < -width, x + width, x * 0))
 
 
-@rule("xlogy", promotes=True)
+@lowering("xlogy", promotes=True)
 def xlogy(x: Any, y: Any) -> Array:
     return jnp.where(jnp.isnan(y), jnp.nan, x * jnp.log(jnp.where((x == 0) & (y <= 0), 1, y)))

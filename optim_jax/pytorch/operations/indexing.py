@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax import layers
-from optim_jax.pytorch.operations.rules import rule
+from optim_jax.pytorch.operations.registry import lowering
 from optim_jax.pytorch.operations.shapes import along, scalar
 
 Array = jax.Array
@@ -20,22 +20,22 @@ def _as_index(indices: Sequence[Array | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
 
 
-@rule("index", "_unsafe_index")
+@lowering("index", "_unsafe_index")
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return x.at[_as_index(indices)].get(mode="fill")
 
 
-@rule("take")
+@lowering("take")
 def take(x: Array, places: Array) -> Array:
     return jnp.take(x, places)
 
 
-@rule("index_select")
+@lowering("index_select")
 def index_select(x: Array, dim: int, places: Array) -> Array:
     return jnp.take(jnp.atleast_1d(x), jnp.atleast_1d(places), dim)
 
 
-@rule("index_put", "_unsafe_index_put")
+@lowering("index_put", "_unsafe_index_put")
 def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
     given = [(axis, own) for axis, own in enumerate(indices) if own is not None]
     values = values.astype(x.dtype)
@@ -61,13 +61,13 @@ def _put_by_mask(x: Array, axis: int, mask: Array, values: Array, accumulate: bo
     return jnp.where(flags, flat + values if accumulate else values, flat).reshape(x.shape)
 
 
-@rule("masked_scatter", takes_result=True)
+@lowering("masked_scatter", takes_result=True)
 def masked_scatter(x: Array, mask: Array, source: Array, *, result: Any) -> Array:
     x, mask = (jnp.broadcast_to(own, result.shape) for own in (x, mask))
     return _put_by_mask(x, 0, mask, source.ravel(), False)
 
 
-@rule("gather")
+@lowering("gather")
 def gather(x: Array, dim: int, places: Array, **_: Any) -> Array:
     x, places = jnp.atleast_1d(x, places)
     if not places.size:
@@ -101,22 +101,22 @@ def _scattered(x: Array, dim: int, places: Array, source: Any, reduce: str, own:
     return getattr(x.at[at], method)(source)
 
 
-@rule("scatter")
+@lowering("scatter")
 def scatter(x: Array, dim: int, places: Array, source: Any, reduce: str = "set") -> Array:
     return _scattered(x, dim, places, source, reduce, True)
 
 
-@rule("scatter_add")
+@lowering("scatter_add")
 def scatter_add(x: Array, dim: int, places: Array, source: Array) -> Array:
     return _scattered(x, dim, places, source, "sum", True)
 
 
-@rule("scatter_reduce")
+@lowering("scatter_reduce")
 def scatter_reduce(*args: Any, include_self: bool) -> Array:
     return _scattered(*args, include_self)  # type: ignore[call-arg]
 
 
-@rule("index_reduce")
+@lowering("index_reduce")
 def index_reduce(
     x: Array, dim: int, places: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
@@ -125,7 +125,7 @@ def index_reduce(
     return _scattered(x, dim, places, source, reduce, include_self)
 
 
-@rule("index_fill")
+@lowering("index_fill")
 def index_fill(x: Array, dim: int, places: Array, value: Any) -> Array:
     x = jnp.atleast_1d(x)
     flags = jnp.zeros(x.shape[dim], bool).at[places].set(True)
@@ -133,13 +133,13 @@ def index_fill(x: Array, dim: int, places: Array, value: Any) -> Array:
     return jnp.where(chosen, scalar(value, x.dtype), x)
 
 
-@rule("index_add")
+@lowering("index_add")
 def index_add(x: Array, dim: int, places: Array, source: Array, *, alpha: Any) -> Array:
     x, source = jnp.atleast_1d(x, source)
     return x.at[along(x, dim, places.ravel())].add(scalar(alpha, x.dtype) * source)
 
 
-@rule("embedding")
+@lowering("embedding")
 def embedding(weight: Array, ids: Array, padding_idx: int, by_frequency: bool, _: bool) -> Array:
     rows = layers.embedding(ids, weight, None if padding_idx < 0 else padding_idx)
     if not by_frequency:
@@ -149,7 +149,7 @@ def embedding(weight: Array, ids: Array, padding_idx: int, by_frequency: bool, _
     return fixed + (rows - fixed) / counts[..., None]
 
 
-@rule("embedding_bag", "_embedding_bag", takes_result=True)
+@lowering("embedding_bag", "_embedding_bag", takes_result=True)
 def embedding_bag(
     weight: Array,
     ids: Array,
@@ -164,7 +164,8 @@ def embedding_bag(
     result: Any,
 ) -> Array:
     """The ``mode`` is 0 for the sum of each bag, 1 for its mean and 2 for its maximum."""
-    rows, count = embedding(weight, ids, -1, by_frequency, sparse), result.shape[0]
+    rows = embedding(weight, ids, -1, by_frequency, sparse)
+    count = result.shape[0]
     bags = jnp.searchsorted(offsets, jnp.arange(len(ids)), side="right") - 1
     if padding_idx is not None:
         bags = jnp.where(ids == padding_idx, count, bags)  # past the last, so in none
@@ -178,17 +179,17 @@ def embedding_bag(
     return sums / jnp.maximum(sizes, 1) if mode else sums
 
 
-@rule("repeat_interleave.Tensor", takes_result=True)
+@lowering("repeat_interleave.Tensor", takes_result=True)
 def repeated_numbers(counts: Array, *, result: Any, **_: Any) -> Array:
     return jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=result.size)
 
 
-@rule("one_hot", takes_result=True)
+@lowering("one_hot", takes_result=True)
 def one_hot(ids: Array, _: int, *, result: Any) -> Array:
     return ids[..., None] == jnp.arange(result.shape[-1])
 
 
-@rule("searchsorted")
+@lowering("searchsorted")
 def searchsorted(
     bounds: Array, x: Any, *, right: bool, side: str | None = None, sorter: Any = None, **_: Any
 ) -> Array:
@@ -203,6 +204,6 @@ def searchsorted(
     return within(bounds, jnp.asarray(x))
 
 
-@rule("bucketize")
+@lowering("bucketize")
 def bucketize(x: Any, bounds: Array, **options: Any) -> Array:
     return searchsorted(bounds, x, **options)

@@ -12,15 +12,15 @@ import optax
 from optim_jax import layers
 from optim_jax.layers import recurrent
 from optim_jax.pytorch.operations.random import dropout
-from optim_jax.pytorch.operations.rules import Draws, rule
+from optim_jax.pytorch.operations.registry import Draws, lowering
 
 Array = jax.Array
 _REDUCTIONS = ("none", "mean", "sum")  # by PyTorch's numbers for them
 
-rule("conv1d", "conv2d", "conv3d")(layers.conv)
+lowering("conv1d", "conv2d", "conv3d")(layers.conv)
 
 
-@rule("convolution", takes_result=True)
+@lowering("convolution", takes_result=True)
 def convolution(
     x: Array,
     weight: Array,
@@ -49,15 +49,15 @@ def _by_channel(values: Array, x: Array) -> Array:
     return values.reshape(-1, *(1,) * (x.ndim - 2))
 
 
-@rule("layer_norm")
+@lowering("layer_norm")
 def layer_norm(x: Array, shape: Any, weight: Any, bias: Any, eps: float, *_: Any) -> Array:
     return layers.layer_norm(x, shape, weight, bias, eps)
 
 
-rule("rms_norm")(layers.rms_norm)
+lowering("rms_norm")(layers.rms_norm)
 
 
-@rule("group_norm", promotes=True)
+@lowering("group_norm", promotes=True)
 def group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Array:
     """With the channels last, as the convolutions around it have them."""
     last = jnp.moveaxis(x, 1, -1)
@@ -74,25 +74,25 @@ def group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float, *_: An
     return jnp.moveaxis(y.reshape(last.shape), -1, 1)
 
 
-@rule("_native_batch_norm_legit_functional")
+@lowering("_native_batch_norm_legit_functional")
 def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, var: Any, *settings: Any) -> Any:
     y, mean, var = layers.batch_norm(x, mean, var, weight, bias, *settings)
     return y, None, None, mean, var
 
 
-@rule("_native_batch_norm_legit_no_training")
+@lowering("_native_batch_norm_legit_no_training")
 def batch_norm_in_evaluation(
     x: Array, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any
 ) -> Array:
     return layers.batch_norm(x, mean, var, weight, bias, False, *rest).output
 
 
-@rule("_native_batch_norm_legit.no_stats")
+@lowering("_native_batch_norm_legit.no_stats")
 def batch_norm_without_statistics(x: Array, weight: Any, bias: Any, *settings: Any) -> Array:
     return layers.batch_norm(x, None, None, weight, bias, *settings).output
 
 
-@rule("scaled_dot_product_attention", takes_draws=True)
+@lowering("scaled_dot_product_attention", takes_draws=True)
 def attention(
     query: Array,
     key: Array,
@@ -116,7 +116,7 @@ def attention(
     return attend(dropout_p=p, dropout_key=draws.key)
 
 
-@rule("optim_jax::rnn", takes_draws=True)
+@lowering("optim_jax::rnn", takes_draws=True)
 def rnn(
     kind: str,
     x: Array,
@@ -184,7 +184,7 @@ def _reduced(losses: Array, reduction: int) -> Array:
     return (losses, losses.mean(), losses.sum())[reduction]
 
 
-@rule("cross_entropy_loss")
+@lowering("cross_entropy_loss")
 def cross_entropy(
     logits: Array, target: Array, weight: Any, reduction: int, ignore_index: int, smoothing: float
 ) -> Array:
@@ -192,7 +192,7 @@ def cross_entropy(
     return layers.cross_entropy(logits, target, weight, reduction=_REDUCTIONS[reduction], **options)
 
 
-@rule("binary_cross_entropy", promotes=True)
+@lowering("binary_cross_entropy", promotes=True)
 def binary_cross_entropy(p: Array, target: Array, weight: Array | None, reduction: int) -> Array:
     losses = _binary_cross_entropy(p, target)
     return _reduced(losses if weight is None else losses * weight, reduction)
@@ -209,7 +209,7 @@ _binary_cross_entropy.defjvps(
 )
 
 
-@rule("optim_jax::ctc_loss")
+@lowering("optim_jax::ctc_loss")
 def ctc_loss(log_probs: Array, targets: Array, frames: Array, lengths: Array, blank: int) -> Array:
     """Each row's loss, which is infinite if no alignment exists.
 
@@ -222,7 +222,8 @@ def ctc_loss(log_probs: Array, targets: Array, frames: Array, lengths: Array, bl
     def paddings(counts: Array, size: int) -> Array:
         return (jnp.arange(size) >= counts[:, None]).astype(log_probs.dtype)
 
-    late, unused = paddings(frames, len(log_probs)), paddings(lengths, targets.shape[1])
+    late = paddings(frames, len(log_probs))
+    unused = paddings(lengths, targets.shape[1])
     losses = optax.ctc_loss(log_probs.swapaxes(0, 1), late, targets, unused, blank_id=blank)
     losses -= jax.lax.stop_gradient(jax.nn.logsumexp(log_probs, -1).T.sum(1, where=late == 0))
     repeats = jnp.sum((targets[:, 1:] == targets[:, :-1]) & (unused[:, 1:] == 0), axis=1)

@@ -1,7 +1,7 @@
 """Dropout and other random draws.
 
 The graph has no operation that works in place. Their names stand here for the import's check, in
-which PyTorch takes its draws from these rules.
+which PyTorch takes its draws from these lowerings.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax._trees import wide_dtype
-from optim_jax.pytorch.operations.rules import Draws, rule
+from optim_jax.pytorch.operations.registry import Draws, lowering
 
 Array = jax.Array
-_random = partial(rule, takes_draws=True, takes_result=True)
+_random = partial(lowering, takes_draws=True, takes_result=True)
 
 
-@rule("native_dropout", takes_draws=True)
+@lowering("native_dropout", takes_draws=True)
 def dropout(x: Array, p: float, training: bool | None = True, *, draws: Draws) -> tuple[Any, Any]:
     if training is False or not p:
         return x, jnp.ones(x.shape, bool)
@@ -84,7 +84,7 @@ def multinomial(odds: Array, count: int, replaces: bool, *, draws: Draws, **_: A
     return jnp.moveaxis(chosen, 0, -1)
 
 
-@rule("rrelu_with_noise_functional", "rrelu_with_noise", takes_draws=True)
+@lowering("rrelu_with_noise_functional", "rrelu_with_noise", takes_draws=True)
 def rrelu(
     x: Array, _: Array, low: float, high: float, training: bool, *__: Any, draws: Draws
 ) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from optim_jax._trees import squared
 from optim_jax.pytorch.operations.elementwise import absolute
-from optim_jax.pytorch.operations.rules import rule
+from optim_jax.pytorch.operations.registry import lowering
 
 Array = jax.Array
 
@@ -37,7 +37,7 @@ for _names, _reduce in {
     ("amin", "min.default"): jnp.min,
     ("logsumexp",): jax.nn.logsumexp,
 }.items():
-    rule(*_names, promotes=True)(_over_axes(_reduce))
+    lowering(*_names, promotes=True)(_over_axes(_reduce))
 
 for _names, _function in {
     ("cumsum",): jnp.cumsum,
@@ -46,20 +46,20 @@ for _names, _function in {
     ("softmax", "_softmax"): jax.nn.softmax,
     ("log_softmax", "_log_softmax"): jax.nn.log_softmax,
 }.items():
-    rule(*_names, promotes=True)(_along_axis(_function))
+    lowering(*_names, promotes=True)(_along_axis(_function))
 
 
-@rule("any")
+@lowering("any")
 def any_of(x: Array, dim: Any = None, *_: Any) -> Array:
     return x != 0 if dim == () else jnp.any(x, _axes(x, dim))
 
 
-@rule("argmax")
+@lowering("argmax")
 def argmax(x: Array, dim: int | None, *_: Any) -> Array:
     return jnp.argmax(jnp.atleast_1d(x), dim)
 
 
-@rule("argmin")
+@lowering("argmin")
 def argmin(x: Array, dim: int | None, *_: Any) -> Array:
     return jnp.argmin(jnp.atleast_1d(x), dim)
 
@@ -68,13 +68,13 @@ def _with_places(x: Array, places: Array, dim: int) -> tuple[Array, Array]:
     return jnp.take_along_axis(jnp.atleast_1d(x), places, dim, mode="clip"), places
 
 
-@rule("max.dim")
+@lowering("max.dim")
 def max_along(x: Array, dim: int, *_: Any) -> tuple[Array, Array]:
     """Of equal maxima, the first gets the gradient."""
     return _with_places(x, jnp.expand_dims(argmax(x, dim), dim), dim)
 
 
-@rule("min.dim")
+@lowering("min.dim")
 def min_along(x: Array, dim: int, *_: Any) -> tuple[Array, Array]:
     return _with_places(x, jnp.expand_dims(argmin(x, dim), dim), dim)
 
@@ -82,7 +82,8 @@ def min_along(x: Array, dim: int, *_: Any) -> tuple[Array, Array]:
 def _running(extreme: Callable[..., Array]) -> Callable[[Array, int], tuple[Array, Array]]:
     def with_places(x: Array, dim: int) -> tuple[Array, Array]:
         x = jnp.atleast_1d(x)
-        axis, fixed = dim % x.ndim, jax.lax.stop_gradient(x)
+        axis = dim % x.ndim
+        fixed = jax.lax.stop_gradient(x)
         is_new = (fixed == extreme(fixed, axis)) | jnp.isnan(fixed)
         places = jnp.where(is_new, jax.lax.broadcasted_iota(int, x.shape, axis), 0)
         return _with_places(x, jax.lax.cummax(places, axis), axis)
@@ -90,16 +91,16 @@ def _running(extreme: Callable[..., Array]) -> Callable[[Array, int], tuple[Arra
     return with_places
 
 
-rule("cummax")(_running(jax.lax.cummax))
-rule("cummin")(_running(jax.lax.cummin))
+lowering("cummax")(_running(jax.lax.cummax))
+lowering("cummin")(_running(jax.lax.cummin))
 
 
-@rule("sort")
+@lowering("sort")
 def sort(x: Array, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Array, Array]:
     return _with_places(x, jnp.argsort(jnp.atleast_1d(x), dim, descending=descending), dim)
 
 
-@rule("topk")
+@lowering("topk")
 def topk(x: Array, k: int, dim: int, largest: bool, _: bool) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
     if largest:
@@ -107,13 +108,13 @@ def topk(x: Array, k: int, dim: int, largest: bool, _: bool) -> tuple[Array, Arr
     return _with_places(x, jax.lax.slice_in_dim(jnp.argsort(x, dim), 0, k, axis=dim), dim)
 
 
-@rule("kthvalue")
+@lowering("kthvalue")
 def kthvalue(x: Array, k: int, dim: int, *_: Any) -> tuple[Array, Array]:
     order = jnp.argsort(jnp.atleast_1d(x), dim)
     return _with_places(x, jax.lax.slice_in_dim(order, k - 1, k, axis=dim), dim)
 
 
-@rule("median.dim")
+@lowering("median.dim")
 def median_along(x: Array, dim: int, *_: Any) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
     places = kthvalue(x, (x.shape[dim] + 1) // 2, dim)[1]
@@ -121,7 +122,7 @@ def median_along(x: Array, dim: int, *_: Any) -> tuple[Array, Array]:
     return _with_places(x, jnp.where(jnp.isnan(x).any(dim, keepdims=True), first_nan, places), dim)
 
 
-@rule("median.default")
+@lowering("median.default")
 def median(x: Array) -> Array:
     """Equal medians share the gradient."""
     value = jax.lax.stop_gradient(median_along(x.ravel(), 0)[0][0])
@@ -136,7 +137,7 @@ def root(x: Array, degree: float = 2) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(positive) if degree == 2 else positive ** (1 / degree))
 
 
-@rule("var_mean.correction", promotes=True)
+@lowering("var_mean.correction", promotes=True)
 def var_mean(x: Array, dim: Any, *, correction: float | None, **_: Any) -> tuple[Array, Array]:
     axes = _axes(x, dim)
     mean = x.mean(axes, keepdims=True)
@@ -144,17 +145,17 @@ def var_mean(x: Array, dim: Any, *, correction: float | None, **_: Any) -> tuple
     return squared(x - mean).real.sum(axes) / max(count, 0), mean
 
 
-@rule("std_mean.correction", promotes=True)
+@lowering("std_mean.correction", promotes=True)
 def std_mean(*args: Any, **options: Any) -> tuple[Array, Array]:
     variance, mean = var_mean(*args, **options)
     return root(variance), mean
 
 
-rule("var.correction", promotes=True)(lambda *args, **options: var_mean(*args, **options)[0])
-rule("std.correction", promotes=True)(lambda *args, **options: std_mean(*args, **options)[0])
+lowering("var.correction", promotes=True)(lambda *args, **options: var_mean(*args, **options)[0])
+lowering("std.correction", promotes=True)(lambda *args, **options: std_mean(*args, **options)[0])
 
 
-@rule("linalg_vector_norm", promotes=True)
+@lowering("linalg_vector_norm", promotes=True)
 def norm(x: Array, order: float, dim: Any = None, *_: Any, **__: Any) -> Array:
     axes = _axes(x, dim)
     if order == 2:

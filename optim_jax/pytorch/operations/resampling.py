@@ -12,7 +12,7 @@ import numpy as np
 
 from optim_jax import layers
 from optim_jax.layers.windows import Window, for_each_axis, taps
-from optim_jax.pytorch.operations.rules import rule
+from optim_jax.pytorch.operations.registry import lowering
 
 Array = jax.Array
 _LARGEST_MATRIX = 2**20  # up to which a product interpolates faster than a lookup does
@@ -26,7 +26,7 @@ def _for_each_rank(*names: str, **traits: bool) -> Callable[[Any], Any]:
             return function(axes, x if x.ndim == axes + 2 else x[None], *args, **options)
 
         for name, axes in itertools.product(names, (1, 2, 3)):
-            rule(name.format(axes), **traits)(functools.partial(with_rows, axes))
+            lowering(name.format(axes), **traits)(functools.partial(with_rows, axes))
         return function
 
     return register
@@ -114,7 +114,8 @@ def adaptive_max_pool(axes: int, x: Array, size: Sequence[int]) -> tuple[Array, 
     windows = []
     for length, count in zip(x.shape[2:], for_each_axis("output_size", size, axes), strict=True):
         numbers = np.arange(count)[:, None]
-        starts, ends = numbers * length // count, -(-(numbers + 1) * length // count)
+        starts = numbers * length // count
+        ends = -(-(numbers + 1) * length // count)
         windows.append(np.minimum(starts + np.arange((ends - starts).max()), ends - 1))
     return _maxima(x, windows)
 
@@ -124,11 +125,12 @@ def max_unpool(_: int, x: Array, places: Array, size: Sequence[int], *__: Any) -
     """Where windows overlap, each of the values that meet at one place gets its gradient."""
     flat = x.reshape(math.prod(x.shape[:2]), -1)
     at = jnp.arange(len(flat))[:, None], places.reshape(flat.shape)
-    zeros, fixed = jnp.zeros((len(flat), math.prod(size)), x.dtype), jax.lax.stop_gradient(flat)
+    zeros = jnp.zeros((len(flat), math.prod(size)), x.dtype)
+    fixed = jax.lax.stop_gradient(flat)
     return zeros.at[at].set(fixed).at[at].add(flat - fixed).reshape(*x.shape[:2], *size)
 
 
-@rule("im2col")
+@lowering("im2col")
 def im2col(x: Array, size: Any, dilation: Any, padding: Any, stride: Any) -> Array:
     parts = [x]
     each = (for_each_axis("size", own, 2, 0) for own in (size, stride, dilation, padding, padding))
@@ -137,7 +139,7 @@ def im2col(x: Array, size: Any, dilation: Any, padding: Any, stride: Any) -> Arr
     return jnp.stack(parts, -3).reshape(*x.shape[:-3], x.shape[-3] * len(parts), -1)
 
 
-@rule("col2im", takes_result=True)
+@lowering("col2im", takes_result=True)
 def col2im(x: Array, _: Any, *settings: Any, result: Any) -> Array:
     return jax.linear_transpose(lambda image: im2col(image, *settings), result)(x)[0]
 
@@ -165,14 +167,16 @@ def _samples(
         return np.minimum(places.astype(int), length - 1), np.ones((count, 1))
     radius = 2 if mode.startswith("cubic") else 1
     if mode.endswith("antialiased"):
-        stretch, centres = max(scale, 1), scale * (numbers + 0.5)
+        stretch = max(scale, 1)
+        centres = scale * (numbers + 0.5)
         places = np.floor(centres - radius * stretch + 0.5) + np.arange(2 * radius * stretch + 1)
         distances = np.abs(places + 0.5 - centres) / stretch
         weights = _cubic(distances, -0.5) if radius == 2 else np.maximum(1 - distances, 0)
         weights *= (places >= 0) & (places < length)
         weights /= weights.sum(1, keepdims=True)
     elif count == length and radius == 1:
-        places, weights = numbers, np.ones((count, 1))
+        places = numbers
+        weights = np.ones((count, 1))
     else:
         centres = scale * numbers if aligns else scale * (numbers + 0.5) - 0.5
         places = np.floor(centres) + np.arange(1 - radius, 1 + radius)
@@ -183,10 +187,12 @@ def _samples(
 
 def interpolate(mode: str, x: Array, _: Any, *settings: Any, result: Any) -> Array:
     """``settings`` has ``align_corners``, except in the nearest modes, and then the factors."""
-    aligns, factors = len(settings) > 1 and settings[0], settings[-1]
+    aligns = len(settings) > 1 and settings[0]
+    factors = settings[-1]
     dtype = np.float64 if x.dtype == jnp.float64 and not mode.startswith("nearest") else np.float32
     for axis in range(2, x.ndim):
-        length, count = x.shape[axis], result.shape[axis]
+        length = x.shape[axis]
+        count = result.shape[axis]
         places, weights = _samples(
             mode, length, count, factors and factors[axis - 2], aligns, dtype
         )
@@ -211,11 +217,11 @@ for _mode, _names in {
     "linear_antialiased": ["_upsample_bilinear2d_aa"],
     "cubic_antialiased": ["_upsample_bicubic2d_aa"],
 }.items():
-    _register = rule(*(f"{name}.vec" for name in _names), promotes=True, takes_result=True)
+    _register = lowering(*(f"{name}.vec" for name in _names), promotes=True, takes_result=True)
     _register(functools.partial(interpolate, _mode))
 
 
-@rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", promotes=True)
+@lowering("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", promotes=True)
 def grid_sample(x: Array, grid: Array, mode: int, padding: int, aligns: bool) -> Array:
     """``mode`` is 0 for linear, 1 for nearest and 2 for cubic.
 
@@ -246,7 +252,8 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, aligns: bool) ->
 
     axes = map(samples, jnp.unstack(grid, axis=-1)[::-1], x.shape[2:])
     rows = jnp.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 2))
-    pixels, total = jnp.moveaxis(x, 1, -1), jnp.zeros([], x.dtype)
+    pixels = jnp.moveaxis(x, 1, -1)
+    total = jnp.zeros([], x.dtype)
     for corner in itertools.product(*axes):
         places, weights = zip(*corner, strict=True)
         total += pixels.at[rows, *places].get(mode="clip") * jnp.expand_dims(math.prod(weights), -1)

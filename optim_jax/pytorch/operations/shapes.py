@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_jax.pytorch.operations.rules import rule
+from optim_jax.pytorch.operations.registry import lowering
 
 Array = jax.Array
 
@@ -23,86 +23,86 @@ def scalar(value: Any, dtype: Any) -> Array:
         return jnp.asarray(np.asarray(value).astype(dtype))
 
 
-@rule("alias", "clone", "lift_fresh_copy", "squeeze", "unsqueeze", "_to_copy", "scalar_tensor")
-@rule("resolve_conj", "resolve_neg")
+@lowering("alias", "clone", "lift_fresh_copy", "squeeze", "unsqueeze", "_to_copy", "scalar_tensor")
+@lowering("resolve_conj", "resolve_neg")
 def same(x: Any, *_: Any, **__: Any) -> Any:
     """All that these change is the dtype, axes of length one, or where the elements are stored."""
     return x
 
 
-@rule("view.default", "_unsafe_view", takes_result=True)
+@lowering("view.default", "_unsafe_view", takes_result=True)
 def view(x: Array, _: Any, *, result: Any) -> Array:
     return x.reshape(result.shape)
 
 
-@rule("view.dtype", takes_result=True)
+@lowering("view.dtype", takes_result=True)
 def bitcast(x: Array, _: Any, *, result: Any) -> Array:
     return x.view(result.dtype)
 
 
-@rule("view_as_complex")
+@lowering("view_as_complex")
 def view_as_complex(x: Array) -> Array:
     return jax.lax.complex(*jnp.unstack(x, axis=-1))
 
 
-@rule("view_as_real")
+@lowering("view_as_real")
 def view_as_real(x: Array) -> Array:
     return jnp.stack([x.real, x.imag], axis=-1)
 
 
-@rule("expand", takes_result=True)
+@lowering("expand", takes_result=True)
 def expand(x: Array, *_: Any, result: Any, **__: Any) -> Array:
     return jnp.broadcast_to(x, result.shape)
 
 
-@rule("copy", "fill", "full_like", takes_result=True)
+@lowering("copy", "fill", "full_like", takes_result=True)
 def fill(x: Array, value: Any, *_: Any, result: Any, **__: Any) -> Array:
     value = scalar(value, result.dtype)
     return jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - x.ndim, 0) :]), x.shape)
 
 
-@rule("full", takes_result=True)
+@lowering("full", takes_result=True)
 def full(_: Any, value: Any, *, result: Any, **__: Any) -> Array:
     return jnp.full(result.shape, scalar(value, result.dtype))
 
 
-@rule("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", takes_result=True)
-@rule("new_empty_strided", takes_result=True)
+@lowering("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", takes_result=True)
+@lowering("new_empty_strided", takes_result=True)
 def empty(*_: Any, result: Any, **__: Any) -> Array:
     return jnp.zeros(result.shape, result.dtype)
 
 
-@rule("arange.start_step", takes_result=True)
+@lowering("arange.start_step", takes_result=True)
 def arange(start: Any, _: Any, step: Any, *, result: Any, **__: Any) -> Any:
     if isinstance(start, int) and isinstance(step, int):
         return start + step * jnp.arange(result.size)
     return (start + step * np.arange(result.size)).astype(result.dtype)
 
 
-rule("permute")(jnp.transpose)
-rule("repeat")(jnp.tile)
-rule("tril")(jnp.tril)
-rule("triu")(jnp.triu)
-rule("diagonal")(jnp.diagonal)
+lowering("permute")(jnp.transpose)
+lowering("repeat")(jnp.tile)
+lowering("tril")(jnp.tril)
+lowering("triu")(jnp.triu)
+lowering("diagonal")(jnp.diagonal)
 
 
-@rule("flip")
+@lowering("flip")
 def flip(x: Array, dims: Sequence[int]) -> Array:
     return jnp.flip(jnp.atleast_1d(x), dims)
 
 
-@rule("cat", promotes=True)
+@lowering("cat", promotes=True)
 def cat(arrays: Sequence[Array], dim: int) -> Array:
     """An empty vector may stand among arrays of any shape."""
     return jnp.concatenate([x for x in arrays if x.shape != (0,)] or arrays[:1], dim)
 
 
-@rule("split_with_sizes")
+@lowering("split_with_sizes")
 def split(x: Array, sizes: Sequence[int], dim: int) -> list[Array]:
     return jnp.split(x, list(itertools.accumulate(sizes))[:-1], dim) if sizes else []
 
 
-@rule("unbind")
+@lowering("unbind")
 def unbind(x: Array, dim: int) -> Sequence[Array]:
     return jnp.unstack(x, axis=dim)
 
@@ -112,18 +112,18 @@ def along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
-@rule("slice")
+@lowering("slice")
 def slice_along(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
     start, end, step = slice(start, end, step).indices(x.shape[dim])
     return jax.lax.slice_in_dim(x, start, max(start, end), step, dim)
 
 
-@rule("select")
+@lowering("select")
 def select(x: Array, dim: int, index: Any) -> Array:
     return x[along(x, dim, index)]
 
 
-@rule("slice_scatter")
+@lowering("slice_scatter")
 def slice_scatter(x: Array, source: Array, dim: int, start: Any, end: Any, step: int) -> Array:
     places = range(x.shape[dim])[start:end:step]
     if not places:
@@ -133,18 +133,18 @@ def slice_scatter(x: Array, source: Array, dim: int, start: Any, end: Any, step:
     return x.at[along(x, dim, slice(places.start, places.stop, step))].set(source.astype(x.dtype))
 
 
-@rule("select_scatter")
+@lowering("select_scatter")
 def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
     return jax.lax.dynamic_update_index_in_dim(x, source.astype(x.dtype), index, dim % x.ndim)
 
 
-@rule("diagonal_scatter")
+@lowering("diagonal_scatter")
 def diagonal_scatter(x: Array, source: Array, offset: int, first: int, second: int) -> Array:
     places = np.arange(x.size).reshape(x.shape).diagonal(offset, first, second)
     return x.ravel().at[places].set(source.astype(x.dtype)).reshape(x.shape)
 
 
-@rule("unfold")
+@lowering("unfold")
 def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     x = jnp.atleast_1d(x)
     dim %= x.ndim
@@ -152,7 +152,7 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     return jnp.moveaxis(jnp.take(x, places, dim, mode="clip"), dim + 1, -1)
 
 
-@rule("as_strided")
+@lowering("as_strided")
 def as_strided(
     x: Array, size: Any, stride: Any, offset: int | None, *, storage: tuple[Any, int]
 ) -> Array:
@@ -175,7 +175,7 @@ def _edges(x: Array, pad: Sequence[int]) -> list[tuple[int, int]]:
     return [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
 
 
-@rule("constant_pad_nd")
+@lowering("constant_pad_nd")
 def constant_pad(x: Array, pad: Sequence[int], value: Any) -> Array:
     return jax.lax.pad(x, scalar(value, x.dtype), [(*edge, 0) for edge in _edges(x, pad)])
 
@@ -189,20 +189,20 @@ def _pad_from_within(mode: Any) -> Any:
 
 
 for _axes in "123":
-    rule(f"reflection_pad{_axes}d")(_pad_from_within("reflect"))
-    rule(f"replication_pad{_axes}d")(_pad_from_within("edge"))
+    lowering(f"reflection_pad{_axes}d")(_pad_from_within("reflect"))
+    lowering(f"replication_pad{_axes}d")(_pad_from_within("edge"))
 
 
-@rule("linspace.default", takes_result=True)
+@lowering("linspace.default", takes_result=True)
 def linspace(start: float, end: float, steps: int, *, result: Any, **_: Any) -> Any:
     return np.linspace(start, end, steps).astype(result.dtype)
 
 
-@rule("tril_indices")
+@lowering("tril_indices")
 def tril_indices(rows: int, columns: int, offset: int, **_: Any) -> Any:
     return np.stack(np.tril_indices(rows, offset, columns))
 
 
-@rule("triu_indices")
+@lowering("triu_indices")
 def triu_indices(rows: int, columns: int, offset: int, **_: Any) -> Any:
     return np.stack(np.triu_indices(rows, offset, columns))

@@ -15,7 +15,7 @@ from optim_jax._patterns import listing
 from optim_jax._trees import path_name
 from optim_jax._tuning import release_freed_memory
 from optim_jax.pytorch.modules.graph import Graph, Value, apply
-from optim_jax.pytorch.operations.rules import Draws, rule_for
+from optim_jax.pytorch.operations.registry import Draws, lowering_for
 from optim_jax.pytorch.tensors import to_numpy
 from optim_jax.pytorch.tracing.arguments import Arguments
 from optim_jax.pytorch.tracing.export import as_pytree, bound, dtype_of
@@ -60,7 +60,8 @@ def check(
         In training, the parameters to which PyTorch gives a gradient.
     """
     slopes = _slopes(graph) if training and "gradients" not in may_differ else {}
-    tolerance, mode = tolerance_of(graph), "training" if training else "evaluation"
+    tolerance = tolerance_of(graph)
+    mode = "training" if training else "evaluation"
     theirs = _observed(snapshot, arguments, training, slopes, tolerance)
     release_freed_memory()
     if set(CHECKS) <= set(may_differ):
@@ -239,7 +240,9 @@ def _named(output: Any) -> dict[str, Any]:
 
 def _slopes(graph: Graph) -> Arrays:
     """Weights for a sum of the outputs: of the model's own loss, or else at random of them all."""
-    rng, loss, result = np.random.default_rng(0), graph.results.loss, {}
+    rng = np.random.default_rng(0)
+    loss = graph.results.loss
+    result = {}
     for name, x in _named(graph.results.output).items():
         if jnp.issubdtype(x.dtype, jnp.inexact) and loss in (None, x):
             size = np.float32(max(math.prod(x.shape), 1) ** 0.5)
@@ -255,23 +258,28 @@ def difference(ours: Any, theirs: np.ndarray) -> float:
     """The largest error of any element, relative to its own size plus a usual element's."""
     if np.shape(ours) != theirs.shape:
         return math.inf
-    ours, theirs = np.asarray(ours).ravel(), theirs.ravel()
+    ours = np.asarray(ours).ravel()
+    theirs = theirs.ravel()
     sample = np.abs(theirs[:: len(theirs) // _AT_ONCE + 1] * 1.0)
     sample = sample[np.isfinite(sample) & (sample > 0)]
-    usual, worst = np.median(sample) if sample.size else 1.0, 0.0
+    usual = np.median(sample) if sample.size else 1.0
+    worst = 0.0
     for start in range(0, len(theirs), _AT_ONCE):
         a, b = (_view(x[start : start + _AT_ONCE]) * 1.0 for x in (ours, theirs))
         with np.errstate(all="ignore"):
             is_same = (a == b) | (np.isnan(a) & np.isnan(b))
             errors = np.where(is_same, 0, np.abs(a - b) / (np.abs(b) + usual))
-        worst = max(worst, math.inf if np.isnan(largest := errors.max()) else float(largest))
+        largest = errors.max()
+        worst = max(worst, math.inf if np.isnan(largest) else float(largest))
     return worst
 
 
 def _backward_nodes(outputs: Any) -> set[Any]:
-    seen, waiting = set(), [get_gradient_edge(x).node for x in outputs if x.requires_grad]
+    seen = set()
+    waiting = [get_gradient_edge(x).node for x in outputs if x.requires_grad]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return seen
@@ -289,7 +297,8 @@ class SameDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (rule := rule_for(str(func))) is None or not rule.takes_draws:
+        lowering = lowering_for(str(func))
+        if lowering is None or not lowering.takes_draws:
             return result
         tensors = result if isinstance(result, tuple) else [result]
         if func is torch.ops.aten.rrelu_with_noise.default:  # it writes its slopes to an argument
@@ -298,7 +307,7 @@ class SameDraws(TorchDispatchMode):
         given, named = jax.tree.map(
             lambda x: to_numpy(x) if torch.is_tensor(x) else x, bound(func, args, kwargs or {})
         )
-        drawn = apply(rule, given, named, values, Draws(_key(), keeps_all=True))
+        drawn = apply(lowering, given, named, values, Draws(_key(), keeps_all=True))
         for x, array in zip(tensors, drawn.values(), strict=False):
             x.copy_(torch.tensor(to_numpy(array)))
         return result

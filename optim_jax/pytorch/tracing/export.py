@@ -28,7 +28,7 @@ from optim_jax._trees import PyTree
 from optim_jax.pytorch.modules.graph import Graph, Operation, Results, Scores, Value
 from optim_jax.pytorch.modules.output import Output
 from optim_jax.pytorch.modules.pruning import pruned
-from optim_jax.pytorch.operations.rules import Rule, rule_for
+from optim_jax.pytorch.operations.registry import Lowering, lowering_for
 from optim_jax.pytorch.tensors import to_numpy
 from optim_jax.pytorch.tracing.arguments import Arguments, Signature
 from optim_jax.pytorch.tracing.exportable import exportable
@@ -48,7 +48,8 @@ class Graphs:
     """A model's graph for each mode and signature. Each is exported when it is first needed."""
 
     def __init__(self, snapshot: Snapshot, arguments: Arguments) -> None:
-        self._snapshot, self._arguments = snapshot, arguments
+        self._snapshot = snapshot
+        self._arguments = arguments
         self._graphs: dict[tuple[Signature, bool], Graph] = {}
 
     def __call__(self, inputs: Any, training: bool) -> tuple[Graph, list[Any]]:
@@ -59,7 +60,8 @@ class Graphs:
         return self._graphs[signature, training], arrays
 
     def _export(self, signature: Signature, training: bool) -> Graph:
-        model, structures = self._snapshot.model, []
+        model = self._snapshot.model
+        structures = []
 
         def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
             args, kwargs = self._arguments.filled(signature, tensors)
@@ -182,7 +184,7 @@ def _detach_under_no_grad(module: torch.fx.GraphModule) -> None:
 
 def _decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
-    return {op: function for op, function in table.items() if rule_for(str(op)) is None}
+    return {op: function for op, function in table.items() if lowering_for(str(op)) is None}
 
 
 def _graph_of(program: Any, names: Mapping[str, str], structure: Any) -> Graph:
@@ -198,7 +200,9 @@ def _graph_of(program: Any, names: Mapping[str, str], structure: Any) -> Graph:
     calls = [x for x in calls if x.target is not operator.getitem and _results(x)]
     _require_rules(calls)
 
-    inputs, weights, constants = [], {}, {}
+    inputs = []
+    weights = {}
+    constants = {}
     for spec in program.graph_signature.input_specs:
         node = nodes[spec.arg.name]
         if spec.kind is InputKind.USER_INPUT:
@@ -208,7 +212,8 @@ def _graph_of(program: Any, names: Mapping[str, str], structure: Any) -> Graph:
         elif node in needed:
             constants[_value(node)] = to_numpy(program.constants[spec.target])
 
-    leaves, buffers = [], {}
+    leaves = []
+    buffers = {}
     for spec, node in zip(program.graph_signature.output_specs, end.args[0], strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             leaves.append(node)
@@ -252,10 +257,10 @@ def _scores(loss: Node | None) -> Scores | None:
     return Scores(logits, targets, weight, ignore_index) if is_mean_over_classes else None
 
 
-def _rule(node: Node) -> Rule | None:
+def _lowering(node: Node) -> Lowering | None:
     if node.target in _ON_NUMBERS or getattr(node.target, "__module__", None) == "_operator":
-        return Rule(_ON_NUMBERS.get(node.target, node.target))
-    return rule_for(str(node.target))
+        return Lowering(_ON_NUMBERS.get(node.target, node.target))
+    return lowering_for(str(node.target))
 
 
 def _require_rules(calls: list[Node]) -> None:
@@ -267,7 +272,7 @@ def _require_rules(calls: list[Node]) -> None:
                 f"the shape that {node.target} gives in {_module(node)} depends on the data. "
                 f"{_WITHOUT_DATA}, or a loss's ignore_index\n{source}"
             )
-        if _rule(node) is None:
+        if _lowering(node) is None:
             unknown[str(node.target)][_module(node)] = None
     if unknown:
         lines = [f"{name}, in {listing(modules)}" for name, modules in unknown.items()]
@@ -283,7 +288,8 @@ def _module(node: Node) -> str:
 
 def bound(operation: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Every argument in an operation's schema, by position unless it can only be named."""
-    positional, named = list(args), {}
+    positional = list(args)
+    named = {}
     for argument in operation._schema.arguments[len(args) :]:  # noqa: SLF001
         value = kwargs.get(argument.name, argument.default_value)
         if argument.kwarg_only:
@@ -294,17 +300,19 @@ def bound(operation: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict
 
 
 def _operation(node: Node) -> Operation:
-    args, kwargs = node.args, dict(node.kwargs)
+    args = node.args
+    kwargs = dict(node.kwargs)
     if hasattr(node.target, "overloadpacket"):
         args, kwargs = bound(node.target, args, kwargs)
     if node.target is _aten.as_strided.default:
         source = args[0].meta["val"]
         kwargs["storage"] = source.stride(), source.storage_offset()
-    rule = _rule(node)
-    assert rule is not None
+    lowering = _lowering(node)
+    assert lowering is not None
     args, kwargs = torch.fx.node.map_aggregate((args, kwargs), _argument)
-    args, kwargs = _with_tuples(args), {name: _with_tuples(x) for name, x in kwargs.items()}
-    return Operation(str(node.target), rule, args, kwargs, _results(node), _module(node))
+    args = _with_tuples(args)
+    kwargs = {name: _with_tuples(x) for name, x in kwargs.items()}
+    return Operation(str(node.target), lowering, args, kwargs, _results(node), _module(node))
 
 
 def _argument(x: Any) -> Any:

@@ -110,7 +110,8 @@ class _Functions(torch.overrides.TorchFunctionMode):
         self._packed: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, id(args[0]) if args else None
+        kwargs = kwargs or {}
+        first = id(args[0]) if args else None
         if func in _RNNS:
             return self._rnn(_RNNS[func], *args)
         if func is _PACKS:
@@ -137,7 +138,8 @@ class _Functions(torch.overrides.TorchFunctionMode):
         """One operation for all forms. PyTorch's own are unrolled to learn their shapes."""
         if is_packed := id(args[0]) in self._batch_sizes:
             lengths, steps = self._batch_sizes[id(args[0])][1]
-            x, args = x.unflatten(0, (steps, -1)), (*args[1:], False)
+            x = x.unflatten(0, (steps, -1))
+            args = (*args[1:], False)
         first, weights, has_biases, depth, p, training, is_bidirectional, batch_first = args
         x = x.transpose(0, 1) if batch_first else x
         first = list(first) if kind == "lstm" else [first]

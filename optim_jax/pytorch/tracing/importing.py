@@ -38,7 +38,8 @@ def import_module(
 
     The model state has the buffers of the ``state_dict``, and any other that the model changes.
     """
-    snapshot, arguments = Snapshot(model), Arguments(model, example)
+    snapshot = Snapshot(model)
+    arguments = Arguments(model, example)
     _require_64_bits(snapshot.parameters)
     graphs = Graphs(snapshot, arguments)
     training, evaluation = (graphs(example, mode)[0] for mode in (True, False))

@@ -16,7 +16,8 @@ from optim_jax.pytorch.tracing.arguments import Arguments
 from optim_jax.pytorch.tracing.snapshot import Snapshot
 
 _MASK = "attention_mask"
-_TRIAL_ROWS, _TRIAL_PLACES = 2, 3
+_TRIAL_ROWS = 2
+_TRIAL_PLACES = 3
 
 
 @dataclasses.dataclass(frozen=True)

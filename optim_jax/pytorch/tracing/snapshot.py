@@ -118,7 +118,8 @@ def _check_parameters(parameters: dict[str, torch.nn.Parameter]) -> None:
         )
     owners: dict[Any, str] = {}
     for name, x in parameters.items():
-        if (first := owners.setdefault(tensors.identity(x), name)) != name:
+        first = owners.setdefault(tensors.identity(x), name)
+        if first != name:
             raise ValueError(
                 f"{first} and {name} share their memory, but are two parameters. To tie them, "
                 "assign the parameter itself, as in head.weight = embedding.weight"

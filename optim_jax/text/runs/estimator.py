@@ -70,8 +70,10 @@ def targets_of(labels: Iterable[Any], multi_label: bool) -> tuple[Targets, list[
     if isinstance(labels, str):
         raise TypeError("give a label for each text, not one label")
     given: Any = labels.toarray() if hasattr(labels, "toarray") else labels  # a sparse matrix
-    if (is_matrix := getattr(given, "ndim", 1) == 2) and given.shape[1] == 1 and not multi_label:
-        given, is_matrix = np.asarray(given)[:, 0], False
+    is_matrix = getattr(given, "ndim", 1) == 2
+    if is_matrix and given.shape[1] == 1 and not multi_label:
+        given = np.asarray(given)[:, 0]
+        is_matrix = False
     rows = np.asarray(given).tolist() if is_matrix else list(given)
     are_lists = any(isinstance(row, _SEVERAL) for row in rows)
     own = [tuple(map(_plain, row if isinstance(row, _SEVERAL) else [row])) for row in rows]
@@ -96,7 +98,8 @@ def _number(value: Any) -> Any:
         return value
     for kind in (int, float, {"True": True, "False": False}.__getitem__):
         with contextlib.suppress(ValueError, KeyError):
-            if str(number := kind(value)) == value and number == number:
+            number = kind(value)
+            if str(number) == value and number == number:
                 return number
     return None
 
@@ -137,25 +140,11 @@ class TextClassifier:
         return np.array(self.targets_.classes)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """List the settings.
-
-        Args:
-            deep: Has no effect, since no setting is itself an estimator.
-
-        Returns:
-            Every setting by its name.
-        """
+        """List every setting by its name. ``deep`` has no effect: none is itself an estimator."""
         return {name: getattr(self, name) for name in _NAMES}
 
     def set_params(self, **settings: Any) -> Self:
-        """Change settings for the next :meth:`fit`.
-
-        Args:
-            **settings: As for the constructor.
-
-        Returns:
-            The estimator itself.
-        """
+        """Change settings for the next :meth:`fit`, and return the estimator."""
         if unknown := [name for name in settings if name not in _NAMES]:
             known = ", ".join(sorted(_NAMES))
             raise OptionError(f"TextClassifier has no setting {unknown[0]!r}; it has {known}")
@@ -175,14 +164,12 @@ class TextClassifier:
             labels: A string or a number for each text. For texts with any number of labels, give
                 a list for each, or a matrix of 0 and 1 with a column for each label.
             sample_weight: How much each text counts.
-
-        Returns:
-            The estimator itself.
         """
         given = self._given()
         targets, own = targets_of(labels, bool(given.get("multi_label")))
         settings, chosen = self._settings(targets)
-        training, multi_label = settings.training, targets.form != "one"
+        training = settings.training
+        multi_label = targets.form != "one"
         if training.init_from is not None:
             known = _targets_in(training.init_from).classes
             targets = targets.joined(known, training.drop_labels)
@@ -201,33 +188,20 @@ class TextClassifier:
         run = EngineTrainer(
             task, choice, task.constrained(settings.training), settings.output
         ).run()
-        self.classifier_, self.targets_ = task.trained(run.params)[0], targets
+        self.classifier_ = task.trained(run.params)[0]
+        self.targets_ = targets
         self.history_ = run.history
         origin = origin_from(Manifest(settings, task.fingerprint), task)
         self._training = _Training(given, origin, task.splits.memory().as_data())
         return self
 
     def predict(self, texts: Iterable[str]) -> Any:
-        """Find each text's label, or all its labels.
-
-        Args:
-            texts: As for :meth:`fit`.
-
-        Returns:
-            The labels in the form in which :meth:`fit` got them: an array, lists or a matrix.
-        """
+        """Find each text's label or labels, in the form in which :meth:`fit` got them."""
         guesses = self._fitted().predict(_texts(texts))
         return self.targets_.in_form(guesses)
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
-        """Compute the probability of every label.
-
-        Args:
-            texts: As for :meth:`fit`.
-
-        Returns:
-            An array with a row for each text and a column for each of ``classes_``.
-        """
+        """Compute an array with a row for each text and a column for each of ``classes_``."""
         chances = self._fitted().probabilities(_texts(texts)).astype(np.float64)
         return chances / chances.sum(1, keepdims=True) if self.targets_.form == "one" else chances
 
@@ -239,15 +213,10 @@ class TextClassifier:
     ) -> float:
         """Measure the accuracy or, where texts have any number of labels, the micro F1.
 
-        Args:
-            texts: As for :meth:`fit`.
-            labels: As for :meth:`fit`.
-            sample_weight: As for :meth:`fit`.
-
-        Returns:
-            A number from 0 to 1. A label that training did not have counts as missed.
+        The arguments are those of :meth:`fit`. A label that training did not have counts as missed.
         """
-        classifier, targets = self._fitted(), self.targets_
+        classifier = self._fitted()
+        targets = self.targets_
         form, own = targets_of(labels, targets.form != "one")
         if form.form != targets.form:
             raise InputError("the labels must have the form in which fit got them")
@@ -260,14 +229,12 @@ class TextClassifier:
         return float(f1_of_counts(*counts))  # with one label for each text, this is the accuracy
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Save the model and its settings, in place of any that were saved there before.
+        """Save the model and its settings, in place of any that were saved in ``folder`` before.
 
         Nothing is pickled, and the commands ``predict`` and ``evaluate`` read the folder too.
-
-        Args:
-            folder: Where to save them.
         """
-        classifier, folder = self._fitted(), local_path(folder)
+        classifier = self._fitted()
+        folder = local_path(folder)
         has_other = saves.has_save(folder) or (folder / saves.TRAINED_ROWS).exists()
         if (folder / "run.json").exists() or (has_other and not _about(folder)):
             raise InputError(f"{folder} has a run or another model: choose another folder")
@@ -285,14 +252,7 @@ class TextClassifier:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
-        """Load what :meth:`save` or ``optim-jax train`` wrote.
-
-        Args:
-            folder: The folder.
-
-        Returns:
-            A fitted estimator.
-        """
+        """Load a fitted estimator from what :meth:`save` or ``optim-jax train`` wrote."""
         classifier = Classifier.load(folder)
         folder = saves.folder_in_use(local_path(folder))
         origin = origin_of(folder)

@@ -73,7 +73,8 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     ``began`` is when the clock started, by ``time.monotonic``.
     """
     began = time.monotonic() if began is None else began
-    choice, output = optimizer_of(settings), settings.output
+    choice = optimizer_of(settings)
+    output = settings.output
     choice.build(1)  # mistakes in the options show before any file is read
     _check_ray_options(settings)
     resumed = check_claim(settings)
@@ -222,7 +223,8 @@ def _require_one_run(settings: Settings, fingerprint: str) -> None:
 def _begun(output: Output, epochs: int, given: Collection[str]) -> Begun | None:
     assert output.out is not None
     store = Store(output.out / "checkpoints")
-    if (number := store.to_resume(output.checkpoint)) is None:
+    number = store.to_resume(output.checkpoint)
+    if number is None:
         return None
     data = store.load_with(lambda saved: saved.data, number)
     if data["epoch"] > epochs:
@@ -239,7 +241,8 @@ def _first_memory(folder: Path, description: dict[str, Any]) -> trained_rows.Sto
     """The memory that a run took over from the model that it started from."""
     if not description.get("inherits"):
         return None
-    if (memory := trained_rows.read(folder, description["data"], "earlier")) is None:
+    memory = trained_rows.read(folder, description["data"], "earlier")
+    if memory is None:
         raise InputError(
             f"{folder / saves.TRAINED_ROWS} is missing or damaged, and lists the earlier rows that "
             f"this run needs: restore it from a copy, or start a new run with --init-from {folder}"
@@ -254,7 +257,8 @@ def _with_encoder(folder: Path, description: dict[str, Any]) -> Classifier:
         encoder = saves.stored_encoder(folder, description)
     except CheckpointError:
         log.warning("the encoder in %s is missing or damaged, and is loaded again", folder)
-        encoder = load_encoder(name := str(classifier.model.encoder))
+        name = str(classifier.model.encoder)
+        encoder = load_encoder(name)
         if encoder.fingerprint != description["encoder"]:
             raise InputError(
                 f"{name} is no longer the encoder that the run began with: restore "

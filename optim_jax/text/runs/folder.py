@@ -57,7 +57,8 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     text = path.read_bytes()
     try:
-        if (manifest := json.loads(text))["format"] <= FORMAT:
+        manifest = json.loads(text)
+        if manifest["format"] <= FORMAT:
             return _from_data(manifest)
     except (ValueError, KeyError, TypeError):
         return _from_checkpoint(folder, text)
@@ -91,7 +92,8 @@ def _from_data(data: dict[str, Any]) -> Manifest:
 
 
 def _from_checkpoint(folder: Path, damaged: bytes) -> Manifest:
-    path, copy = folder / "run.json", Store(folder / "checkpoints").peek().get("metadata", {})
+    path = folder / "run.json"
+    copy = Store(folder / "checkpoints").peek().get("metadata", {})
     if {"settings", "data", "labels"} <= copy.keys():
         warnings.warn(f"{path} is damaged, but the last checkpoint has a copy", stacklevel=1)
         return _from_data(copy)
@@ -109,7 +111,8 @@ def check_claim(settings: Settings) -> Manifest | None:
     resumes = output.checkpoint is not False
     if resumes and (output.out is None or output.overwrite):
         raise OptionError("--resume needs --out, the run's folder, and cannot go with --overwrite")
-    if (folder := output.out) is None:
+    folder = output.out
+    if folder is None:
         return None
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, not a folder")
@@ -188,7 +191,8 @@ def finish(folder: Path, summary: dict[str, Any]) -> None:
 def new_folder() -> Path:
     name = time.strftime("%Y-%m-%d_%H-%M-%S")
     for suffix in itertools.chain([""], (f"_{i}" for i in itertools.count(2))):
-        if not (folder := RUNS / (name + suffix)).exists():
+        folder = RUNS / (name + suffix)
+        if not folder.exists():
             with contextlib.suppress(FileExistsError):
                 folder.mkdir(parents=True)
                 break
@@ -200,7 +204,8 @@ def _undone_unless_saved(folder: Path) -> Iterator[None]:
     def saves() -> list[list[int]]:
         return [Store(folder / name).numbers() for name in ("checkpoints", "model")]
 
-    before, paths = saves(), (folder / "run.json", folder / "metrics.jsonl")
+    before = saves()
+    paths = (folder / "run.json", folder / "metrics.jsonl")
     texts = {path: path.read_text("utf-8", "replace") for path in paths if path.is_file()}
     try:
         yield
@@ -265,7 +270,8 @@ def draw_curves(history: list[dict[str, Any]], x: str, score: str, path: Path) -
     places = [record[x] for record in history]
     for axes, metric in zip(figure.subplots(1, 2), ("loss", score), strict=True):
         for name, prefix in (("training", ""), ("validation", "valid_"), ("test", "test_")):
-            if (key := prefix + metric) in history[0]:
+            key = prefix + metric
+            if key in history[0]:
                 axes.plot(places, [record[key] for record in history], marker=".", label=name)
         axes.set(xlabel=x, ylabel=metric)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -86,7 +86,9 @@ class OptimizerChoice:
 
     def build(self, updates: int) -> optax.GradientTransformation:
         """Build the optimizer, with its schedule laid over a worker's ``updates`` steps."""
-        name, parallel, method = self.name, self.parallel, self.method
+        name = self.name
+        parallel = self.parallel
+        method = self.method
         allowed = _METHOD_OPTIONS["global" if name in _SERVED else method]
         for option, value in vars(parallel).items():
             if option not in ("workers", *allowed) and value != getattr(Parallel(), option):
@@ -94,7 +96,8 @@ class OptimizerChoice:
         if self.on_ray and method is None:
             served = ", ".join([*_SERVED, *_METHODS])
             raise OptionError(f"--optimizer {name} has no server; on Ray there are {served}")
-        period, together = parallel.period, parallel.synchronous
+        period = parallel.period
+        together = parallel.synchronous
         if method == "global":  # the server's schedule counts pushes
             pushes = -(-updates // period) * (1 if together else parallel.workers)
             return on_server(self.rule(pushes), period, synchronous=together)
@@ -104,14 +107,16 @@ class OptimizerChoice:
         if method == "eamsgd":
             return elastic(rule, self.moving_rate, period, synchronous=together)
         if method == "diloco":
-            rate, momentum = parallel.outer_learning_rate, parallel.outer_momentum
+            rate = parallel.outer_learning_rate
+            momentum = parallel.outer_momentum
             _checks.non_negative(outer_learning_rate=rate, outer_momentum=momentum)
             return diloco(rule, sgd(rate, momentum, nesterov=momentum > 0), period)
         return rule
 
     def rule(self, updates: int, peak: Scalar | None = None) -> optax.GradientTransformation:
         """Build the rule alone. ``peak``, which may be traced, replaces its learning rate."""
-        spec, arguments = self.spec, self.arguments()
+        spec = self.spec
+        arguments = self.arguments()
         peak = arguments[spec.rate] = arguments[spec.rate] if peak is None else peak
         _checks.below_one(warmup=self.options.warmup)
         _checks.non_negative(learning_rate=peak)
@@ -128,7 +133,8 @@ class OptimizerChoice:
 
     def arguments(self) -> dict[str, Any]:
         """Return the rule's arguments: the command's defaults, with the user's laid over them."""
-        for name, value in (given := self._given()).items():
+        given = self._given()
+        for name, value in given.items():
             self._check(name, value)
         return self._defaults() | given
 
@@ -137,7 +143,8 @@ class OptimizerChoice:
         chosen = {name: self._with(optimizer=name) for name in names}
         if served := [name for name, own in chosen.items() if own.method]:
             raise OptionError(f"{served[0]} needs many workers, and compare has one")
-        for option in (given := self._given()):
+        given = self._given()
+        for option in given:
             if not any(option in own.spec.parameters for own in chosen.values()):
                 raise OptionError(f"none of {', '.join(names)} has {option}")
         for name, own in chosen.items():
@@ -152,7 +159,8 @@ class OptimizerChoice:
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **options))
 
     def _defaults(self) -> dict[str, Any]:
-        spec, is_original = self.spec, self.preset == "original"
+        spec = self.spec
+        is_original = self.preset == "original"
         usual = {} if is_original and not spec.needs_closure else spec.defaults
         defaults = {spec.rate: spec.parameters[spec.rate].default}
         defaults |= spec.presets.get(self.preset, usual)
@@ -169,26 +177,32 @@ class OptimizerChoice:
 
     def _check(self, name: str, value: Any) -> None:
         """Refuse an argument that the rule lacks, or a value of another form than its default."""
-        if name not in (parameters := self.spec.parameters):
+        parameters = self.spec.parameters
+        if name not in parameters:
             meant_sgd = self.spec.name == "msgd" and name in SPECS["sgd"].parameters
             hint = " (--optimizer optim.sgd has)" if meant_sgd else ""
-            known, chosen = ", ".join(parameters), self.options.optimizer
+            known = ", ".join(parameters)
+            chosen = self.options.optimizer
             raise OptionError(f"--optimizer {chosen} has no {name}{hint}; it has {known}")
-        if isinstance(default := parameters[name].default, bool):
-            kind, fits = "true or false", isinstance(value, int)
+        default = parameters[name].default
+        if isinstance(default, bool):
+            kind = "true or false"
+            fits = isinstance(value, int)
         elif isinstance(default, tuple):
             kind = f"{len(default)} numbers with a comma between"
             allowed = {int, float, *map(type, default)}  # Adafactor's eps may hold a None
             fits = isinstance(value, tuple | list) and all(type(x) in allowed for x in value)
         else:
-            kind, fits = "one value", isinstance(value, int | float | str | None)
+            kind = "one value"
+            fits = isinstance(value, int | float | str | None)
         if not fits:
             raise OptionError(f"--set {name} takes {kind}, got {value!r}")
 
 
 def _hidden_matrices(params: optax.Params) -> PyTree:
     def label(path: jax.tree_util.KeyPath, w: jax.Array) -> str:
-        is_hidden = is_kernel(name := path_name(path)) and not matches(name, "output")
+        name = path_name(path)
+        is_hidden = is_kernel(name) and not matches(name, "output")
         return "matrices" if is_hidden and w.ndim == 2 else "others"
 
     return jax.tree.map_with_path(label, params)

@@ -129,7 +129,8 @@ def _with_inherited(
 
     Also returns the ones that were chosen for that model, and which no default may now replace.
     """
-    if (run := settings.training.init_from) is None:
+    run = settings.training.init_from
+    if run is None:
         return settings, {}
     origin = origin_of(run)
     values = {k: x for k, x in _inherited(origin, settings, given).items() if k not in left_out}

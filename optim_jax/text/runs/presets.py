@@ -66,7 +66,9 @@ def preset(preset: str = "default", **given: Any) -> Settings:
 
 def model_defaults(settings: Settings) -> dict[str, Any]:
     """The defaults that an encoder or several labels change."""
-    model, training, values = settings.model, settings.training, dict[str, Any]()
+    model = settings.model
+    training = settings.training
+    values = dict[str, Any]()
     if model.encoder:
         values = _WITH_ENCODER | {"members": max(model.members, 3), "valid_fraction": 0.0}
     if model.fine_tune:
@@ -116,7 +118,8 @@ def with_defaults(settings: Settings, given: Collection[str]) -> Settings:
 
 def _for_workers(choice: "OptimizerChoice", batch_size: int | None) -> dict[str, Any]:
     """Return the defaults that keep a method stable. They were chosen on validation data."""
-    workers, period = choice.parallel.workers, choice.parallel.period
+    workers = choice.parallel.workers
+    period = choice.parallel.period
     values: dict[str, Any] = {}
     if choice.method in ("downpour", "eamsgd"):  # plain gradients move small word vectors slowly
         rate = 1.0 if choice.method == "downpour" else 0.6
@@ -125,7 +128,8 @@ def _for_workers(choice: "OptimizerChoice", batch_size: int | None) -> dict[str,
         return values
     # A push is stale by the other workers' pushes, which acts as momentum. Clipping keeps the
     # oscillations from growing, and with over 4 workers the rate must fall as well.
-    crowding, rows_per_sync = max(workers / 4, 1), 2048
+    crowding = max(workers / 4, 1)
+    rows_per_sync = 2048
     if choice.method != "downpour":
         values = {"learning_rate": choice.spec.defaults.get("learning_rate", 1.0) / 4}
         values |= {"clip_norm": 0.3, **choice.spec.when_stale}

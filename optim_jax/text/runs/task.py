@@ -54,7 +54,8 @@ class Start:
         stored: Classifier | None,
         earlier: Classifier | None,
     ) -> None:
-        self._train, self._vectors = splits.train, dict[int, np.ndarray]()
+        self._train = splits.train
+        self._vectors = dict[int, np.ndarray]()
         self._earlier = earlier
         self.texts: Tokenized | None = None  # the training texts, if they had to be tokenized
         if stored is not None:
@@ -95,8 +96,10 @@ class Start:
             log.warning("kept the %d commonest of %d words", data.max_vocabulary, len(words))
             words = words[: data.max_vocabulary]
         pieces: Sequence[str] = ()
-        if (earlier := self._earlier) is not None:
-            words, pieces = list(dict.fromkeys(earlier.vocabulary.words + words)), earlier.pieces
+        earlier = self._earlier
+        if earlier is not None:
+            words = list(dict.fromkeys(earlier.vocabulary.words + words))
+            pieces = earlier.pieces
         if not words:
             raise InputError(f"{self._train.source}: every text is empty")
         pieces = list(dict.fromkeys([*pieces, *shared_pieces(words, model.subwords)]))
@@ -153,8 +156,10 @@ class Task:
         self.train = splits.train
         self.valid = splits.valid
         self.test = splits.test
-        self.classifier, self.initial_params = start.classifier, start.params
-        self._seed, self._at_once = training.seed, self.classifier.model.scored_at_once
+        self.classifier = start.classifier
+        self.initial_params = start.params
+        self._seed = training.seed
+        self._at_once = self.classifier.model.scored_at_once
         weights = row_weights(*self.train, balanced=training.class_weight == "balanced")
         # Large batches are cheaper, but a small data set would then have too few steps.
         size = training.batch_size or min(max(len(self.train.examples) // 64, 16), 128)
@@ -210,7 +215,9 @@ class Task:
 
 def random_weights(classifier: Classifier, seed: int) -> PyTree:
     """Weights as the network draws them, but from NumPy, which needs seconds less to start."""
-    rng, shapes, params = np.random.default_rng(seed), classifier.shapes, {}
+    rng = np.random.default_rng(seed)
+    shapes = classifier.shapes
+    params = {}
     if "embed" in shapes:
         table = rng.standard_normal(shapes["embed"]["embedding"].shape, np.float32)
         table *= classifier.model.embedding_scale
@@ -264,8 +271,10 @@ def copy_weights(params: PyTree, classifier: Classifier, earlier: Classifier) ->
     old = jax.device_get(earlier.params)
     params |= {name: old[name] for name in (*_LAYERS[:-1], "standardize") if name in old}
     if "embed" in old:
-        table, old_table = params["embed"]["embedding"], old["embed"]["embedding"]
-        words, first_piece = len(earlier.vocabulary), len(classifier.vocabulary)
+        table = params["embed"]["embedding"]
+        old_table = old["embed"]["embedding"]
+        words = len(earlier.vocabulary)
+        first_piece = len(classifier.vocabulary)
         table[:words] = old_table[:words]
         table[first_piece : first_piece + len(earlier.pieces)] = old_table[words:]
     columns = {label: i for i, label in enumerate(earlier.labels)}

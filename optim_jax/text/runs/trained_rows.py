@@ -55,7 +55,8 @@ def memory_after(splits: Splits, settings: Settings, legacy: bool) -> Stored:
     """The memory of the model that a run trains on the files that its ``settings`` name."""
     if settings.training.init_from and splits.earlier is BLANK:  # it began before format 5
         splits = splits._replace(earlier=BLANK._replace(seen=None))
-    memory, flat = splits.memory(), settings.flat()
+    memory = splits.memory()
+    flat = settings.flat()
     labelling = Labelling(settings.model.multi_label, None, splits.weights, legacy)
     options, usual = map(dataclasses.asdict, (settings.files, splits.files))
     how = {"options": options, "usual": usual, "labelling": labelling}
@@ -92,7 +93,8 @@ def recalled(
 def _rows_in(file: dict[str, Any], labels: list[str]) -> list[Example]:
     if file["path"] is None:
         return demo.standard_library()
-    path, labelling = Path(file["path"]), Labelling(*file["labelling"])
+    path = Path(file["path"])
+    labelling = Labelling(*file["labelling"])
     options, usual = (FileOptions(**file[name]) for name in ("options", "usual"))
     with contextlib.suppress(InputError, OSError):
         if _can_be_read_again(path):
@@ -104,7 +106,8 @@ def _rows_in(file: dict[str, Any], labels: list[str]) -> list[Example]:
 def _rebuilt(origin: Origin) -> Stored | None:
     """The memory of a run that has none, if its files still give the examples of that run."""
     settings = Settings().changed(**origin.settings)
-    data, legacy = settings.data, origin.legacy_reading
+    data = settings.data
+    legacy = origin.legacy_reading
     paths = filter(None, [data.train, data.valid])
     if data.train is None or not all(map(_can_be_read_again, paths)):
         return None

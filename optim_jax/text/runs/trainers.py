@@ -53,7 +53,8 @@ def count_updates(training: Training, batches: int) -> int:
 
 def step_options(training: Training, model: Model) -> dict[str, Any]:
     """Return the arguments of ``make_train_step`` that the recipe decides."""
-    smoothing, multi_label = training.label_smoothing, model.multi_label
+    smoothing = training.label_smoothing
+    multi_label = model.multi_label
     fixed = ["standardize"] * bool(model.encoder) + ["pretrained"] * model.fine_tune
     return {
         "criterion": partial(objective.criterion, smoothing=smoothing, multi_label=multi_label),
@@ -86,7 +87,9 @@ class EngineTrainer:
     def __init__(
         self, task: Task, choice: OptimizerChoice, training: Training, output: Output
     ) -> None:
-        self._task, self._training, self._output = task, training, output
+        self._task = task
+        self._training = training
+        self._output = output
         self._engine = engine = build_engine(task.classifier, choice, training, len(task.batches))
         if training.keeps_best and task.valid_batches is None:
             raise InputError(
@@ -108,7 +111,8 @@ class EngineTrainer:
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
         """Train to the end, with ``metadata`` in each checkpoint."""
-        task, engine = self._task, self._engine
+        task = self._task
+        engine = self._engine
         _RunCheckpoint(folder, self._output, metadata, engine, task.sample).attach(engine)
         hooks.JsonLines(folder / "metrics.jsonl").attach(engine)
         hooks.Progress().attach(engine)
@@ -118,7 +122,9 @@ class EngineTrainer:
 
     def run(self) -> Trained:
         """Train without a folder."""
-        task, engine, epochs = self._task, self._engine, self._training.epochs
+        task = self._task
+        engine = self._engine
+        epochs = self._training.epochs
         engine.on("end_epoch", self._require_progress, order=Order.CHECK)
         run = engine.train(self._state, task.batches.epoch, epochs=epochs, valid=task.valid_batches)
         params = run.best_params if self._training.keeps_best else None
@@ -151,7 +157,9 @@ class _RunCheckpoint(hooks.Checkpoint):
             every_steps=output.checkpoint_every,
             metadata=metadata,
         )
-        self._folder, self._evaluator, self._sample = folder, engine, sample
+        self._folder = folder
+        self._evaluator = engine
+        self._sample = sample
         self._has_summary = (folder / "summary.json").exists()
 
     def save(self, run: Run) -> None:
@@ -176,10 +184,14 @@ class RayTrainer:
     ) -> None:
         if training.patience is not None and task.valid_batches is None:
             raise InputError("--patience needs validation rows")
-        self._task, self._training, self._output, self._ray = task, training, output, ray
+        self._task = task
+        self._training = training
+        self._output = output
+        self._ray = ray
         self._workers = choice.parallel.workers
         updates = -(-count_updates(training, len(task.batches)) // self._workers)
-        self._optimizer, self._params = choice.build(updates), task.initial_params(training.seed)
+        self._optimizer = choice.build(updates)
+        self._params = task.initial_params(training.seed)
         self._options = step_options(training, task.classifier.model)
         make_train_step(task.classifier.network, self._optimizer, **self._options)  # checks them
         self._metric = metric_of(task.classifier.model)
@@ -188,7 +200,9 @@ class RayTrainer:
 
     def train(self, folder: Path, metadata: dict[str, Any]) -> Trained:
         """Train to the end, with ``metadata`` in each checkpoint."""
-        task, training, metric = self._task, self._training, f"valid_{self._metric}"
+        task = self._task
+        training = self._training
+        metric = f"valid_{self._metric}"
         run = train_on_ray(
             task.classifier.network,
             self._optimizer,

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import optim_jax as oj
 from optim_jax import pytorch
-from optim_jax.pytorch.operations import rules
+from optim_jax.pytorch.operations import registry
 from tests.pytorch.modules.architectures import Case, Tagger, tagger
 from tests.pytorch.modules.training import imported, largest_error, our_steps, torch_steps
 
@@ -287,7 +287,7 @@ def test_lbfgs_follows_pytorch_with_a_frozen_layer(x64):
 
 @pytest.fixture
 def own_rules(monkeypatch):
-    monkeypatch.setattr(rules, "_RULES", dict(rules._RULES))
+    monkeypatch.setattr(registry, "_LOWERINGS", dict(registry._LOWERINGS))
 
 
 @torch.library.custom_op("tests::reverse", mutates_args=())
