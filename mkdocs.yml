@@ -5,6 +5,41 @@ exclude_docs: |
   *.py
   *.txt
   __pycache__
+nav:
+  - Getting started: index.md
+  - Coming from PyTorch:
+      - pytorch-models.md
+      - from-torch.md
+      - moving-a-run.md
+      - checkpoints-from-pytorch.md
+      - porting-a-script.md
+  - Optimizers:
+      - optimizers.md
+      - comparing.md
+  - Training:
+      - training.md
+      - hooks.md
+      - batches.md
+      - metrics.md
+      - checkpoints.md
+      - techniques.md
+      - layers.md
+  - Solving:
+      - lbfgs.md
+  - The text classifier:
+      - command-line.md
+      - data.md
+      - labels.md
+      - encoders.md
+      - estimator.md
+  - Scaling up:
+      - accelerators.md
+      - workers.md
+      - ray.md
+  - Reference:
+      - reference.md
+      - benchmarks.md
+      - architecture.md
 theme:
   name: mkdocs
   highlightjs: false  # it would load from another site

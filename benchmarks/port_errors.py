@@ -1,4 +1,4 @@
-"""How far a port lands from the original: the tables of docs/from-torch.md.
+"""How far a port lands from the original: the tables in docs/benchmarks.md.
 
 Run from the repository's root, with the torch extra: python -m benchmarks.port_errors
 

@@ -102,8 +102,8 @@ def minimize(
             start and after each iteration, and NaN after the last. A number limits its length.
 
     Returns:
-        A named tuple of the point ``x``, its loss ``fun``, ``success``, ``status``, ``nit`` and
-        ``nfev``.
+        The point ``x``, its loss ``fun``, ``success``, ``status``, ``nit`` and ``nfev``, as
+        attributes of a pytree that also unpacks as these six.
 
     >>> def rosenbrock(w):
     ...     return 100 * (w["y"] - w["x"] ** 2) ** 2 + (1 - w["x"]) ** 2
