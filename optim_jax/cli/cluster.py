@@ -37,8 +37,10 @@ def joined(settings: Settings) -> Iterator[None]:
         yield
     except Exception as error:
         status = output.report(error)
-        if status is None:
-            traceback.print_exc()
+        if status is None and isinstance(error, jax.errors.JaxRuntimeError):
+            log.error("%s", error)
             log.error("if another process has died, start them all again with --resume")
+        elif status is None:
+            traceback.print_exc()
         process.flush_output()
         os._exit(status or 1)  # an orderly exit would wait for processes that will never come

@@ -137,7 +137,7 @@ def test_the_converter_keeps_the_sharding(kind, name):
     there = oj.pytorch.to_torch(
         model, optimizer, params=state.params, tx=tx, opt_state=state.opt_state
     )
-    here = oj.pytorch.from_torch(*there, params=weights, tx=tx, step=1)
+    here = oj.pytorch.from_torch(there.model, there.optimizer, params=weights, tx=tx, step=1)
     assert_sharded_alike(here.params, weights)
     assert_divided(here.opt_state, weights["fc"])
     resumed = step.init(here.params)._replace(opt_state=here.opt_state)

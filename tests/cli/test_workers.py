@@ -31,8 +31,7 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_every_optimizer_trains(tiny, case):
     """Without a folder, and on texts of one length, only one program has to be compiled."""
-    options = read_options([*map(str, tiny[3:]), *OPTIONS, *case.split()])
-    settings = {name: options.settings.flat()[name] for name in options.given}
+    settings, _ = read_options([*map(str, tiny[3:]), *OPTIONS, *case.split()])
     rows = [(f"the {word}", label) for label, words in TOPICS.items() for word in words.split()]
     first, *_, last = TextClassifier(**settings).fit(*zip(*rows * 12, strict=True)).history_
     assert last["loss"] < first["loss"]

@@ -144,3 +144,7 @@ def torch_train(
 def halving(lr):
     """A stepped schedule that both libraries can evaluate."""
     return lambda t: lr * 0.5 ** (t // 25)
+
+
+def arrays_of(run):
+    return run.params, run.opt_state, run.model_state, run.step

@@ -17,6 +17,7 @@ from optim_jax.registry import SPECS
 from tests.helpers import assert_close
 from tests.pytorch import problem
 from tests.pytorch.problem import (
+    arrays_of,
     halving,
     loss,
     loss_options,
@@ -299,9 +300,9 @@ def test_live_objects_need_no_names_and_are_not_aliased(torch):
     here = pytorch.from_torch(model, optimizer, params=template(), tx=pytorch.Adam())
     mean = optimizer.state[model.fc[0].weight]["exp_avg"]
     assert_close(here.opt_state.mean["fc"][0]["kernel"], mean.numpy().T)
-    before = jax.tree.map(np.array, here)
+    before = jax.tree.map(np.array, arrays_of(here))
     torch_train(model, optimizer, 2, 3)
-    assert_close(here, before)
+    assert_close(arrays_of(here), before)
 
 
 @pytest.mark.parametrize("name", ["NAdam", "RAdam", "ASGD", "Rprop", "Adafactor", "SparseAdam"])

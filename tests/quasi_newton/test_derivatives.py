@@ -35,7 +35,8 @@ def test_a_second_derivative_and_a_bound_that_moves():
         return oj.minimize(valley, np.zeros(2), args=(a,)).x[1]
 
     def capped(upper):
-        return oj.minimize(valley, np.zeros(2), args=(2.0,), bounds=(None, [upper, None]))[:2]
+        x, fun, *_ = oj.minimize(valley, np.zeros(2), args=(2.0,), bounds=(None, [upper, None]))
+        return x, fun
 
     assert_close(jax.hessian(height)(2.0), 2, 1e-6)
     assert_close(jax.jacrev(capped)(1.5), (np.array([1, 3]), -1), 1e-9)

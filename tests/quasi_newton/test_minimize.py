@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -139,8 +141,8 @@ def test_vmap_gives_each_start_its_own_run(x64):
     together = jax.jit(jax.vmap(valley))(starts)
     for i, x0 in enumerate(starts):
         assert_close(
-            jax.tree.map(lambda x, i=i: x[i], together)._replace(fun=0),
-            valley(x0)._replace(fun=0),
+            replace(jax.tree.map(lambda x, i=i: x[i], together), fun=0),
+            replace(valley(x0), fun=0),
             1e-8,
         )
 

@@ -8,7 +8,7 @@ import pytest
 import optim_jax as oj
 from optim_jax import pytorch
 from tests.helpers import assert_close
-from tests.pytorch.problem import loss, template, torch_model, torch_train, trainer
+from tests.pytorch.problem import arrays_of, loss, template, torch_model, torch_train, trainer
 from tests.pytorch.schedulers import COMBINED, SINGLE
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("x64")]
@@ -168,13 +168,6 @@ def test_a_frozen_layer_stays_and_is_no_part_of_the_clipped_norm(torch):
     check_there_and_back(build, lambda *x: fit(*x, clip=[0.05]), max_norm=0.05)
 
 
-def test_results_still_unpack_as_before(torch):
-    there = fit(grouped(torch), 0, 2)
-    params, state, model_state, step = run = moved(there)
-    assert (model_state, step) == (None, 2)
-    assert len(pytorch.to_torch(*there[:2], params=params, tx=run.tx, opt_state=state)) == 2
-
-
 def test_what_files_do_not_tell_is_asked_for_by_name(torch, tmp_path):
     model = torch_model()
     optimizer = torch.optim.Adam(model.parameters(), np.float64(0.01))
@@ -189,7 +182,9 @@ def test_what_files_do_not_tell_is_asked_for_by_name(torch, tmp_path):
     with pytest.raises(ValueError, match="Pass it as scheduler="):
         moved([*paths[:2], None], names=names)
     assert moved([*paths[:2], None], names=names, may_differ="lr").step == 3
-    assert_close(moved(paths, names=names), moved((model, optimizer, scheduler)))
+    assert_close(
+        arrays_of(moved(paths, names=names)), arrays_of(moved((model, optimizer, scheduler)))
+    )
 
 
 @pytest.mark.parametrize(("name", "steps"), [("SGD", 3), ("SGD", 0), ("Adam", 0)])
@@ -325,6 +320,8 @@ def test_the_prefixes_of_compile_and_ddp_are_understood(torch):
     torch_train(model, optimizer, 0, 2)
     assert next(iter(wrapped.state_dict())).startswith("_orig_mod.module.")
     run = moved((wrapped.state_dict(), optimizer.state_dict(), None))
-    assert_close(run, moved((model, optimizer, None)))
-    assert_close(run, moved((model.state_dict(), optimizer.state_dict(), None)))
+    assert_close(arrays_of(run), arrays_of(moved((model, optimizer, None))))
+    assert_close(
+        arrays_of(run), arrays_of(moved((model.state_dict(), optimizer.state_dict(), None)))
+    )
     assert list(pytorch.to_torch(wrapped, params=run.params).model) == list(wrapped.state_dict())
