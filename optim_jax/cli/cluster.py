@@ -12,6 +12,8 @@ from optim_jax.distributed.processes import connect
 from optim_jax.errors import OptionError, log
 from optim_jax.text.runs.settings import Cluster, Settings
 
+_FAILED_COLLECTIVE = jax.errors.JaxRuntimeError, ValueError  # JAX raises either
+
 
 @contextlib.contextmanager
 def joined(settings: Settings) -> Iterator[None]:
@@ -37,7 +39,7 @@ def joined(settings: Settings) -> Iterator[None]:
         yield
     except Exception as error:
         status = output.report(error)
-        if status is None and isinstance(error, jax.errors.JaxRuntimeError):
+        if status is None and type(error) in _FAILED_COLLECTIVE:
             log.error("%s", error)
             log.error("if another process has died, start them all again with --resume")
         elif status is None:
