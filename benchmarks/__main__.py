@@ -20,7 +20,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join(GROUPS | SUITES)}; by default all"
+        "suites", nargs="*", help=f"any of {', '.join(GROUPS | SUITES)}; by default the tables"
     )
     parser.add_argument("--data", type=Path, help="labelled texts; by default the built-in ones")
     parser.add_argument("--rounds", type=int, default=3)

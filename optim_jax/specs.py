@@ -1,6 +1,6 @@
 """What the rest of optim-jax knows of an optimizer: its record, and the bounds on its updates.
 
-The registry, the command's options and help, the converter and the contract tests all read these
+The registry, the command's options, the converter and the contract tests all read these
 records, so an optimizer's own file says all that there is to say about it.
 """
 

@@ -269,7 +269,8 @@ GROUPS = {
     "imported": [imported_models],
     "training": [
         *(epochs, busy, long_rows, prediction, engine, vocabulary, rules),
-        *(small_mlp, loader, launch, large_file),
+        *(small_mlp, loader),
     ],
 }
 SUITES = {suite.__name__: suite for group in GROUPS.values() for suite in group}
+SUITES |= {suite.__name__: suite for suite in (launch, large_file)}

@@ -1,6 +1,6 @@
 """A run's training, validation and test examples, given what its earlier model remembers.
 
-Such a run must not validate on texts that the model has been trained on. If its file has other
+A run from a model must not validate on texts that it has been trained on. If its file has other
 labels than the model, it must also rehearse earlier rows, or the model forgets their labels.
 """
 

@@ -1,6 +1,6 @@
 """Hooks that watch one metric: to stop early, to keep the best weights, or to lower the rate.
 
-They keep nothing of their own but read the run, so a resumed run decides as an unbroken one would.
+They keep all that they know in the run, so a resumed run decides as an unbroken one would.
 """
 
 import math

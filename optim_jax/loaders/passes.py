@@ -1,7 +1,7 @@
 """One pass over a source: marking the place after each batch, and finding a mark again.
 
-The source's own state is tried first, then the position's pass from its start, and then all passes
-from the first. Whichever is used must give the batches that the position has fingerprints of.
+To find a position, the source's own state is tried first, then the position's pass from its start,
+and then all passes from the first. The batches must match the position's fingerprints.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
 """A place in a source's batches, with the evidence that a resumed run has found it again.
 
-Those are the global generators of Python, NumPy and PyTorch, and whichever are attributes of the
-source or of its parts, such as its sampler.
+A batch is known by a fingerprint, which allows for another machine's rounding. The order of the
+batches follows from the source's epoch and from random generators: the global ones of Python, NumPy
+and PyTorch, and whichever are attributes of the source or of its parts, such as its sampler.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """L-BFGS run to convergence in one call, and the derivative of its solution.
 
+The derivative comes from the implicit function theorem.
 At a minimum the gradient of the free variables is zero whatever the data are, so
 ``H @ dx = -(the gradient's change at fixed x)``. A variable that a bound holds moves with that
 bound. Conjugate gradients solve for ``dx`` with products by ``H``, and keep a few vectors.

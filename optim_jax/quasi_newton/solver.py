@@ -1,7 +1,8 @@
 """The iterations of ``minimize`` on flat vectors, and its test of convergence.
 
-A few evaluations nearby, the probes, show how the gradient changes. An entry of the gradient is
-negligible if a negligible move changes it by as much. There are two kinds of such a move:
+The default test depends on no unit. A few evaluations nearby, the probes, show how the gradient
+changes. An entry of it is negligible if a negligible move changes it by as much. There are two
+kinds of such a move:
 
 - It changes each variable by a tiny share of its own size. The point then has a small componentwise
   backward error (Oettli and Prager, 1964).

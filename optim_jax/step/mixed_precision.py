@@ -1,6 +1,6 @@
 """Mixed precision as ``torch.amp`` has it: narrowed products, and a scale on the loss.
 
-The function is traced, and each product in its program gets a cast before and a cast after it. No
+The model is traced, and each product in its program gets a cast before and a cast after it. No
 other value changes its type, so loops, branches and derivative rules stay valid as they are. The
 derivative of a cast is a cast, which narrows the products of the backward pass too.
 """

@@ -1,8 +1,6 @@
 """From texts to the ids of their words, and of the character n-grams in those.
 
-Stored models depend on how a text is split, so a change to that needs a new format version.
-
-Stored models depend on how a word is cut, so a change to that needs a new format version.
+Stored models depend on how texts and words are cut, so a change to that needs a new format version.
 """
 
 import array

@@ -37,8 +37,8 @@ class Snapshot:
         self.parameters = dict(model.named_parameters())
         _check_parameters(self.parameters)
         _warn_of_pretrained_parts(model)
-        self._kinds = {id(x): (x.shape, x.dtype, x.requires_grad) for x in model.parameters()}
-        keep = _once(lambda x: x if x.requires_grad or id(x) in self._kinds else _copy(x))
+        self._kinds = {x: (x.shape, x.dtype, x.requires_grad) for x in model.parameters()}
+        keep = _once(lambda x: x if x.requires_grad or x in self._kinds else _copy(x))
         self._states = [(module, _copied(vars(module), keep)) for module in model.modules()]
         self.buffers = {name: keep(x) for name, x in model.named_buffers()}
         saved = set(map(id, model.state_dict(keep_vars=True).values()))
@@ -62,11 +62,11 @@ class Snapshot:
 
         @_once
         def replace(x: torch.Tensor) -> torch.Tensor:
-            if values is not None and (x.requires_grad or id(x) in self._kinds):
+            if values is not None and (x.requires_grad or x in self._kinds):
                 return values(x.cpu())
-            if id(x) not in self._kinds:
+            if x not in self._kinds:
                 return _copy(x)
-            shape, dtype, requires_grad = self._kinds[id(x)]
+            shape, dtype, requires_grad = self._kinds[x]
             return torch.nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad)
 
         with contextlib.ExitStack() as stack:

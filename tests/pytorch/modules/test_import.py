@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import optim_jax as oj
 from optim_jax import pytorch
 from optim_jax.pytorch.operations import registry
+from tests.helpers import assert_close
 from tests.pytorch.modules.architectures import Case, Tagger, tagger
 from tests.pytorch.modules.training import imported, largest_error, our_steps, torch_steps
 
@@ -403,3 +404,13 @@ def test_mistaken_arguments():
         run.forward(run.params | {"0.bias": np.ones(3)}, x, model_state=run.model_state)
     with pytest.raises(ValueError, match="returns no loss"):
         oj.Engine(run.forward, oj.sgd(0.1)).train(run, [x])
+
+
+def test_a_pickled_model_takes_new_shapes_as_a_worker_on_ray_must():
+    from ray import cloudpickle
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    x = torch.randn(5, 3)
+    run = pytorch.from_torch(model, example=x)
+    forward = cloudpickle.loads(cloudpickle.dumps(run.forward))
+    assert_close(forward(run.params, x[:2].numpy()), model(x[:2]).detach().numpy(), 1e-6)
