@@ -43,7 +43,10 @@ def exit_on_signals() -> None:
 def handle_unraisable(failure: Any) -> None:
     """A ``sys.unraisablehook`` that repeats a Ctrl-C that was swallowed."""
     if isinstance(failure.exc_value, KeyboardInterrupt):
-        threading.Timer(0.01, _thread.interrupt_main).start()
+        try:
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        except KeyboardInterrupt:  # on a busy machine it comes back before this has returned
+            handle_unraisable(failure)
     else:
         sys.__unraisablehook__(failure)
 
