@@ -18,8 +18,14 @@ from optim_jax.optimizers.adadelta import adadelta
 from optim_jax.optimizers.adagrad import adagrad
 from optim_jax.optimizers.adam import adam
 from optim_jax.optimizers.adamax import adamax
+from optim_jax.optimizers.adamw import adamw
+from optim_jax.optimizers.matrix.layouts import describe_matrices
+from optim_jax.optimizers.matrix.muon import muon
+from optim_jax.optimizers.matrix.normuon import normuon
+from optim_jax.optimizers.matrix.soap import soap
 from optim_jax.optimizers.msgd import msgd
 from optim_jax.optimizers.rmsprop import rmsprop
+from optim_jax.optimizers.rounding import round_stochastically
 from optim_jax.optimizers.sgd import sgd
 from optim_jax.optimizers.states import clear_history, eval_params
 from optim_jax.parameter_server.driver import RayRun

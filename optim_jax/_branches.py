@@ -57,11 +57,12 @@ def apart(fn: Callable[..., T], *args: Any) -> T:
     return jax.lax.cond(surely, fn, lambda *_: optax.tree.zeros_like(result), *args)
 
 
-def when(flag: Any, change: Callable[[T], T], tree: T) -> T:
+def when(flag: Any, change: Callable[[T], T], tree: T, as_loop: bool = False) -> T:
     """Return ``change(tree)`` if ``flag`` holds and otherwise ``tree``, with no copy of it.
 
     On an accelerator this is a loop of one turn or none, because XLA updates a loop's arrays in
-    place. ``change`` must therefore read them from its argument.
+    place. ``change`` must therefore read them from its argument. ``as_loop`` does the same on a
+    CPU, for a flag that may be under ``vmap``, where a ``cond`` would always do the work.
     """
     known = _checks.known(flag)
     if known is not None:
@@ -85,4 +86,6 @@ def when(flag: Any, change: Callable[[T], T], tree: T) -> T:
     # A loop has no derivative in reverse mode.
     loop.defjvp(lambda at, by: jax.jvp(partial(branch, at[0]), at[1:], by[1:]))
     arguments = flag, list(program.consts), tree
+    if as_loop:
+        return loop(*arguments)
     return by_platform(partial(branch, *arguments), partial(loop, *arguments))

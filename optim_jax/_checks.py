@@ -79,6 +79,13 @@ def counting(**arguments: Any) -> None:
     )
 
 
+def flags(**arguments: Any) -> None:
+    """Require booleans: the text "false" from a configuration file would count as true."""
+    for name, value in arguments.items():
+        if not isinstance(value, int | np.bool_) or value not in (0, 1):
+            raise OptionError(f"{name} must be True or False, got {value!r}")
+
+
 def rate(**arguments: Any) -> None:
     """Require schedules, or finite numbers of at least 0."""
     non_negative(**{name: value for name, value in arguments.items() if not callable(value)})

@@ -5,7 +5,7 @@ and the compiler derives each array's from those that it is computed from. Witho
 here has any effect.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -148,11 +148,12 @@ def undivided(fn: Callable[[Any], PyTree], flat: PyTree, model: PyTree) -> PyTre
     return like(_compiled(partial(automatically, whole, specs=specs_of(model)), flat), model)
 
 
-def divided(fn: Callable[..., Any], *args: Any) -> Any:
+def divided(fn: Callable[..., Any], *args: Any, order: Sequence[int] | None = None) -> Any:
     """As :func:`automatically`, with each array of the result divided among all devices.
 
     This is for arrays that have no weight's shape, such as all weights in one vector. Each axis of
-    the mesh goes to the last dimension that it still divides, if there is one.
+    the mesh goes to the first dimension in ``order`` that it still divides, if there is one. The
+    default order is from the last dimension to the first.
     """
     mesh = mesh_of(args)
     if mesh is None:
@@ -161,8 +162,9 @@ def divided(fn: Callable[..., Any], *args: Any) -> Any:
     def spec(x: Any, axes: tuple[str, ...]) -> PartitionSpec:
         left = list(x.shape)
         names = [list[str]() for _ in x.shape]
+        dimensions = range(len(left))[::-1] if order is None else order
         for name in (*mesh.explicit_axes, *mesh.auto_axes):
-            for i in [i for i, length in enumerate(left) if length % mesh.shape[name] == 0][-1:]:
+            for i in [i for i in dimensions if left[i] % mesh.shape[name] == 0][:1]:
                 left[i] //= mesh.shape[name]
                 names[i] += [name] * (name in axes)
         return PartitionSpec(*(tuple(own) or None for own in names))

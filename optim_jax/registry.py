@@ -11,7 +11,7 @@ from optim_jax import optimizers, specs
 from optim_jax.errors import OptionError
 
 # Each optimizer records itself when its module is imported.
-for _module in pkgutil.iter_modules(optimizers.__path__, f"{optimizers.__name__}."):
+for _module in pkgutil.walk_packages(optimizers.__path__, f"{optimizers.__name__}."):
     importlib.import_module(_module.name)
 importlib.import_module("optim_jax.pytorch")  # and with it both kinds of L-BFGS
 SPECS = {x: specs.SPECS[x] for x in sorted(specs.SPECS, key=lambda x: ("." in x, len(x), x))}

@@ -100,9 +100,9 @@ class OptimizerSpec:
         defaults: The arguments in which the command departs from the constructor's defaults. They
             were chosen on a validation split of BANKING77.
         presets: The arguments that take the place of ``defaults`` under a preset or an encoder.
-        when_stale: The command's options for a server that takes 4 workers' pushes in turn.
-        adaptive: Whether it divides its steps by the gradients' size. With many workers the
-            command runs such a rule on the server, unless it is one of PyTorch's.
+        when_stale: The command's options for a server that takes 4 workers' pushes in turn. Without
+            any, its workers average their gradients instead.
+        adaptive: Whether it divides its steps by the gradients' size.
         needs_closure: Whether it evaluates the loss itself. It then takes no schedule.
         needs_matrices: Whether it takes no other weights. The command gives it the hidden layers'
             matrices, and the rest to AdamW at the same rate.
@@ -115,7 +115,7 @@ class OptimizerSpec:
     command_names: Sequence[str] = ()
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     presets: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
-    when_stale: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    when_stale: Mapping[str, Any] | None = None
     adaptive: bool = False
     needs_closure: bool = False
     needs_matrices: bool = False

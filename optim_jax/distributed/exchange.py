@@ -6,48 +6,51 @@ worth of numbers each way, however many workers there are.
 """
 
 import dataclasses
+import math
 import warnings
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.extend import core
 
 from optim_jax._branches import when
+from optim_jax._patterns import with_frozen
 from optim_jax._sharding import automatically, divided, like, like_weights, specs_of
 from optim_jax._trees import PyTree, find, is_masked, widen
 from optim_jax.distributed import axis
+from optim_jax.distributed.compression import packed_bytes, serve_compressed
+from optim_jax.distributed.elementwise import is_elementwise
 from optim_jax.distributed.equations import Method, ServerState, WorkerState
+from optim_jax.distributed.fragments import Fragments
 from optim_jax.distributed.workers import common
+from optim_jax.errors import OptionError
 from optim_jax.optimizers.states import eval_params
 from optim_jax.transforms.noise import share_noise
 
-# A worker's update, and its own state and the server's after that.
-Outcome: TypeAlias = tuple[optax.Updates, WorkerState, ServerState]
-_PER_ELEMENT = frozenset(
-    "abs add add_any and atan2 cbrt ceil clamp conj cos div eq erf exp exp2 expm1 floor ge gt imag "
-    "integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow real rem round "
-    "rsqrt select_n sign sin sqrt square sub tanh xor".split()
-)
-_TRANSPARENT = frozenset("convert_element_type copy pvary reshard stop_gradient".split())
-_CALLS = frozenset("jit pjit closed_call custom_jvp_call".split())
+# A worker's update, and after that its own state, the server's, and the centre as received.
+Outcome: TypeAlias = tuple[optax.Updates, WorkerState, ServerState, optax.Params | None]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ExchangeState:
-    """One worker's state. ``server`` holds its range of the centre if ``split``, or else all."""
+    """One worker's state. ``server`` holds its range of the centre if ``split``, or else all.
+
+    ``received`` is the centre as messages of that many ``bits`` have told it, or else None.
+    """
 
     count: jax.Array
     syncs: jax.Array
     worker: WorkerState
     server: ServerState
+    received: optax.Params | None
     axis_name: str = dataclasses.field(metadata={"static": True})
     split: bool = dataclasses.field(metadata={"static": True})
     synchronous: bool = dataclasses.field(metadata={"static": True})
+    bits: int | None = dataclasses.field(metadata={"static": True})
+    fragments: Fragments = dataclasses.field(metadata={"static": True})
 
     def eval_params(self, params: optax.Params) -> optax.Params:
         """The centre. Parameters that the optimizer was not given keep their values."""
@@ -70,6 +73,8 @@ class Exchange(optax.GradientTransformationExtraArgs):
 
     method: Method
     synchronous: bool
+    bits: int | None
+    fragments: int
 
 
 def exchanges(state: optax.OptState) -> list[ExchangeState]:
@@ -79,20 +84,33 @@ def exchanges(state: optax.OptState) -> list[ExchangeState]:
 
 def bytes_sent(state: ExchangeState, workers: int) -> int:
     """Count the bytes that all workers have sent so far, as a ring or an all-to-all sends them."""
-    size = sum(c.nbytes for c in jax.tree.leaves(state.server.center))
-    if not state.split and state.synchronous:
-        size //= workers  # whole on every worker, but averaged once and not once for each
-    return 2 * (workers - 1) * size * common(state.syncs)
+
+    @cache
+    def of_one_sync(shape: tuple[int, ...], dtype: Any) -> int:
+        own = jax.ShapeDtypeStruct((math.prod(shape) // workers,), dtype)
+        if state.bits is not None:
+            return (1 + state.split) * workers * (workers - 1) * packed_bytes(own, state.bits)
+        # A synchronous server that is whole on each worker gets one mean, and not every push.
+        copies = 1 if state.synchronous and not state.split else workers
+        return 2 * (workers - 1) * copies * own.size * own.dtype.itemsize
+
+    syncs = common(state.syncs)
+    arrays = zip(jax.tree.leaves(state.server.center), state.fragments.numbers, strict=True)
+    return sum(of_one_sync(c.shape, c.dtype) * state.fragments.syncs(n, syncs) for c, n in arrays)
 
 
-def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
-    """The transformation that runs ``method`` under the axis."""
+def exchange(
+    method: Method, synchronous: bool, axis_name: str, bits: int | None = None, fragments: int = 1
+) -> Exchange:
+    """The transformation that runs ``method`` under the axis. The last two are for DiLoCo."""
 
     def init(params: optax.Params) -> ExchangeState:
         workers = axis.size(axis_name)
         me = jax.lax.axis_index(axis_name)
         method.check(workers, synchronous)
         center = jax.tree.map(widen, params)
+        if bits is not None and any(map(jnp.iscomplexobj, jax.tree.leaves(center))):
+            raise OptionError("complex weights cannot be sent in fewer bits: omit bits")
         ranges = divided(partial(_ranges, workers), center, me)
         split = is_elementwise(method.outer, center, ranges)
         if not split and not synchronous and workers > 1:
@@ -102,11 +120,19 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
                 stacklevel=2,
             )
         served = ranges if split else center
-        server = method.new_server(served)
-        server = share_noise(like_weights(server, served), axis_name)
-        counts = jnp.zeros([], jnp.int32), jnp.zeros([], jnp.int32)
+        parts = Fragments.of(params, fragments)
+        server = parts.new_server(method, served)
         state = ExchangeState(
-            *counts, method.new_worker(params), server, axis_name, split, synchronous
+            count=jnp.zeros([], jnp.int32),
+            syncs=jnp.zeros([], jnp.int32),
+            worker=method.new_worker(params),
+            server=share_noise(like_weights(server, served), axis_name),
+            received=None if bits is None else jax.tree.map(jnp.copy, center),
+            axis_name=axis_name,
+            split=split,
+            synchronous=synchronous,
+            bits=bits,
+            fragments=parts,
         )
         return axis.own(state, axis_name)
 
@@ -117,28 +143,57 @@ def exchange(method: Method, synchronous: bool, axis_name: str) -> Exchange:
             raise ValueError("workers need the parameters: call update(grads, state, params)")
         axis.size(axis_name)
         step, worker = method.work(axis.finite_or_zero(grads), state.worker, params, **extra)
+        how = method.at_rate(extra.get("adjust_rate")), axis_name, state.split
 
-        def sync(usual: Outcome) -> Outcome:
-            step, worker, old = usual
+        def serve(server: ServerState, received: PyTree, push: PyTree) -> tuple[Any, ...]:
+            if bits is not None:
+                return serve_compressed(*how, bits, server, received, push)
+            server, answer = (_together if synchronous else _in_turn)(*how, server, push)
+            return server, received, answer
+
+        def sync(number: int, usual: Outcome) -> Outcome:
+            step, worker, whole, known = usual
+            part = partial(state.fragments.part, number)
             push = method.push(state.worker, worker, params, step)
-            served = method.at_rate(extra.get("adjust_rate"))
-            serve = partial(_together if synchronous else _in_turn, served, axis_name, state.split)
-            server, answer = automatically(serve, old, push, specs=specs_of((old, push)))
+            old = state.fragments.server_of(number, whole), part(known), part(push)
+            server, received, answer = automatically(serve, *old, specs=specs_of(old))
             # The answer tells the worker of an overflow. The centre keeps its last finite value.
-            center = jax.tree.map(_if_finite, server.center, old.center, params)
-            new = *method.pull(worker, params, step, answer), server._replace(center=center)
+            center = jax.tree.map(_if_finite, server.center, old[0].center, part(params))
+            if received is not None:
+                received = jax.tree.map(_if_finite, received, old[1], part(params))
+            updates, worker = method.pull(worker, params, step, with_frozen(push, answer))
+            new = (
+                with_frozen(step, part(updates)),
+                worker,
+                state.fragments.with_server(number, whole, server._replace(center=center)),
+                with_frozen(known, received),
+            )
             return axis.own(like(new, usual), axis_name)
 
-        due = method.is_sync(axis.agreed(state.count, axis_name))
-        usual = axis.own((step, worker, state.server), axis_name)
-        updates, new_worker, server = when(due, sync, usual)
+        def sync_those_due(outcome: Outcome) -> Outcome:
+            for number, is_due in enumerate(each):
+                outcome = when(is_due if fragments > 1 else True, partial(sync, number), outcome)
+            return outcome
+
+        count = axis.agreed(state.count, axis_name)
+        each = [state.fragments.is_due(number, method, count) for number in range(fragments)]
+        due = jnp.array(each).any()
+        usual = axis.own((step, worker, state.server, state.received), axis_name)
+        updates, new_worker, server, received = when(due, sync_those_due, usual)
         return optax.tree.cast_like(updates, grads), dataclasses.replace(
-            state, count=state.count + 1, syncs=state.syncs + due, worker=new_worker, server=server
+            state,
+            count=state.count + 1,
+            syncs=state.syncs + due,
+            worker=new_worker,
+            server=server,
+            received=received,
         )
 
     tx = Exchange(init, update)
     tx.method = method
     tx.synchronous = synchronous
+    tx.bits = bits
+    tx.fragments = fragments
     return tx
 
 
@@ -188,71 +243,3 @@ def _together(
             lambda x, own: axis.join(jax.lax.all_gather(x, name), own), answer, push
         )
     return server, method.own_answer(answer, push)
-
-
-class _Mixes(Exception):
-    """The program combines different elements, or depends on their places."""
-
-
-def is_elementwise(tx: optax.GradientTransformation, whole: PyTree, ranges: PyTree) -> bool:
-    """Trace a step on both sets of shapes, and require the same elementwise formulas of both.
-
-    Comparing the two also catches what Python decides from a shape, such as a mask by size.
-    """
-
-    def step(grads: optax.Updates, params: optax.Params) -> Any:
-        first = tx.init(params)
-        return tx.update(grads, first, params), first
-
-    names: dict[Any, int] = {}
-    try:
-        formulas = []
-        for params in (ranges, whole):
-            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
-            program = jax.make_jaxpr(step)(shapes, shapes)
-            inputs = [names.setdefault(i, len(names)) for i in range(len(program.in_avals))]
-            formulas.append(_formulas(program, inputs, names))
-    except (_Mixes, TypeError, ValueError, IndexError):  # the last three: the shapes do matter
-        return False
-    return formulas[0] == formulas[1]
-
-
-def _formulas(program: core.ClosedJaxpr, inputs: list[int], names: dict[Any, int]) -> list[int]:
-    """A number for each output's formula. Equal formulas get equal numbers, whatever the shapes."""
-
-    def name(*formula: Any) -> int:
-        return names.setdefault(formula, len(names))
-
-    def constant(value: Any) -> int:
-        if np.ndim(value):
-            raise _Mixes
-        return name("traced", id(value)) if isinstance(value, jax.core.Tracer) else name(str(value))
-
-    jaxpr = program.jaxpr
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    known |= zip(jaxpr.constvars, map(constant, program.consts), strict=True)
-
-    def read(var: Any) -> int:
-        return constant(var.val) if isinstance(var, core.Literal) else known[var]
-
-    for eqn in jaxpr.eqns:
-        kind = eqn.primitive.name
-        arguments = [read(var) for var in eqn.invars]
-        scalars_in = not any(getattr(var.aval, "ndim", 0) for var in eqn.invars)
-        scalars_out = not any(getattr(var.aval, "ndim", 0) for var in eqn.outvars)
-        if kind in _TRANSPARENT or (kind == "broadcast_in_dim" and scalars_in):
-            results = arguments[:1]
-        elif kind in _CALLS:
-            results = _formulas(
-                eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], arguments, names
-            )
-        elif kind == "cond":
-            sides = [_formulas(branch, arguments[1:], names) for branch in eqn.params["branches"]]
-            results = [name(kind, arguments[0], *outputs) for outputs in zip(*sides, strict=True)]
-        elif kind in _PER_ELEMENT or (scalars_in and scalars_out):
-            power = eqn.params.get("y")
-            results = [name(kind, power, i, *arguments) for i in range(len(eqn.outvars))]
-        else:
-            raise _Mixes
-        known |= zip(eqn.outvars, results, strict=True)
-    return [read(var) for var in jaxpr.outvars]

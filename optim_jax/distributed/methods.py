@@ -4,8 +4,10 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._trees import Scalar
+from optim_jax.distributed.compression import CODES
 from optim_jax.distributed.equations import DiLoCo, Elastic, OnServer, OnWorkers
 from optim_jax.distributed.exchange import exchange
+from optim_jax.errors import OptionError
 from optim_jax.optimizers.msgd import msgd
 from optim_jax.optimizers.sgd import sgd
 
@@ -106,6 +108,8 @@ def diloco(
     outer: optax.GradientTransformation,
     period: int,
     *,
+    bits: int | None = None,
+    fragments: int = 1,
     axis_name: str = "workers",
 ) -> optax.GradientTransformation:
     """Train as DiLoCo does (Douillard et al., arXiv:2311.08105).
@@ -118,13 +122,21 @@ def diloco(
         inner: Each worker's optimizer.
         outer: The centre's optimizer.
         period: The number of steps between a worker's exchanges with the server.
+        bits: 8 or 4, to send that many for each weight, both ways, in place of 32. What rounding
+            leaves out is sent with the next sync. Each worker keeps one more copy of the weights.
+        fragments: Cut the model into this many parts that sync in turn, each once in a period, as
+            Streaming DiLoCo does (arXiv:2501.18512). The largest sync shrinks by that factor.
         axis_name: The name of the worker axis.
 
     Returns:
         A transformation that runs under the worker axis.
     """
-    _checks.counting(period=period)
-    return exchange(DiLoCo(inner, outer, period), True, axis_name)
+    _checks.counting(period=period, fragments=fragments)
+    if bits not in (None, *CODES):
+        raise OptionError(f"bits must be 8, 4 or None, got {bits!r}")
+    if fragments > 1 and fragments > period:
+        raise OptionError(f"fragments must be at most the period, {period}, got {fragments}")
+    return exchange(DiLoCo(inner, outer, period), True, axis_name, bits, int(fragments))
 
 
 def downpour(

@@ -21,7 +21,10 @@ class AdagradState(NamedTuple):
 
 
 @optimizer(
-    adaptive=True, defaults={"learning_rate": 2e-2}, presets={"original": {"lr_decay": 1e-6}}
+    adaptive=True,
+    when_stale={},
+    defaults={"learning_rate": 2e-2},
+    presets={"original": {"lr_decay": 1e-6}},
 )
 def adagrad(
     learning_rate: optax.ScalarOrSchedule = 1e-3, lr_decay: Scalar = 0.0, eps: Scalar = 1e-10

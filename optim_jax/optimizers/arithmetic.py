@@ -94,7 +94,7 @@ def bias_correction(decay: Scalar, steps: jax.Array) -> jax.Array:
     return -jnp.expm1(steps.astype(float) * jnp.log1p(-jnp.asarray(1 - decay, float)))
 
 
-def never_zero(eps: Scalar) -> Scalar:
+def never_zero(eps: Scalar) -> jax.Array:
     """``eps``, or a tiny number for 0, so that a zero gradient gives a zero step and not 0/0."""
     eps = jnp.asarray(eps, float)
     return jnp.where(eps == 0, float(jnp.finfo(jnp.float32).tiny), eps)

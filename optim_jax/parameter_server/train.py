@@ -16,7 +16,8 @@ from optim_jax._signals import on_signals
 from optim_jax._trees import PyTree, widen
 from optim_jax.checkpoint import settings
 from optim_jax.checkpoint.store import Snapshot
-from optim_jax.distributed.exchange import Exchange, is_elementwise
+from optim_jax.distributed.elementwise import is_elementwise
+from optim_jax.distributed.exchange import Exchange
 from optim_jax.engine.records import Monitor, report_signal, warn_if_untrained
 from optim_jax.errors import CheckpointError, ClusterError, OptionError, log
 from optim_jax.hooks.reports import write_records
@@ -116,6 +117,8 @@ def train_on_ray(
             "optimizer must be on_workers, on_server, elastic, downpour, eamsgd or diloco. To "
             "chain transformations, put the chain inside: on_workers(optax.chain(...))"
         )
+    if optimizer.bits is not None or optimizer.fragments > 1:
+        raise OptionError("diloco's bits and fragments work on a mesh, and not on Ray")
     check_size(workers, shards)
     _checks.counting(epochs=epochs, patience=_checks.optional(patience))
     _checks.counting(checkpoint_steps=_checks.optional(checkpoint_steps))

@@ -84,7 +84,7 @@ def NAdam(
     _checks.rate(lr=lr)
     _checks.non_negative(eps=eps, momentum_decay=momentum_decay)
     rules.check_betas(betas)
-    rules.check_flags(decoupled_weight_decay=decoupled_weight_decay)
+    _checks.flags(decoupled_weight_decay=decoupled_weight_decay)
     b1, b2 = betas
 
     def momentum(k: jax.Array) -> jax.Array:
@@ -167,7 +167,7 @@ def RAdam(
     _checks.rate(lr=lr)
     _checks.non_negative(eps=eps)
     rules.check_betas(betas)
-    rules.check_flags(decoupled_weight_decay=decoupled_weight_decay)
+    _checks.flags(decoupled_weight_decay=decoupled_weight_decay)
     b1, b2 = betas
 
     def rule(g: jax.Array, m: jax.Array, v: jax.Array, **x: jax.Array) -> tuple[jax.Array, ...]:

@@ -72,7 +72,7 @@ def Muon(
     """
     _checks.rate(lr=lr)
     _checks.non_negative(momentum=momentum, eps=eps, ns_steps=ns_steps)
-    rules.check_flags(nesterov=nesterov)
+    _checks.flags(nesterov=nesterov)
     rules.check_numbers(3, ns_coefficients=ns_coefficients)
     _checks.finite(**{f"ns_coefficients[{i}]": x for i, x in enumerate(ns_coefficients)})
     steps = _checks.known(ns_steps)

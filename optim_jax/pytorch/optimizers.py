@@ -64,7 +64,7 @@ def SGD(
     -1.0
     """
     _checks.rate(lr=lr)
-    rules.check_flags(nesterov=nesterov)
+    _checks.flags(nesterov=nesterov)
     rule = sgd(lr, momentum, dampening, nesterov)
     return rules.with_shared_options(rule, weight_decay, maximize)
 
@@ -122,7 +122,7 @@ def Adam(
     >>> round(float(tx.update(8.0, tx.init(0.0))[0]), 6)
     -0.05
     """
-    rules.check_flags(decoupled_weight_decay=decoupled_weight_decay)
+    _checks.flags(decoupled_weight_decay=decoupled_weight_decay)
     rule = rules.adam(lr, betas, eps, amsgrad)
     decoupled_rate = lr if decoupled_weight_decay else None
     return rules.with_shared_options(rule, weight_decay, maximize, decoupled_rate)

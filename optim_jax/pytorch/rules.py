@@ -46,13 +46,6 @@ _Build = TypeVar("_Build", bound=Callable[..., optax.GradientTransformation])
 KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 
 
-def check_flags(**flags: Any) -> None:
-    """Require booleans: the text "false" from a configuration file would count as true."""
-    for name, value in flags.items():
-        if not isinstance(value, int | np.bool_) or value not in (0, 1):
-            raise OptionError(f"{name} must be True or False, got {value!r}")
-
-
 def check_numbers(length: int, **settings: Any) -> None:
     """Require sequences of that length."""
     for name, value in settings.items():
@@ -130,7 +123,7 @@ def with_shared_options(
     The decay joins the gradient, or with a ``decoupled_rate`` shrinks the weights at that rate.
     """
     _checks.non_negative(weight_decay=weight_decay)
-    check_flags(maximize=maximize)
+    _checks.flags(maximize=maximize)
 
     def init(params: optax.Params) -> optax.OptState:
         return rule.init(jax.tree.map(as_real, params))
@@ -194,7 +187,7 @@ def adam(
     _checks.rate(lr=lr)
     _checks.non_negative(eps=eps)
     check_betas(betas)
-    check_flags(amsgrad=amsgrad)
+    _checks.flags(amsgrad=amsgrad)
     b1, b2 = betas
 
     def rule(
@@ -245,7 +238,7 @@ def rmsprop(
     _checks.rate(lr=lr)
     _checks.up_to_one(alpha=alpha)
     _checks.non_negative(eps=eps, momentum=momentum)
-    check_flags(centered=centered)
+    _checks.flags(centered=centered)
 
     def rule(
         g: jax.Array,

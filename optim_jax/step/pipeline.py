@@ -255,6 +255,8 @@ class Pipeline:
         ) -> Weights:
             arguments = grads, old.opt_state, old.params, value, closures, epoch
             call = partial(optax_support.update, config.optimizer, *arguments)
+            if self._placement.axis_name and not self._exchanges:
+                call = partial(call, replica_axis=self._placement.axis_name)
             updates, opt_state = call() if factor is None else factor.update(call, old.opt_state)
             new = Weights(optax.apply_updates(old.params, updates), opt_state)
             return jax.tree.map(_cast_like, new, old)

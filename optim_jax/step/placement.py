@@ -27,9 +27,11 @@ class Placement:
 
     Attributes:
         workers: The size of the worker axis, or None without one.
+        axis_name: Its name.
     """
 
     workers: int | None = None
+    axis_name: str | None = None
 
     def map(self, fn: Callable[..., Any], in_axes: int | None = 0) -> Callable[..., Any]:
         """Make ``fn``, which is written for one worker, run on all of them."""
@@ -75,10 +77,12 @@ class Placement:
 class WorkerAxis(Placement):
     """Each array of the state and the metrics has an entry for each worker."""
 
+    axis_name: str
+
     def __init__(self, count: int) -> None:
         self._workers = Workers(count)
         self.workers = count
-        self._axis = self._workers.axis_name
+        self.axis_name = self._workers.axis_name
 
     def map(self, fn: Callable[..., Any], in_axes: int | None = 0) -> Callable[..., Any]:
         return self._workers.map(fn, in_axes)
@@ -104,13 +108,13 @@ class WorkerAxis(Placement):
         return {"bytes_exchanged": 2 * (workers - 1) * size * common(state.run_batches())}
 
     def start(self, state: TrainState) -> TrainState:
-        return state if exchanges(state.opt_state) else share_noise(state, self._axis)
+        return state if exchanges(state.opt_state) else share_noise(state, self.axis_name)
 
     def own_key(self, key: jax.Array) -> jax.Array:
-        return jax.random.fold_in(key, jax.lax.axis_index(self._axis))
+        return jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
 
     def average(self, tree: PyTree, weight: jax.Array) -> tuple[PyTree, jax.Array]:
-        add_up = partial(jax.lax.psum, axis_name=self._axis)
+        add_up = partial(jax.lax.psum, axis_name=self.axis_name)
         total = automatically(add_up, weight)
         share = weight / jnp.where(total == 0, 1, total)
 
@@ -123,4 +127,4 @@ class WorkerAxis(Placement):
         return jax.tree.map(mean, tree), total
 
     def agreed(self, flag: jax.Array) -> jax.Array:
-        return axis.agreed(flag, self._axis)
+        return axis.agreed(flag, self.axis_name)

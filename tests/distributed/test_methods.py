@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import optim_jax as oj
-from optim_jax.distributed.exchange import is_elementwise
+from optim_jax.distributed.elementwise import is_elementwise
 from tests.helpers import assert_close, descend, reference, reference_loss
 
 RECORDED = reference("distributed")

@@ -47,6 +47,9 @@ PYTORCH_RULES = [name for name in RULES if name.startswith("pytorch.")]
 # These depend on a whole row or matrix, and take no complex numbers.
 BY_TENSOR = [x for x in RULES if (spec := SPECS[x.split("-")[0]].torch) and not spec.is_elementwise]
 
+# These depend on a whole matrix or block too.
+BY_BLOCK = [x for x in RULES if "-matrices" in x or "-quantize" in x]
+
 
 def without(*names):
     kept = [x for x in RULES if x not in names and x.split("-")[0] not in names]
@@ -77,7 +80,7 @@ def test_the_defaults_descend(rule):
     assert 0 < oj.eval_params(state, w) < 1
 
 
-@without(*BY_TENSOR)
+@without(*BY_TENSOR, *BY_BLOCK)
 def test_a_pytree_under_scan_moves_like_its_flat_vector_in_an_eager_loop(rule):
     tx = rule(0.05)
     w = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree())])

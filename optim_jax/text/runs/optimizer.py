@@ -26,11 +26,18 @@ _METHOD_OPTIONS = {
     "global": ("period", "mode", "synchronous"),
     "downpour": ("period", "synchronous"),
     "eamsgd": ("period", "synchronous", "moving_rate"),
-    "diloco": ("period", "synchronous", "outer_learning_rate", "outer_momentum"),
+    "diloco": (
+        "period",
+        "synchronous",
+        "outer_learning_rate",
+        "outer_momentum",
+        "bits",
+        "fragments",
+    ),
 }
 # The methods for many workers that have a name of their own, with the rule that the workers run.
 _METHODS = {"downpour": "sgd", "eamsgd": "msgd", "diloco": "pytorch.AdamW"}
-_SERVED = [name for name, spec in SPECS.items() if spec.adaptive and "." not in name]
+_SERVED = [name for name, spec in SPECS.items() if spec.when_stale is not None]
 # Every value of --optimizer, in lower case.
 RULES = {x.lower(): spec for spec in SPECS.values() for x in spec.command_names or [spec.name]}
 RULES |= {f"{name}single": SPECS[name] for name in _SERVED}
@@ -110,7 +117,8 @@ class OptimizerChoice:
             rate = parallel.outer_learning_rate
             momentum = parallel.outer_momentum
             _checks.non_negative(outer_learning_rate=rate, outer_momentum=momentum)
-            return diloco(rule, sgd(rate, momentum, nesterov=momentum > 0), period)
+            outer = sgd(rate, momentum, nesterov=momentum > 0)
+            return diloco(rule, outer, period, bits=parallel.bits, fragments=parallel.fragments)
         return rule
 
     def rule(self, updates: int, peak: Scalar | None = None) -> optax.GradientTransformation:

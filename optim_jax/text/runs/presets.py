@@ -132,7 +132,7 @@ def _for_workers(choice: "OptimizerChoice", batch_size: int | None) -> dict[str,
     rows_per_sync = 2048
     if choice.method != "downpour":
         values = {"learning_rate": choice.spec.defaults.get("learning_rate", 1.0) / 4}
-        values |= {"clip_norm": 0.3, **choice.spec.when_stale}
+        values |= {"clip_norm": 0.3, **(choice.spec.when_stale or {})}
         values["learning_rate"] /= crowding * (2 if choice.method == "local" else 1)
     else:
         rows_per_sync = min(rows_per_sync, 128 * period)  # plain gradients need more steps

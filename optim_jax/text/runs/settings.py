@@ -176,6 +176,10 @@ class Parallel:
     """The rate of diloco's outer optimizer."""
     outer_momentum: float = 0.5
     """Its Nesterov momentum."""
+    bits: int | None = None
+    """8 or 4: diloco sends that many bits for each weight, and not 32."""
+    fragments: int = 1
+    """diloco syncs this many parts of the model in turn."""
 
     def __post_init__(self) -> None:
         _checks.counting(workers=self.workers, period=self.period)
