@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from optim_jax._sharding import automatically, like, specs_of, zeros_like
 from optim_jax._trees import PyTree, widen
+from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import zeros
 from optim_jax.optimizers.rounding import numbered, random_bits
 
@@ -81,7 +82,19 @@ def load(average: PyTree, code: Code) -> optax.Updates:
     """The values of a running average."""
     if not isinstance(average, Quantized):
         return average
-    return jax.tree.map(lambda x, scales: x if scales is None else code.decode(x, scales), *average)
+
+    def leaf(x: jax.Array, scales: jax.Array | None) -> jax.Array:
+        if scales is None:
+            return x
+        rows, blocks, _ = _blocks(x.shape)
+        if scales.shape != (*rows, blocks):
+            raise OptionError(
+                f"quantize cannot update some rows alone if they have fewer than {_BLOCK} numbers, "
+                "because a scale then serves several: omit quantize, or the lazy updates"
+            )
+        return code.decode(x, scales)
+
+    return jax.tree.map(leaf, *average)
 
 
 def store(values: optax.Updates, old: PyTree, code: Code, step: jax.Array) -> PyTree:
@@ -131,6 +144,5 @@ def _scales_spec(w: jax.Array) -> PartitionSpec:
     """On Explicit axes the scales lie as the weight does, if its shards have whole blocks."""
     rows, blocks, _ = _blocks(w.shape)
     spec = (*specs_of(w), None)[: len(rows) + 1]
-    shard = (*jax.typeof(w).sharding.shard_shape(w.shape), 1)[len(rows)]
-    parts = (*w.shape, 1)[len(rows)] // max(shard, 1)
-    return PartitionSpec(*spec[:-1], None if blocks % max(parts, 1) else spec[-1])
+    shards = math.prod(jax.typeof(w).sharding.mesh.shape[x] for x in jax.tree.leaves(spec[-1]))
+    return PartitionSpec(*spec[:-1], None if blocks % shards else spec[-1])

@@ -66,11 +66,11 @@ class UsedRows:
         return jax.tree.map_with_path(leaf, grads)
 
     def _rows_for(self, path: Any, x: jax.Array) -> jax.Array | None:
-        """An optimizer's state for a table has the table's shape, and its path at the end."""
+        """An optimizer's state for a table has as many rows, and the table's path at the end."""
         where = path_name(path)
         for name, rows in self._rows.items():
             mirrors = where.startswith("opt_state/") and where.endswith(f"/{name}")
-            if (where == f"params/{name}" or mirrors) and x.shape == self._shapes[name]:
+            if (where == f"params/{name}" or mirrors) and x.shape[:1] == self._shapes[name][:1]:
                 return rows
         return None
 

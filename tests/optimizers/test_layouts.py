@@ -59,7 +59,9 @@ class Transformer(linen.Module):
     @linen.compact
     def __call__(self, ids):
         x = linen.Embed(30, 8)(ids) + self.param("pos_embedding", jax.random.normal, (1, 5, 8))
-        stack = linen.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        stack = linen.scan(
+            Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
+        )
         x, _ = (stack if self.scanned else Block)(self.bias, self.norm)(x, None)
         return linen.Dense(30, self.bias)(x)
 
@@ -70,7 +72,7 @@ def test_heads_and_stacks_in_flax(bias, norm, scanned):
     init = Transformer(bias, norm, scanned).init
     found = matrices_of(jax.eval_shape(init, jax.random.key(0), np.zeros((1, 5), int)))
     sizes = {"query": (8, 12), "key": (8, 12), "value": (8, 12), "out": (12, 8)}
-    sizes |= {"Dense_0": (8, 20), "Dense_1": (20, 8)}
+    sizes |= {"Dense_1": (8, 20), "Dense_0": (20, 8)}
     assert len(found) == 6
     assert {name.split("/")[-2]: x for name, x in found.items()} == {
         name: (3 if scanned else 1, *size) for name, size in sizes.items()
@@ -120,7 +122,11 @@ def test_hugging_faces_models_by_the_classes_of_their_layers(name, head, hidden)
 
 
 def test_plain_pytorch_names():
-    language_model = {"encoder.weight": (50, 8), "rnn.weight_ih_l0": (32, 8), "rnn.bias_ih_l0": (32,)}
+    language_model = {
+        "encoder.weight": (50, 8),
+        "rnn.weight_ih_l0": (32, 8),
+        "rnn.bias_ih_l0": (32,),
+    }
     language_model |= {"decoder.weight": (50, 8), "decoder.bias": (50,)}
     assert matrices_of(shapes(language_model)) == {"rnn.weight_ih_l0": (1, 8, 32)}
     network = {"conv1.weight": (4, 3, 5, 5), "up.weight": (4, 6, 2, 2), "up.bias": (6,)}
@@ -134,13 +140,20 @@ def test_plain_pytorch_names():
     }
 
 
+def test_a_b_is_a_bias_only_beside_a_w():
+    params = shapes({"w_in": (2, 3, 4), "b_in": (2, 4), "q/lora_a": (6, 2), "q/lora_b": (2, 6)})
+    assert {*matrices_of(params)} == {"w_in", "q/lora_a", "q/lora_b"}
+
+
 def test_a_frozen_output_layer_leaves_the_one_before_it_hidden():
     params = shapes({"fc1/kernel": (3, 4), "fc2/kernel": (4, 4)}) | {"fc3/kernel": None}
     assert [*matrices_of(params, {"fc3": False})] == ["fc1/kernel", "fc2/kernel"]
 
 
 def test_the_first_pattern_that_matches_counts_and_a_module_keeps_its_vectors():
-    params = shapes({"a/kernel": (3, 4), "b/w": (2, 3, 4), "head/kernel": (4, 2), "head/bias": (2,)})
+    params = shapes(
+        {"a/kernel": (3, 4), "b/w": (2, 3, 4), "head/kernel": (4, 2), "head/bias": (2,)}
+    )
     assert matrices_of(params, {"a": False, "b": "out in in", "*": True}) == {
         "b/w": (1, 12, 2),
         "head/kernel": (1, 4, 2),

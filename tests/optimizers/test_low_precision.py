@@ -77,7 +77,11 @@ def test_eight_bits_stay_near_the_exact_path_with_gradients_of_very_different_si
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
-    "build", [partial(oj.adamw, weight_decay=0), lambda x: optax.chain(oj.sgd(x), oj.round_stochastically())]
+    "build",
+    [
+        partial(oj.adamw, weight_decay=0),
+        lambda x: optax.chain(oj.sgd(x), oj.round_stochastically()),
+    ],
 )
 def test_updates_far_below_a_weights_precision_add_up(build, dtype):
     w = jnp.linspace(1, 1.9, 4096).astype(dtype)
@@ -112,3 +116,5 @@ def test_lazy_updates_touch_only_the_used_rows_of_codes_and_scales():
     state, _ = step(step.init({"table": jnp.ones((9, 64))}), np.array([2, 5]))
     assert np.flatnonzero(state.opt_state.mean.scales["table"]).tolist() == [2, 5]
     assert np.flatnonzero(state.params["table"][:, 0] != 1).tolist() == [2, 5]
+    with pytest.raises(ValueError, match="fewer than 64 numbers"):
+        step(step.init({"table": jnp.ones((90, 8))}), np.array([2, 5]))

@@ -57,7 +57,11 @@ def in_pytorch(build, params, gradients):
     return {name: w.detach().numpy() for name, w in weights.items()}
 
 
-LAYERS = {"block.up.weight": (12, 5), "block.down.weight": (5, 12), "block.conv.weight": (4, 3, 2, 2)}
+LAYERS = {
+    "block.up.weight": (12, 5),
+    "block.down.weight": (5, 12),
+    "block.conv.weight": (4, 3, 2, 2),
+}
 OTHERS = {"block.up.bias": (12,), "embed.weight": (9, 5), "lm_head.weight": (9, 5)}
 
 
@@ -111,7 +115,7 @@ def test_soap_matches_pytorch_optimizers(decay, x64, monkeypatch):
 
     wide = types.SimpleNamespace(**vars(torch) | {"float32": torch.float64})  # for its QR
     monkeypatch.setattr(sys.modules["pytorch_optimizer.optimizer.soap"], "torch", wide)
-    params, gradients = problem({"a": (6, 6), "b": (6, 6), "wide": (5, 12), "tall": (12, 5)})
+    params, gradients = problem({"one": (6, 6), "two": (6, 6), "wide": (5, 12), "tall": (12, 5)})
 
     def peer(weights):
         def shrink(*_):  # before the step, as AdamW does and the peer does not
@@ -238,7 +242,9 @@ def flops_of(compiled):
 
 @pytest.mark.slow
 @meshes.both_kinds
-@pytest.mark.parametrize(("name", "layers"), [("muon", 8), ("muon", 7), ("normuon", 8), ("soap", 8)])
+@pytest.mark.parametrize(
+    ("name", "layers"), [("muon", 8), ("muon", 7), ("normuon", 8), ("soap", 8)]
+)
 def test_each_device_holds_and_computes_a_quarter(name, layers, kind):
     tx, whole = optimizer(name), weights(layers, 16)
     mesh = meshes.mesh_of(kind)

@@ -21,7 +21,7 @@ Overrides: TypeAlias = Mapping[str, bool | str] | None
 _Shape: TypeAlias = tuple[int, ...]
 _ROLES = ("stack", "in", "out")
 # Each of these is matched against a whole part of a path, in lower case and with underscores.
-_VECTOR = re.compile(r"(.*_)?(b|bias|scale|gain|offset|gamma|beta)(_.*)?")
+_VECTOR = re.compile(r"(.*_)?(bias|scale|gain|offset|gamma|beta)(_.*)?")
 _NORM = re.compile(r"(.*norm|ln|bn|gn)(_?\d+|_f)?")
 _EMBEDDING = re.compile(
     r"(.*_)?(emb|embed\w*|pos|positions?|position_\w*|table)(_.*|\d+)?"
@@ -35,6 +35,7 @@ _ONLY_OUTPUT = re.compile(r"fc|decoder")  # as the name of the layer itself
 _BLOCK = re.compile(r".*(attention|attn|mlp|ffn|block).*")
 _QUERY = re.compile(r"query|key|value|w?(q|k|v|kv|qkv)(_proj|_einsum)?")
 _MERGE = re.compile(r"out|output|w?o|(o|out)_proj")
+_SHORT_BIAS = re.compile(r"(?<![a-z])b(?![a-z])")
 _LEAST_VOCABULARY = 10_000
 
 
@@ -187,12 +188,17 @@ class _Model:
         module, leaf = _words(parts)
         is_gain = leaf != "kernel" and _NORM.fullmatch(module)
         shape = self._shapes[parts]
-        return len(shape) < 2 or 0 in shape or bool(is_gain or _VECTOR.fullmatch(leaf))
+        if len(shape) < 2 or 0 in shape or is_gain or _VECTOR.fullmatch(leaf):
+            return True
+        # A "b1" beside a "w1" is a bias, and a "lora_b" beside a "lora_a" is not.
+        weight = _SHORT_BIAS.sub("w", leaf)
+        return weight != leaf and (*parts[:-1], weight) in self._shapes
 
     def _is_embedding(self, parts: tuple[str, ...]) -> bool:
         module, leaf = _words(parts)
         shape = self._shapes[parts]
-        if _EMBEDDING.fullmatch(leaf) or _EMBEDDING.fullmatch(module):
+        is_patches = any(part.startswith("patch_embed") for part in parts)
+        if is_patches or _EMBEDDING.fullmatch(leaf) or _EMBEDDING.fullmatch(module):
             return True
         if leaf == "kernel" or len(shape) != 2 or self._bias(parts) or _OUTPUT.fullmatch(module):
             return False

@@ -22,7 +22,11 @@ _POLYNOMIAL = 3.4445, -4.775, 2.0315
 _ITERATIONS = 5
 
 
-@optimizer(adaptive=True, defaults={"learning_rate": 2e-3}, examples=[{"matrices": {"*": True}}, {"quantize": True}])
+@optimizer(
+    adaptive=True,
+    defaults={"learning_rate": 2e-3},
+    examples=[{"matrices": {"*": True}}, {"quantize": True}],
+)
 def muon(
     learning_rate: optax.ScalarOrSchedule = 1e-3,
     momentum: Scalar = 0.95,

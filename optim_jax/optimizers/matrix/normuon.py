@@ -9,7 +9,7 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.adamw import Numbers
-from optim_jax.optimizers.arithmetic import average, never_zero
+from optim_jax.optimizers.arithmetic import average, never_zero, zeros
 from optim_jax.optimizers.matrix.layouts import Layout, Overrides
 from optim_jax.optimizers.matrix.muon import ADAM_RMS, orthogonal_momentum
 from optim_jax.optimizers.matrix.rule import Matrices, matrix_rule
@@ -68,8 +68,7 @@ def normuon(
 
     def first(weights: Matrices) -> NeuronAverages:
         def for_each_neuron(w: jax.Array, layout: Layout) -> jax.Array:
-            shape = [1 if x == "in" else n for x, n in zip(layout.roles, w.shape, strict=True)]
-            return jnp.zeros(shape, w.dtype)
+            return zeros(w.sum(layout.axes("in"), keepdims=True))
 
         neurons = list(map(for_each_neuron, jax.tree.leaves(weights.tree), weights.layouts))
         return NeuronAverages(new_average(weights.tree, MEAN, quantize), weights.tree_of(neurons))

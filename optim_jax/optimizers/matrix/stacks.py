@@ -7,11 +7,8 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from jax.custom_batching import sequential_vmap
 from jax.sharding import PartitionSpec
 
-from optim_jax._branches import by_platform
 from optim_jax._sharding import divided, mesh_of
 from optim_jax._trees import PyTree
 from optim_jax.optimizers.matrix.layouts import Layout
