@@ -2,7 +2,7 @@
 
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import optim_jax as oj
 from optim_jax.models import GPT, as_function
 
 BATCH, CONTEXT, DECAY, CLIP = 32, 64, 0.1, 1.0
+SEEDS = 1, 2, 3  # tuning has seed 0
 criterion = partial(oj.layers.cross_entropy, channels_last=True)
 
 
@@ -49,53 +50,83 @@ def gpt(seed: int, width: int = 64, layers: int = 2) -> tuple[Callable[..., Any]
     return as_function(model)[:2]
 
 
+def lstm(seed: int, width: int = 96) -> tuple[Callable[..., Any], Any]:
+    """One layer between an embedding and an output layer, with PyTorch's names and first weights."""
+    rng = np.random.default_rng(seed)
+    shapes = {"head.weight": (256, width), "head.bias": (256,), "rnn.bias_ih": (4 * width,)}
+    shapes |= {"rnn.weight_ih": (4 * width, 32), "rnn.weight_hh": (4 * width, width)}
+    params = {name: rng.uniform(-1, 1, shape) / width**0.5 for name, shape in shapes.items()}
+    params["embedding.weight"] = rng.normal(size=(256, 32))
+
+    def forward(w: Any, ids: jax.Array) -> jax.Array:
+        own = (w[f"rnn.{name}"] for name in ("weight_ih", "weight_hh", "bias_ih"))
+        x, _ = oj.layers.lstm(w["embedding.weight"][ids], *own, batch_first=True)
+        return oj.layers.linear(x, w["head.weight"], w["head.bias"])
+
+    return forward, {name: jnp.asarray(w, jnp.float32) for name, w in params.items()}
+
+
 def schedule(peak: Any, steps: Any) -> optax.Schedule:
     """Up in a twentieth of the steps, and then straight down to zero."""
     return lambda count: peak * jnp.minimum(20 * (count + 1) / steps, (1 - count / steps) / 0.95)
 
 
-class Result(NamedTuple):
-    """The final losses, and a curve of steps, seconds of training and validation loss."""
-
-    tuning: float
-    valid: float
-    curve: np.ndarray
-
-
 class Trainer:
-    """Trains with ``build(schedule)``. The rate and the length are traced, so it compiles once."""
+    """Trains with ``build(schedule, **settings)``. All numbers are traced, so it seldom compiles.
 
-    def __init__(self, model: Any, build: Any, text: Text, **options: Any) -> None:
-        self._model = model
+    The ``options`` are the step's, and ``dtype`` is that of the weights.
+    """
+
+    def __init__(
+        self, model: Any, build: Any, text: Text, dtype: Any = "float32", **options: Any
+    ) -> None:
+        self._weights = lambda seed: optax.tree.cast(model(seed)[1], dtype)
         self._text = text
         forward, _ = model(0)
 
-        def step_for(rate: Any, steps: Any) -> oj.TrainStep:
-            tx = build(schedule(rate, steps))
+        def step_for(rate: Any, steps: Any, **settings: Any) -> oj.TrainStep:
+            tx = build(schedule(rate, steps), **settings)
             return oj.make_train_step(forward, tx, criterion=criterion, clip_norm=CLIP, **options)
 
         self.step = step_for(1.0, 1.0)
-        self._advance = jax.jit(lambda state, x, *at: step_for(*at)(state, x), donate_argnums=0)
-        self._loss = jax.jit(lambda params, x, y: criterion(forward(params, x), y))
+        self._advance = jax.jit(lambda state, x, at: step_for(**at)(state, x), donate_argnums=0)
+        self._loss = jax.jit(lambda w, x, y: criterion(forward(optax.tree.cast(w, "f4"), x), y))
 
-    def run(self, rate: float, steps: int, seed: int = 0, points: int = 1) -> Result:
-        weights = self._model(seed)[1]
-        at = np.float32(rate), np.float32(steps)
-        first = next(batches(self._text.train, 1, seed))
-        jax.block_until_ready(self._advance(self.step.init(weights), first, *at))  # compiles
-        self.state = self.step.init(weights)
-        source = batches(self._text.train, steps, seed)
-        curve = []
-        seconds = 0.0
-        for part in np.array_split(np.arange(1, steps + 1), points):
-            began = time.perf_counter()
-            for _ in part:
-                self.state, _ = self._advance(self.state, next(source), *at)
-            jax.block_until_ready(self.state)
-            seconds += time.perf_counter() - began
-            curve.append((part[-1], seconds, self._mean_loss(self._text.valid)))
-        return Result(self._mean_loss(self._text.tuning), curve[-1][2], np.array(curve))
+    def train(self, steps: int, seed: int = 0, **settings: float) -> oj.TrainState:
+        """A whole run. The ``rate`` is among the settings."""
+        state = self.step.init(self._weights(seed))
+        at = {name: np.float32(x) for name, x in (settings | {"steps": steps}).items()}
+        for batch in batches(self._text.train, steps, seed):
+            state, _ = self._advance(state, batch, at)
+        return jax.block_until_ready(state)
 
-    def _mean_loss(self, held_out: list[Any]) -> float:
-        weights = self.step.eval_params(self.state)
+    def loss(self, state: oj.TrainState, held_out: list[Any]) -> float:
+        weights = self.step.eval_params(state)
         return float(np.mean([self._loss(weights, *batch) for batch in held_out]))
+
+    def validate(self, steps: int, **settings: float) -> np.ndarray:
+        """The validation loss of a whole run for each seed."""
+        states = (self.train(steps, seed, **settings) for seed in SEEDS)
+        return np.array([self.loss(state, self._text.valid) for state in states])
+
+    def timer(self, steps: int = 20) -> Callable[[], float]:
+        """A function that goes on with a run, and returns the seconds that a step took."""
+        state = self.train(steps, rate=1e-3)
+        at = {"rate": np.float32(1e-3), "steps": np.float32(1e4)}
+
+        def seconds() -> float:
+            nonlocal state
+            began = time.perf_counter()
+            for batch in batches(self._text.train, steps, 0):
+                state, _ = self._advance(state, batch, at)
+            jax.block_until_ready(state)
+            return (time.perf_counter() - began) / steps
+
+        return seconds
+
+
+def step_seconds(trainers: Iterable[Trainer], rounds: int = 25) -> np.ndarray:
+    """The time of each one's step. They take turns, and each is compared with the first."""
+    timers = [trainer.timer() for trainer in trainers]
+    times = np.array([[seconds() for seconds in timers] for _ in range(rounds)])
+    return np.median(times / times[:, :1], axis=0) * np.median(times[:, 0])

@@ -50,6 +50,18 @@ def stored(compute: Callable[[], jax.Array]) -> jax.Array:
     return by_platform(partial(apart, compute), lambda: jax.lax.optimization_barrier(compute()))
 
 
+def stored_in_place(change: Callable[[T], T], tree: T) -> T:
+    """As :func:`stored` for ``change(tree)``, whose result can take the memory of ``tree``."""
+    surely = jax.lax.optimization_barrier(True)
+    if _checks.known(surely) is not None:
+        return change(tree)
+    change = jax.jit(change)
+    return by_platform(
+        lambda: jax.lax.cond(surely, change, lambda same: same, tree),
+        lambda: jax.lax.optimization_barrier(change(tree)),
+    )
+
+
 def apart(fn: Callable[..., T], *args: Any) -> T:
     """Call ``fn`` in a branch that is always taken, so that XLA merges none of it with the rest."""
     result = jax.eval_shape(fn, *args)

@@ -15,7 +15,7 @@ import optax
 from optim_jax._trees import PyTree
 from optim_jax.distributed import axis
 from optim_jax.distributed.equations import Method, ServerState
-from optim_jax.optimizers.quantization import Code
+from optim_jax.optimizers.quantization import Code, block_peaks
 
 CODES = {8: Code(-127, 127), 4: Code(-7, 7)}
 
@@ -28,7 +28,9 @@ class Message(NamedTuple):
 
 
 def pack(rows: jax.Array, bits: int) -> Message:
-    codes, scales = jax.vmap(CODES[bits].encode)(rows.reshape(len(rows), -1))
+    rows = rows.reshape(len(rows), -1)
+    scales = jax.vmap(block_peaks)(rows)
+    codes = jax.vmap(CODES[bits].encode)(rows, scales)
     if bits == 4:
         low, high = jnp.split(jnp.pad(codes, [(0, 0), (0, codes.shape[1] % 2)]), 2, axis=1)
         codes = (low & 15) | (high << 4)

@@ -107,4 +107,9 @@ def adam_rule(
     """One leaf's update and new averages. ``size`` includes the bias corrections."""
     m = average(m, g, gain1)
     v = average(v, g, gain2, times=jnp.conj(g))
-    return jnp.where(jnp.isinf(v), 0, -size * m / (jnp.sqrt(v) + eps)), m, v
+    return adam_step(m, v, size, eps), m, v
+
+
+def adam_step(m: jax.Array, v: jax.Array, size: jax.Array, eps: jax.Array) -> jax.Array:
+    """The update, from the new averages."""
+    return jnp.where(jnp.isinf(v), 0, -size * m / (jnp.sqrt(v) + eps))

@@ -1,6 +1,7 @@
 """Arrays in 8 or 4 bits: whole numbers, with a scale for each block of about 64 of them."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
+from optim_jax._branches import stored_in_place
 from optim_jax._sharding import automatically, like, specs_of, zeros_like
 from optim_jax._trees import PyTree, widen
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.arithmetic import zeros
+from optim_jax.optimizers.arithmetic import average, zeros
 from optim_jax.optimizers.rounding import numbered, random_bits
 
 _BLOCK = 64
@@ -20,8 +22,8 @@ _BLOCK = 64
 class Code(NamedTuple):
     """The number ``k``, from ``lowest`` to ``highest``, stands for ``(k / highest)**power``.
 
-    That is a share of the block's scale, its largest magnitude. ``power`` is 1, 2 or 4: the higher
-    it is, the finer are the steps near zero.
+    That is a share of the block's scale, which no magnitude in it exceeds. ``power`` is 1, 2 or 4:
+    the higher it is, the finer are the steps near zero.
     """
 
     lowest: int
@@ -32,25 +34,24 @@ class Code(NamedTuple):
     def dtype(self) -> Any:
         return jnp.int8 if self.lowest < 0 else jnp.uint8
 
-    def encode(self, x: jax.Array, noise: Any = 0.5) -> tuple[jax.Array, jax.Array]:
-        """The codes and the scales. ``noise`` that is uniform in [0, 1) rounds stochastically."""
-        scales = block_scales(x)
-        size = abs(x) / _for_each_element(jnp.where(scales == 0, 1, scales), x.shape)
-        size = jnp.where(size < 1, size, 1)  # in a block that is not finite too
+    def encode(self, x: jax.Array, scales: jax.Array, noise: Any = 0.5) -> jax.Array:
+        """The codes of ``x``. A ``noise`` that is uniform in [0, 1) rounds stochastically."""
+        size = abs(x)
         for _ in range(self.power // 2):
             size = jnp.sqrt(size)
-        codes = jnp.copysign(jnp.floor(size * self.highest + noise), x)
-        return jnp.clip(codes, self.lowest, self.highest).astype(self.dtype), scales
+            scales = jnp.sqrt(scales)
+        size *= _for_each_element(self.highest / jnp.where(scales == 0, 1, scales), x.shape)
+        size = jnp.where(size < self.highest, size, self.highest) + noise  # also if it is NaN
+        if self.lowest < 0:
+            return jnp.where(x < 0, -size, size).astype(jnp.int8)
+        return jnp.where(size > self.lowest, size, self.lowest).astype(jnp.uint8)
 
     def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
-        share = codes.astype(scales.dtype) * (1 / self.highest)
-        return share * abs(share) ** (self.power - 1) * _for_each_element(scales, codes.shape)
+        return self.share(codes.astype(scales.dtype)) * _for_each_element(scales, codes.shape)
 
-
-MEAN = Code(-127, 127, power=2)
-# A linear code would round a small mean square to zero, and Adam would then divide by it. This one
-# reaches down to 2e-10 of the block's largest, and rounds up below that.
-MEAN_SQUARE = Code(1, 255, power=4)
+    def share(self, codes: jax.Array) -> jax.Array:
+        root = codes * (1 / self.highest)
+        return root * abs(root) ** (self.power - 1)
 
 
 class Quantized(NamedTuple):
@@ -60,62 +61,101 @@ class Quantized(NamedTuple):
     scales: optax.Updates
 
 
-def new_average(params: optax.Params, code: Code, quantize: bool) -> PyTree:
-    """A running average of zero for each weight, which is :class:`Quantized` or a plain tree."""
-    if not quantize:
-        return zeros(params)
+class Moment(NamedTuple):
+    """A running average of the gradients, at ``order`` 1, or of their squares, at 2.
 
-    def codes(w: jax.Array) -> jax.Array:
-        return zeros(w) if jnp.iscomplexobj(w) else zeros_like(w, code.dtype)
+    Its state is a tree like the weights, or :class:`Quantized` in that ``code``.
+    """
 
-    def scales(w: jax.Array) -> jax.Array | None:
-        if jnp.iscomplexobj(w):
-            return None
-        w = widen(w)
-        model = automatically(jax.jit(block_scales), w, specs=_scales_spec(w))
-        return like(jnp.zeros_like(model), model)
+    order: int
+    code: Code
 
-    return Quantized(jax.tree.map(codes, params), jax.tree.map(scales, params))
+    def init(self, params: optax.Params, quantize: bool) -> PyTree:
+        if not quantize:
+            return zeros(params)
 
+        def codes(w: jax.Array) -> jax.Array:
+            return zeros(w) if jnp.iscomplexobj(w) else zeros_like(w, self.code.dtype)
 
-def load(average: PyTree, code: Code) -> optax.Updates:
-    """The values of a running average."""
-    if not isinstance(average, Quantized):
-        return average
+        def scales(w: jax.Array) -> jax.Array | None:
+            if jnp.iscomplexobj(w):
+                return None
+            w = widen(w)
+            model = automatically(jax.jit(block_peaks), w, specs=_scales_spec(w))
+            return like(jnp.zeros_like(model), model)
 
-    def leaf(x: jax.Array, scales: jax.Array | None) -> jax.Array:
-        if scales is None:
-            return x
-        rows, blocks, _ = _blocks(x.shape)
-        if scales.shape != (*rows, blocks):
+        return Quantized(jax.tree.map(codes, params), jax.tree.map(scales, params))
+
+    def values(self, state: PyTree) -> optax.Updates:
+        if not isinstance(state, Quantized):
+            return state
+        return jax.tree.map(lambda x, y: x if y is None else self.code.decode(x, y), *state)
+
+    def update(
+        self, state: PyTree, grads: optax.Updates, gain: jax.Array, step: jax.Array
+    ) -> PyTree:
+        """Move the average by the share ``gain`` of the way to these gradients."""
+        if not isinstance(state, Quantized):
+            return jax.tree.map(partial(self._moved, gain), state, grads)
+
+        def leaf(number: int, g: jax.Array, codes: jax.Array, scales: Any) -> tuple[Any, Any]:
+            if scales is None:
+                return self._moved(gain, codes, g), None
+            # Unless it is rounded stochastically, a slow average never leaves its code.
+            bits = random_bits(g.shape, step, number, stream=self.order)
+            noise = (bits >> 16).astype(jnp.int32).astype(scales.dtype) * 2.0**-16
+            new_scales = self._next_scales(gain, codes, scales, g)
+            new = self._moved(gain, self.code.decode(codes, scales), g)
+            return self.code.encode(new, new_scales, noise), new_scales
+
+        pairs = jax.tree.map(leaf, numbered(grads), grads, *state)
+        return Quantized(*(jax.tree.map(lambda _, x, i=i: x[i], grads, pairs) for i in range(2)))
+
+    def _moved(self, gain: jax.Array, old: jax.Array, g: jax.Array) -> jax.Array:
+        g = widen(g)
+        times = jnp.conj(g) if self.order == 2 else 1
+        return average(old.astype(g.dtype), g, gain.astype(g.dtype), times).astype(old.dtype)
+
+    def _next_scales(
+        self, gain: jax.Array, codes: jax.Array, scales: jax.Array, g: jax.Array
+    ) -> jax.Array:
+        """A bound on each block's new values, so that they are never held in 32 bits.
+
+        It is a power of two, because each change of a scale adds the noise of another rounding.
+        """
+        largest = block_peaks(codes)
+        if largest.shape != scales.shape:
             raise OptionError(
                 f"quantize cannot update some rows alone if they have fewer than {_BLOCK} numbers, "
                 "because a scale then serves several: omit quantize, or the lazy updates"
             )
-        return code.decode(x, scales)
-
-    return jax.tree.map(leaf, *average)
-
-
-def store(values: optax.Updates, old: PyTree, code: Code, step: jax.Array) -> PyTree:
-    """Bring ``values`` into the form of the average ``old``.
-
-    The rounding is stochastic, or a slow average would never leave its code.
-    """
-    if not isinstance(old, Quantized):
-        return values
-
-    def leaf(number: int, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        if jnp.iscomplexobj(x):
-            return x, None
-        bits = random_bits(x.shape, step, number, stream=1 + (code == MEAN_SQUARE))
-        return code.encode(x, (bits >> 8).astype(jnp.int32).astype(x.dtype) * 2.0**-24)
-
-    pairs = jax.tree.map(leaf, numbered(values), values)
-    return Quantized(*(jax.tree.map(lambda _, x, i=i: x[i], values, pairs) for i in range(2)))
+        old = self.code.share(largest.astype(scales.dtype)) * scales
+        bound = self._moved(gain, old, block_peaks(g))
+        return jnp.exp2(jnp.ceil(jnp.log2(bound)))
 
 
-def block_scales(x: jax.Array) -> jax.Array:
+MEAN = Moment(1, Code(-127, 127, power=2))
+# A linear code would round a small mean square to zero, and Adam would then divide by it. This one
+# reaches down to 2e-10 of the block's scale, and rounds up below that.
+MEAN_SQUARE = Moment(2, Code(1, 255, power=4))
+
+
+def update_moments(
+    grads: optax.Updates, step: jax.Array, *moments: tuple[Moment, PyTree, jax.Array]
+) -> list[PyTree]:
+    """The new states of some moments, each of which comes with its state and its gain."""
+    kinds, states, gains = zip(*moments, strict=True)
+
+    def change(old: list[PyTree]) -> list[PyTree]:
+        return [x.update(own, grads, y, step) for x, own, y in zip(kinds, old, gains, strict=True)]
+
+    if not isinstance(states[0], Quantized):
+        return change(list(states))
+    # XLA would otherwise encode again wherever the codes are read, and keep the parts in 32 bits.
+    return stored_in_place(change, list(states))
+
+
+def block_peaks(x: jax.Array) -> jax.Array:
     """The largest magnitude in each block."""
     rows, blocks, size = _blocks(x.shape)
     flat = abs(x).reshape(*rows, math.prod(x.shape[len(rows) :]))

@@ -148,9 +148,12 @@ class Objective:
         """The function's result, and the model state after it."""
         offered = {"key": key, "model_state": model_state, "training": trace.training}
         keywords = _wanted_keywords(fn)
+        params = trace.params
         if self.compute_dtype is not None:
             fn = autocast(fn, self.compute_dtype, self._exact(inputs))
-        output = fn(trace.params, inputs, **{name: offered[name] for name in keywords})
+            if jnp.finfo(self.compute_dtype).bits > 16:
+                params = jax.tree.map(_widened, params)
+        output = fn(params, inputs, **{name: offered[name] for name in keywords})
         if "model_state" not in keywords:
             return output, model_state
         if not (isinstance(output, tuple) and len(output) == 2):

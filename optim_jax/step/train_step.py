@@ -107,7 +107,8 @@ def make_train_step(
             does at the end of each epoch.
         compute_dtype: The type, such as ``jnp.bfloat16``, in which ``fn`` does its matrix products
             and convolutions, forward and backward. As under ``torch.autocast``, all else keeps its
-            precision. So does a product that states its own ``precision``.
+            precision. So does a product that states its own ``precision``. With ``jnp.float32``,
+            ``fn`` gets weights of 16 bits widened to that.
         nonfinite: A batch whose loss, gradient, update or new model state is not finite changes
             nothing. ``"skip"`` counts it and goes on. ``"raise"`` stops there, and raises
             ``NonFiniteError`` from the next call, so that the host need not wait;

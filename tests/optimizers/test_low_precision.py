@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optim_jax as oj
-from optim_jax.optimizers.quantization import MEAN, MEAN_SQUARE, load
+from optim_jax.optimizers.quantization import MEAN, MEAN_SQUARE, block_peaks
 from tests import meshes
 from tests.helpers import assert_close
 from tests.optimizers.test_matrix_rules import follow, problem
@@ -35,8 +35,9 @@ def test_the_bytes_for_each_weight(shape):
 
 @jax.jit
 def round_trips(x):
-    signed, square = MEAN.decode(*MEAN.encode(x)), MEAN_SQUARE.decode(*MEAN_SQUARE.encode(abs(x)))
-    return signed, square
+    scales = block_peaks(x)
+    pairs = (MEAN.code, x), (MEAN_SQUARE.code, abs(x))
+    return [code.decode(code.encode(y, scales), scales) for code, y in pairs]
 
 
 @given(st.sampled_from(SHAPES), st.integers(0, 99), st.integers(-20, 30))
@@ -61,8 +62,8 @@ def test_a_slow_average_follows_changes_far_below_a_codes_step():
     state = jax.lax.scan(step, tx.init(w), jnp.arange(4000))[0]
     kept = 0.999**2000
     expected = (1 - kept) * kept + 0.01 * (1 - kept)
-    assert_close(load(state.mean_square, MEAN_SQUARE)[:, 1:].mean(), expected, rtol=0.02)
-    assert_close(load(state.mean, MEAN)[:, 1:].mean(), 0.1, rtol=0.02)
+    assert_close(MEAN_SQUARE.values(state.mean_square)[:, 1:].mean(), expected, rtol=0.02)
+    assert_close(MEAN.values(state.mean)[:, 1:].mean(), 0.1, rtol=0.02)
 
 
 @pytest.mark.parametrize("build", [oj.adamw, oj.muon])

@@ -1,4 +1,4 @@
-"""Muon, NorMuon and SOAP: against their peers, at the extremes, and with the rest of the library."""
+"""Muon, NorMuon and SOAP: against their peers, at the extremes, and with all else."""
 
 import functools
 import re

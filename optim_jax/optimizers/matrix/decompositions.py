@@ -2,7 +2,7 @@
 
 On a CPU, JAX calls LAPACK, which has two traps. Its kernels for a batch wait for the thread pool on
 which they run, so as many of them at once as there are cores hang for ever. And its own threads
-wait for each other after each column, so that one busy core makes a small QR a hundred times slower.
+compete with XLA's. So the first decomposition takes one matrix at a time, and QR is written here.
 """
 
 import jax

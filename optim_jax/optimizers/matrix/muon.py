@@ -10,11 +10,11 @@ import optax
 from optim_jax import _checks
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.adamw import Numbers
-from optim_jax.optimizers.arithmetic import average, never_zero
+from optim_jax.optimizers.arithmetic import never_zero
 from optim_jax.optimizers.matrix.layouts import Overrides
 from optim_jax.optimizers.matrix.rule import Matrices, matrix_rule
 from optim_jax.optimizers.matrix.stacks import shared_out, stack, unstack
-from optim_jax.optimizers.quantization import MEAN, load, new_average, store
+from optim_jax.optimizers.quantization import MEAN, update_moments
 from optim_jax.specs import optimizer
 
 ADAM_RMS = 0.2  # the usual root mean square of AdamW's update, at a rate of 1
@@ -73,7 +73,7 @@ def muon(
     _checks.flags(nesterov=nesterov)
 
     def first(weights: Matrices) -> PyTree:
-        return new_average(weights.tree, MEAN, quantize)
+        return MEAN.init(weights.tree, quantize)
 
     def directions(grads: Matrices, mean: PyTree, x: Numbers) -> tuple[PyTree, PyTree]:
         found, mean = orthogonal_momentum(grads, mean, x, nesterov)
@@ -91,19 +91,16 @@ def orthogonal_momentum(
     grads: Matrices, mean: PyTree, x: Numbers, nesterov: bool
 ) -> tuple[list[jax.Array], PyTree]:
     """The orthogonalized momentum of each matrix, and the new running mean."""
-
-    def moved(m: jax.Array, g: jax.Array) -> jax.Array:
-        return average(m.astype(g.dtype), g, x["gain"].astype(g.dtype))
-
-    old = load(mean, MEAN)
-    new = jax.tree.map(moved, old, grads.tree)
-    leaves = jax.tree.leaves(jax.tree.map(moved, new, grads.tree) if nesterov else new)
+    [mean] = update_moments(grads.tree, x["step"], (MEAN, mean, x["gain"]))
+    values = MEAN.values(mean)
+    leaves = jax.tree.leaves(
+        MEAN.update(values, grads.tree, x["gain"], x["step"]) if nesterov else values
+    )
     fn = partial(orthogonalize, eps=never_zero(x["eps"]))
     stacks = {
         key: shared_out(fn, u, replica_axis=grads.replica_axis)
         for key, u in stack(leaves, grads.layouts).items()
     }
-    mean = store(optax.tree.cast_like(new, old), mean, MEAN, x["step"])
     return unstack(stacks, leaves, grads.layouts), mean
 
 

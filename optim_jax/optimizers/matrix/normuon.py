@@ -13,7 +13,7 @@ from optim_jax.optimizers.arithmetic import average, never_zero, zeros
 from optim_jax.optimizers.matrix.layouts import Layout, Overrides
 from optim_jax.optimizers.matrix.muon import ADAM_RMS, orthogonal_momentum
 from optim_jax.optimizers.matrix.rule import Matrices, matrix_rule
-from optim_jax.optimizers.quantization import MEAN, new_average
+from optim_jax.optimizers.quantization import MEAN
 from optim_jax.specs import optimizer
 
 
@@ -71,7 +71,7 @@ def normuon(
             return zeros(w.sum(layout.axes("in"), keepdims=True))
 
         neurons = list(map(for_each_neuron, jax.tree.leaves(weights.tree), weights.layouts))
-        return NeuronAverages(new_average(weights.tree, MEAN, quantize), weights.tree_of(neurons))
+        return NeuronAverages(MEAN.init(weights.tree, quantize), weights.tree_of(neurons))
 
     def directions(grads: Matrices, old: NeuronAverages, x: Numbers) -> tuple[PyTree, PyTree]:
         def normalize(o: jax.Array, v: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:

@@ -66,12 +66,12 @@ def matrix_rule(
         pairs = list(zip(leaves, found, strict=True))
         matrices = jax.tree.unflatten(structure, [x if own.is_matrix else None for x, own in pairs])
         others = jax.tree.unflatten(structure, [None if own.is_matrix else x for x, own in pairs])
-        return Matrices(matrices, [own for own in found if own.is_matrix], replica_axis), others
+        wide = jax.tree.map(widen, matrices)
+        return Matrices(wide, [own for own in found if own.is_matrix], replica_axis), others
 
     def start(params: PyTree) -> tuple[PyTree, ...]:
         matrices, others = split(params)
-        wide = matrices._replace(tree=jax.tree.map(widen, matrices.tree))
-        return *adam_averages(others, quantize), first(wide)
+        return *adam_averages(others, quantize), first(matrices)
 
     def along(replica_axis: str | None) -> optax.GradientTransformation:
         def both(grads: PyTree, history: tuple[Any, ...], x: Numbers) -> tuple[PyTree, ...]:
