@@ -51,7 +51,7 @@ def gpt(seed: int, width: int = 64, layers: int = 2) -> tuple[Callable[..., Any]
 
 
 def lstm(seed: int, width: int = 96) -> tuple[Callable[..., Any], Any]:
-    """One layer between an embedding and an output layer, with PyTorch's names and first weights."""
+    """One layer between an embedding and an output layer, named and started as in PyTorch."""
     rng = np.random.default_rng(seed)
     shapes = {"head.weight": (256, width), "head.bias": (256,), "rnn.bias_ih": (4 * width,)}
     shapes |= {"rnn.weight_ih": (4 * width, 32), "rnn.weight_hh": (4 * width, width)}

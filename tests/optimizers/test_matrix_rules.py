@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import optim_jax as oj
@@ -185,6 +185,7 @@ def test_muon_evens_out_singular_values_and_adds_no_direction():
     assert abs(values[3]) < 1e-3
 
 
+@example(768, 768, 0)
 @given(st.sampled_from([1, 16, 37]), st.integers(0, 37), st.integers(0, 99))
 def test_our_qr_is_numpys_and_stays_orthogonal_at_any_rank(n, rank, seed):
     rng = np.random.default_rng(seed)

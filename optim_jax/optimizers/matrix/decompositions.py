@@ -1,9 +1,11 @@
 """Eigenvectors and QR for a stack of square matrices, in forms that are safe inside a step.
 
 On a CPU, JAX calls LAPACK, which has two traps. Its kernels for a batch wait for the thread pool on
-which they run, so as many of them at once as there are cores hang for ever. And its own threads
-compete with XLA's. So the first decomposition takes one matrix at a time, and QR is written here.
+which they run, so as many of them at once as there are cores hang for ever. It therefore gets one
+matrix at a time. And after a call it slows XLA's next steps, by more than it saves on a small QR.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from jax.custom_batching import sequential_vmap
 from optim_jax._branches import by_platform
 
 _PANEL = 16
+_LARGE = 768  # the side from which LAPACK's QR is worth calling
 
 
 def eigenvectors(x: jax.Array) -> jax.Array:
@@ -21,12 +24,18 @@ def eigenvectors(x: jax.Array) -> jax.Array:
         vectors = jnp.linalg.eigh(x)[1][:, ::-1]
         return jnp.where(jnp.isfinite(vectors).all(), vectors, jnp.eye(len(x), dtype=x.dtype))
 
-    return by_platform(lambda: jax.lax.map(sequential_vmap(one), x), lambda: jax.vmap(one)(x))
+    return _for_each(one, x)
 
 
 def orthonormalize(x: jax.Array) -> jax.Array:
     """The Q of the QR decomposition, up to each column's sign. No entry of ``x`` may be huge."""
+    if x.shape[-1] >= _LARGE:
+        return _for_each(lambda x: jnp.linalg.qr(x)[0], x)
     return by_platform(lambda: jax.vmap(_householder)(x), lambda: jnp.linalg.qr(x)[0])
+
+
+def _for_each(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return by_platform(lambda: jax.lax.map(sequential_vmap(fn), x), lambda: jax.vmap(fn)(x))
 
 
 def _householder(x: jax.Array) -> jax.Array:
