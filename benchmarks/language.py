@@ -45,8 +45,9 @@ def batches(data: np.ndarray, count: int, seed: int, size: int = BATCH) -> Any:
         yield rows[:, :-1], rows[:, 1:]
 
 
-def gpt(seed: int, width: int = 64, layers: int = 2) -> tuple[Callable[..., Any], Any]:
+def gpt(seed: int, width: int = 64, layers: int = 2, dtype: str = "float32") -> tuple[Any, Any]:
     model = GPT(256, context=CONTEXT, layers=layers, heads=4, width=width, rngs=nnx.Rngs(seed))
+    nnx.update(model, optax.tree.cast(nnx.state(model, nnx.Param), dtype))
     return as_function(model)[:2]
 
 

@@ -9,7 +9,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._patterns import spread
-from optim_jax._sharding import automatically, like, specs_of
+from optim_jax._sharding import automatically, like, specs_of, strictly_like
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.adam import adam_step
 from optim_jax.optimizers.arithmetic import (
@@ -134,16 +134,16 @@ def with_decay(
         _each_decay(weight_decay, params)  # a misspelt module fails here
         return zero_count(), *first(params)
 
-    def whole(grads: PyTree, history: Any, params: PyTree, x: Numbers) -> tuple[PyTree, Any]:
+    def whole(grads: PyTree, params: PyTree, history: Any, x: Numbers) -> tuple[PyTree, Any]:
         found, *history = directions(grads, history, x)
 
         def update(direction: jax.Array, w: jax.Array, decay: jax.Array) -> jax.Array:
             decay, rate = (y.astype(direction.dtype) for y in (decay, x["rate"]))
-            return -rate * (direction + decay * jnp.asarray(w).astype(direction.dtype))
+            return -rate * (direction + decay * w.astype(direction.dtype))
 
         updates = jax.tree.map(update, found, params, x["decay"])
         updates = round_updates(updates, params, x["step"])
-        return optax.tree.cast_like(updates, grads), tuple(history)
+        return strictly_like(optax.tree.cast_like(updates, grads), params), tuple(history)
 
     def step(grads: PyTree, state: Any, params: PyTree, rate: jax.Array) -> tuple[PyTree, ...]:
         grads = jax.tree.map(jnp.asarray, grads)
@@ -152,8 +152,8 @@ def with_decay(
         x = numbers | {"rate": rate, "decay": _each_decay(weight_decay, grads)}
         x = jax.tree.map(lambda number: jnp.asarray(number, float), x)
         x["step"] = optax.safe_increment(state.history_steps)
-        old = grads, tuple(state[3:])
-        updates, history = like(automatically(whole, *old, params, x, specs=specs_of(old)), old)
+        old = jax.tree.map(jnp.asarray, params), tuple(state[3:])
+        updates, history = like(automatically(whole, grads, *old, x, specs=specs_of(old)), old)
         return updates, x["step"], *history
 
     def largest_step(state: Any, gradient: jax.Array, weights: jax.Array) -> jax.Array:

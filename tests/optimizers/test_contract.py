@@ -163,7 +163,7 @@ def test_a_cleared_state_acts_like_a_new_one_with_the_old_count(rule):
     assert_close(tx.update(params, cleared, params), tx.update(params, fresh, params))
 
 
-@without(*PYTORCH_RULES)
+@without(*PYTORCH_RULES, *(x for x in RULES if "-quantize" in x))  # which rounds only real state
 def test_complex_parameters_turn_with_their_phase(rule):
     tx, w, phase = rule(0.05), jnp.array([1.0, -2.0]), np.complex64(0.6 + 0.8j)
     real, _ = tx.update(w, tx.init(w), w)

@@ -76,6 +76,19 @@ def test_eight_bits_stay_near_the_exact_path_with_gradients_of_very_different_si
     assert 0 < norm(rough, exact) < 0.1 * norm(exact, params)
 
 
+def test_complex_weights_keep_their_exact_state():
+    w = jnp.array([1 - 2j, 3j])
+    gradients = jnp.stack([w, w * 1j, -w / 3])
+    assert_close(follow(oj.adamw(quantize=True), w, gradients), follow(oj.adamw(), w, gradients))
+
+
+def test_narrow_weights_can_compute_in_float32():
+    step = oj.make_train_step(lambda w, x: jnp.sum(w * w), oj.adamw(), compute_dtype="float32")
+    state, metrics = step(step.init(jnp.full(1, 1 + 2**-7, jnp.bfloat16)), np.ones(1))
+    assert metrics["loss"] == (1 + 2**-7) ** 2
+    assert state.params.dtype == jnp.bfloat16
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     "build",

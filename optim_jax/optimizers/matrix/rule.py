@@ -8,10 +8,15 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._patterns import with_frozen
-from optim_jax._trees import PyTree, Scalar, widen
+from optim_jax._trees import PyTree, Scalar, leaf_names, widen
 from optim_jax.optimizers.adamw import Numbers, adam_averages, adam_directions, with_decay
 from optim_jax.optimizers.matrix.layouts import Layout, Overrides, check_overrides, layouts
 from optim_jax.specs import Transformation, largest_update_of
+
+OTHER_MATRICES = (
+    "the optimizer was given other matrices than its state was made for. A table with lazy updates "
+    "must go to AdamW: name it in matrices=, with False"
+)
 
 
 class MatrixState(NamedTuple):
@@ -76,6 +81,8 @@ def matrix_rule(
     def along(replica_axis: str | None) -> optax.GradientTransformation:
         def both(grads: PyTree, history: tuple[Any, ...], x: Numbers) -> tuple[PyTree, ...]:
             matrices, others = split(grads, replica_axis)
+            if leaf_names(others) != leaf_names(history[0].codes if quantize else history[0]):
+                raise ValueError(OTHER_MATRICES)
             adams, mean, mean_square = adam_directions(others, history[0], history[1], x)
             own, state = directions(matrices, history[2], x)
             return with_frozen(with_frozen(grads, adams), own), mean, mean_square, state

@@ -16,11 +16,13 @@ from optim_jax.optimizers.adamw import Numbers
 from optim_jax.optimizers.arithmetic import bias_correction, never_zero
 from optim_jax.optimizers.matrix.decompositions import eigenvectors, orthonormalize
 from optim_jax.optimizers.matrix.layouts import Overrides
-from optim_jax.optimizers.matrix.rule import Matrices, matrix_rule
+from optim_jax.optimizers.matrix.rule import OTHER_MATRICES, Matrices, matrix_rule
 from optim_jax.optimizers.matrix.stacks import by_matrix, on_own_device, shared_out, stack, unstack
 from optim_jax.specs import optimizer
 
 _LONGEST_SIDE = 4096
+# A gradient that repeats is diagonal in its own bases. Only eps keeps the rest, rounding, small.
+_EXAMPLE = {"matrices": {"*": True}, "eps": 0.1}
 
 
 class Side(NamedTuple):
@@ -42,7 +44,7 @@ class Rotated(NamedTuple):
     columns: Side | None
 
 
-@optimizer(adaptive=True, defaults={"learning_rate": 2e-3}, examples=[{"matrices": {"*": True}}])
+@optimizer(adaptive=True, defaults={"learning_rate": 2e-3}, examples=[_EXAMPLE])
 def soap(
     learning_rate: optax.ScalarOrSchedule = 1e-3,
     b1: Scalar = 0.95,
@@ -109,10 +111,7 @@ def soap(
         leaves = jax.tree.leaves(grads.tree)
         stacks = by_matrix(partial(stack, layouts=grads.layouts), leaves)
         if {k: g.shape for k, g in stacks.items()} != {k: s.mean.shape for k, s in old.items()}:
-            raise ValueError(
-                "soap was given other matrices than its state was made for. A table with lazy "
-                "updates must go to AdamW: name it in matrices=, with False"
-            )
+            raise ValueError(OTHER_MATRICES)
 
         def change_bases(state: dict[str, Rotated], is_first: bool) -> dict[str, Rotated]:
             change = _first_bases if is_first else _next_bases
