@@ -101,12 +101,47 @@ def bowl(w, x):
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("tx", [oj.adam(), oj.pytorch.AdamW(), optax.adamw(1e-3), oj.sgd(0.1)])
+@pytest.mark.parametrize(
+    "tx", [oj.adam(), oj.pytorch.AdamW(), optax.adamw(1e-3), oj.sgd(0.1), oj.adamw()]
+)
 def test_on_a_gpu_a_step_needs_scratch_memory_for_the_gradient_alone(tx):
     step, w = oj.make_train_step(bowl, tx), jax.ShapeDtypeStruct((2048, 2048), "f4")
     program = compile_for_h100(step.jitted, jax.eval_shape(step.init, w), np.ones(2048, "f4"))
     assert (program.copies_of(w), program.branches) == ([], NO_WAIT)
     assert program.scratch <= 1.01 * 4 * w.size
+
+
+@pytest.mark.gpu_compiler
+def test_on_a_gpu_state_in_8_bits_is_never_held_in_32():
+    step = oj.make_train_step(bowl, oj.adamw(quantize=True))
+    w = jax.ShapeDtypeStruct((2048, 2048), "f4")
+    program = compile_for_h100(step.jitted, jax.eval_shape(step.init, w), np.ones(2048, "f4"))
+    assert (program.copies_of(w), program.branches) == ([], NO_WAIT)
+    assert program.scratch <= (4 + 2.5) * w.size  # the gradient, and the codes for the check
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(("tx", "loops", "copies"), [(oj.normuon(), 1, 0), (oj.soap(), 3, 4)])
+def test_matrix_rules_on_a_gpu(tx, loops, copies, monkeypatch):
+    """The loops are the guard's and SOAP's changes of basis, which the guard must be able to undo.
+
+    cuSOLVER needs a card, so products stand in for its decompositions.
+    """
+    monkeypatch.setattr(jnp.linalg, "eigh", lambda x: (x, x @ x))
+    monkeypatch.setattr(jnp.linalg, "qr", lambda x: (x @ x, x))
+    step, w = oj.make_train_step(bowl, tx), jax.ShapeDtypeStruct((256, 512), "f4")
+    state = jax.eval_shape(step.init, w)
+    program = compile_for_h100(step.jitted, state, np.ones(512, "f4"))
+    assert program.branches == {"conds": 0, "loops": loops}
+    assert len(program.copies_of(state)) <= copies
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tx", [oj.normuon(quantize=True), oj.soap()])
+def test_matrix_rules_lower_for_accelerators(tx):
+    w = jax.ShapeDtypeStruct((64, 128), jnp.bfloat16)
+    export = jax.export.export(jax.jit(tx.update), platforms=["tpu"])
+    assert "lapack" not in export(w, jax.eval_shape(tx.init, w), w).mlir_module()
 
 
 @pytest.mark.gpu_compiler

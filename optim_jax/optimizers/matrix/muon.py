@@ -24,7 +24,7 @@ _ITERATIONS = 5
 
 @optimizer(
     adaptive=True,
-    defaults={"learning_rate": 2e-3},
+    defaults={"learning_rate": 4e-3},
     examples=[{"matrices": {"*": True}}, {"quantize": True}],
 )
 def muon(

@@ -24,7 +24,7 @@ class NeuronAverages(NamedTuple):
     mean_square: PyTree
 
 
-@optimizer(adaptive=True, defaults={"learning_rate": 2e-3}, examples=[{"matrices": {"*": True}}])
+@optimizer(adaptive=True, defaults={"learning_rate": 4e-3}, examples=[{"matrices": {"*": True}}])
 def normuon(
     learning_rate: optax.ScalarOrSchedule = 1e-3,
     momentum: Scalar = 0.95,

@@ -44,7 +44,7 @@ class Rotated(NamedTuple):
     columns: Side | None
 
 
-@optimizer(adaptive=True, defaults={"learning_rate": 2e-3}, examples=[_EXAMPLE])
+@optimizer(adaptive=True, defaults={"learning_rate": 4e-3}, examples=[_EXAMPLE])
 def soap(
     learning_rate: optax.ScalarOrSchedule = 1e-3,
     b1: Scalar = 0.95,
