@@ -17,7 +17,7 @@ import optim_jax as oj
 from optim_jax.models import GPT, as_function
 
 BATCH, CONTEXT, DECAY, CLIP = 32, 64, 0.1, 1.0
-SEEDS = 1, 2, 3  # tuning has seed 0
+TUNING_SEEDS, SEEDS = (0, 4), (1, 2, 3)
 criterion = partial(oj.layers.cross_entropy, channels_last=True)
 
 
@@ -68,8 +68,8 @@ def lstm(seed: int, width: int = 96) -> tuple[Callable[..., Any], Any]:
 
 
 def schedule(peak: Any, steps: Any) -> optax.Schedule:
-    """Up in a twentieth of the steps, and then straight down to zero."""
-    return lambda count: peak * jnp.minimum(20 * (count + 1) / steps, (1 - count / steps) / 0.95)
+    """Up in a fifth of the steps, as AdamW needs at its best rates, and straight down to zero."""
+    return lambda count: peak * jnp.minimum(5 * (count + 1) / steps, (1 - count / steps) / 0.8)
 
 
 class Trainer:
@@ -101,14 +101,17 @@ class Trainer:
             state, _ = self._advance(state, batch, at)
         return jax.block_until_ready(state)
 
-    def loss(self, state: oj.TrainState, held_out: list[Any]) -> float:
-        weights = self.step.eval_params(state)
-        return float(np.mean([self._loss(weights, *batch) for batch in held_out]))
+    def try_out(self, steps: int, **settings: float) -> float:
+        """The loss by which settings are chosen, on other seeds and text than those reported."""
+        return float(self._losses(TUNING_SEEDS, self._text.tuning, steps, settings).mean())
 
     def validate(self, steps: int, **settings: float) -> np.ndarray:
         """The validation loss of a whole run for each seed."""
-        states = (self.train(steps, seed, **settings) for seed in SEEDS)
-        return np.array([self.loss(state, self._text.valid) for state in states])
+        return self._losses(SEEDS, self._text.valid, steps, settings)
+
+    def _losses(self, seeds: Any, held_out: list[Any], steps: int, settings: Any) -> np.ndarray:
+        ends = (self.step.eval_params(self.train(steps, seed, **settings)) for seed in seeds)
+        return np.array([np.mean([self._loss(w, *batch) for batch in held_out]) for w in ends])
 
     def timer(self, steps: int = 20) -> Callable[[], float]:
         """A function that goes on with a run, and returns the seconds that a step took."""

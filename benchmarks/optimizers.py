@@ -19,7 +19,7 @@ from benchmarks.language import DECAY, Text, Trainer, gpt, lstm, step_seconds
 from optim_jax.optimizers.matrix.layouts import layouts
 
 MODELS = {"GPT": gpt, "LSTM": lstm}
-RATES = 0.004, 0.008, 0.016, 0.032
+RATES = 0.008, 0.016, 0.032, 0.064
 SHARES = np.array([0.35, 0.5, 0.7, 1.0])  # of AdamW's steps
 
 
@@ -73,13 +73,13 @@ class Standing(NamedTuple):
         return float(np.exp(np.interp(loss, curve, np.log(SHARES[::-1]), np.nan, np.nan)))
 
 
-def tune(trainer: Trainer, contender: Contender, text: Text, steps: int) -> dict[str, float]:
-    """Eight runs: four rates, two values of the setting, and two rates beside the best."""
+def tune(trainer: Trainer, contender: Contender, steps: int) -> dict[str, float]:
+    """Eight trials: four rates, two values of the setting, and two rates beside the best."""
     tried: list[tuple[float, dict[str, float]]] = []
 
     def best_with(*trials: dict[str, float]) -> dict[str, float]:
         for settings in trials:
-            loss = trainer.loss(trainer.train(steps, **settings), text.tuning)
+            loss = trainer.try_out(steps, **settings)
             print(f"  {settings}: {loss:.4f}", file=sys.stderr, flush=True)
             tried.append((np.nan_to_num(loss, nan=np.inf), settings))
         return min(tried, key=lambda trial: trial[0])[1]
@@ -96,7 +96,7 @@ def race(model: Any, text: Text, steps: int) -> dict[str, Standing]:
     for name, seconds in zip(trainers, step_seconds(trainers.values()), strict=True):
         print(f"{name}: {seconds * 1e3:.1f} ms a step", file=sys.stderr, flush=True)
         trainer = trainers[name]
-        settings = tune(trainer, CONTENDERS[name], text, steps // 2 if standings else steps)
+        settings = tune(trainer, CONTENDERS[name], steps // 2 if standings else steps)
         losses = [trainer.validate(round(steps * share), **settings) for share in SHARES]
         rate = (standings["adamw"].settings if standings else settings)["rate"]
         untuned = trainer.validate(steps, rate=rate)
