@@ -15,6 +15,8 @@ nav:
       - porting-a-script.md
   - Optimizers:
       - optimizers.md
+      - matrix-optimizers.md
+      - memory.md
       - comparing.md
   - Training:
       - training.md

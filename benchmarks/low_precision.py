@@ -18,7 +18,7 @@ from benchmarks.language import CLIP, DECAY, Text, Trainer, batches, criterion, 
 from benchmarks.racing.harness import Work, race
 
 STEPS, RATE, WORKERS, PERIOD = 800, 0.008, 4, 20
-adamw = partial(oj.adamw, b2=0.99, weight_decay=DECAY)
+adamw = partial(oj.adamw, weight_decay=DECAY)
 muon = partial(oj.muon, weight_decay=DECAY)
 # Each optimizer, with the type of its weights.
 FORMS = {
@@ -42,7 +42,7 @@ def spread(losses: np.ndarray) -> str:
 
 def loss(text: Text) -> None:
     print("| Optimizer | Validation loss |\n|---|--:|")
-    nearest = partial(oj.pytorch.AdamW, betas=(0.9, 0.99), weight_decay=DECAY), "bfloat16"
+    nearest = partial(oj.pytorch.AdamW, weight_decay=DECAY), "bfloat16"
     for name, (build, dtype) in (FORMS | {"bfloat16, rounded to nearest": nearest}).items():
         trainer = Trainer(gpt, build, text, dtype, **options_for(dtype))
         print(f"| {name} | {spread(trainer.validate(STEPS, rate=RATE))} |", flush=True)

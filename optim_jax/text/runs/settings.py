@@ -90,7 +90,7 @@ class Optimizer:
     eps: float | None = None
     """Keeps denominators above zero."""
     weight_decay: float | None = None
-    """For optim.sgd and pytorch.*; see also --l2."""
+    """For optim.sgd, adamw, muon and their kin, and pytorch.*; see also --l2."""
     set: tuple[str, ...] = field(default=(), metadata={"metavar": "NAME=VALUE..."})
     """Any other argument of the optimizer, as NAME=VALUE: nesterov=true betas=0.9,0.99"""
 
