@@ -1,10 +1,11 @@
 """What fewer bits cost and save: ``python -m benchmarks.low_precision``.
 
 ``loss`` and ``traffic`` train the small GPT of ``benchmarks.optimizers``. ``memory`` takes steps of
-one with 114 million weights, each contender in a process of its own.
+one with 202 million weights, each contender in a process of its own.
 """
 
 import argparse
+import gc
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,13 +50,15 @@ def loss(text: Text) -> None:
 
 
 def large_step(name: str, data: np.ndarray) -> Work:
-    oj.tune_for_cpu()
+    """Without ``tune_for_cpu``, under which freed memory would count in the peak."""
     build, dtype = FORMS[name]
-    forward, params = gpt(0, width=1536, layers=4, dtype=dtype)
+    forward, params = gpt(0, width=2048, layers=4, dtype=dtype)
     options = options_for(dtype)
     step = oj.make_train_step(forward, build(1e-4), criterion=criterion, clip_norm=CLIP, **options)
     state = step.init(params)
-    [batch] = batches(data, 1, seed=0, size=16)
+    del params
+    gc.collect()
+    [batch] = batches(data, 1, seed=0, size=8)
 
     def run() -> None:
         nonlocal state
@@ -66,8 +69,8 @@ def large_step(name: str, data: np.ndarray) -> Work:
 
 def memory(text: Text) -> None:
     names = list(FORMS)[:3]
-    timings = race({name: partial(large_step, name, text.train) for name in names}, rounds=9)
-    shapes = jax.eval_shape(lambda: gpt(0, width=1536, layers=4)[1])
+    timings = race({name: partial(large_step, name, text.train) for name in names}, rounds=7)
+    shapes = jax.eval_shape(lambda: gpt(0, width=2048, layers=4)[1])
     print("| Optimizer | Bytes of state | With the weights | A step | Peak memory |")
     print("|---|--:|--:|--:|--:|")
     for name, timing in timings.items():

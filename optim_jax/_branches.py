@@ -4,7 +4,7 @@ A GPU cannot branch by itself: for each ``cond``, and each turn of a loop of unk
 host waits for the device and reads a flag. There XLA also copies what passes through a ``cond``.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -50,16 +50,36 @@ def stored(compute: Callable[[], jax.Array]) -> jax.Array:
     return by_platform(partial(apart, compute), lambda: jax.lax.optimization_barrier(compute()))
 
 
-def stored_in_place(change: Callable[[T], T], tree: T) -> T:
-    """As :func:`stored` for ``change(tree)``, whose result can take the memory of ``tree``."""
-    surely = jax.lax.optimization_barrier(True)
-    if _checks.known(surely) is not None:
-        return change(tree)
-    change = jax.jit(change)
-    return by_platform(
-        lambda: jax.lax.cond(surely, change, lambda same: same, tree),
-        lambda: jax.lax.optimization_barrier(change(tree)),
-    )
+def in_turn(changes: Sequence[Callable[..., T]], states: list[T], inputs: list[Any]) -> list[T]:
+    """Have each ``change(state, x)`` done once and in place, with no derivative for ``x``.
+
+    A CPU does one after the other, each in a loop of one turn. XLA would otherwise compute all the
+    ``inputs`` first, and hold them at once.
+    """
+    inputs = jax.lax.stop_gradient(inputs)
+    work = list(zip(map(jax.jit, changes), states, inputs, strict=True))
+
+    def on_cpu() -> list[T]:
+        is_next = jax.lax.optimization_barrier(True)
+        results = []
+        for change, state, x in work:
+            first = is_next, state, optax.tree.where(is_next, x, optax.tree.zeros_like(x))
+            is_due, state, _ = jax.lax.while_loop(lambda x: x[0], partial(_once, change), first)
+            is_next = ~is_due
+            results.append(state)
+        return results
+
+    def at_once() -> list[T]:
+        return jax.lax.optimization_barrier([change(state, x) for change, state, x in work])
+
+    is_eager = _checks.known(jax.lax.optimization_barrier(True)) is not None
+    return at_once() if is_eager else by_platform(on_cpu, at_once)
+
+
+def _once(change: Callable[..., T], carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:
+    is_due, state, x = carry
+    # XLA would move work on an input that stays the same out of the loop, and store the results.
+    return ~is_due, change(state, x), jax.lax.optimization_barrier(x)
 
 
 def apart(fn: Callable[..., T], *args: Any) -> T:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from optim_jax._branches import stored_in_place
+from optim_jax._branches import in_turn
 from optim_jax._sharding import automatically, like, specs_of, zeros_like
 from optim_jax._trees import PyTree, widen
 from optim_jax.errors import OptionError
 from optim_jax.optimizers.arithmetic import average, zeros
-from optim_jax.optimizers.rounding import numbered, random_bits
+from optim_jax.optimizers.rounding import random_bits
 
 _BLOCK = 64
 
@@ -57,8 +57,8 @@ class Code(NamedTuple):
 class Quantized(NamedTuple):
     """A running average in 8 bits. Complex arrays stay as they are, and have no scales."""
 
-    codes: optax.Updates
-    scales: optax.Updates
+    codes: PyTree
+    scales: PyTree
 
 
 class Moment(NamedTuple):
@@ -91,25 +91,23 @@ class Moment(NamedTuple):
             return state
         return jax.tree.map(lambda x, y: x if y is None else self.code.decode(x, y), *state)
 
-    def update(
-        self, state: PyTree, grads: optax.Updates, gain: jax.Array, step: jax.Array
-    ) -> PyTree:
-        """Move the average by the share ``gain`` of the way to these gradients."""
-        if not isinstance(state, Quantized):
-            return jax.tree.map(partial(self._moved, gain), state, grads)
+    def update(self, state: optax.Updates, grads: optax.Updates, gain: jax.Array) -> optax.Updates:
+        """Move a plain average by the share ``gain`` of the way to these gradients."""
+        return jax.tree.map(partial(self._moved, gain), state, grads)
 
-        def leaf(number: int, g: jax.Array, codes: jax.Array, scales: Any) -> tuple[Any, Any]:
-            if scales is None:
-                return self._moved(gain, codes, g), None
-            # Unless it is rounded stochastically, a slow average never leaves its code.
-            bits = random_bits(g.shape, step, number, stream=self.order)
-            noise = (bits >> 16).astype(jnp.int32).astype(scales.dtype) * 2.0**-16
-            new_scales = self._next_scales(gain, codes, scales, g)
-            new = self._moved(gain, self.code.decode(codes, scales), g)
-            return self.code.encode(new, new_scales, noise), new_scales
-
-        pairs = jax.tree.map(leaf, numbered(grads), grads, *state)
-        return Quantized(*(jax.tree.map(lambda _, x, i=i: x[i], grads, pairs) for i in range(2)))
+    def update_leaf(
+        self, old: Quantized, g: jax.Array, gain: jax.Array, step: jax.Array, number: int
+    ) -> Quantized:
+        """As :meth:`update`, for the codes and scales of the leaf with that ``number``."""
+        codes, scales = old
+        if scales is None:
+            return Quantized(self._moved(gain, codes, g), None)
+        # Unless it is rounded stochastically, a slow average never leaves its code.
+        bits = random_bits(g.shape, step, number, stream=self.order)
+        noise = (bits >> 16).astype(jnp.int32).astype(scales.dtype) * 2.0**-16
+        new_scales = self._next_scales(gain, codes, scales, g)
+        new = self._moved(gain, self.code.decode(codes, scales), g)
+        return Quantized(self.code.encode(new, new_scales, noise), new_scales)
 
     def _moved(self, gain: jax.Array, old: jax.Array, g: jax.Array) -> jax.Array:
         g = widen(g)
@@ -145,14 +143,25 @@ def update_moments(
 ) -> list[PyTree]:
     """The new states of some moments, each of which comes with its state and its gain."""
     kinds, states, gains = zip(*moments, strict=True)
-
-    def change(old: list[PyTree]) -> list[PyTree]:
-        return [x.update(own, grads, y, step) for x, own, y in zip(kinds, old, gains, strict=True)]
-
     if not isinstance(states[0], Quantized):
-        return change(list(states))
+        return [kind.update(state, grads, gain) for kind, state, gain in moments]
+
+    def change(number: int, old: list[Quantized], given: tuple[Any, Any]) -> list[Quantized]:
+        g, step = given
+        each = zip(kinds, old, gains, strict=True)
+        return [kind.update_leaf(own, g, gain, step, number) for kind, own, gain in each]
+
+    shape: Any
+    leaves, shape = jax.tree.flatten(grads)
+    pairs = (map(Quantized, *map(shape.flatten_up_to, state)) for state in states)
+    old = list(map(list, zip(*pairs, strict=True)))
     # XLA would otherwise encode again wherever the codes are read, and keep the parts in 32 bits.
-    return stored_in_place(change, list(states))
+    changes = [partial(change, number) for number in range(len(leaves))]
+    new = in_turn(changes, old, [(g, step) for g in leaves])
+    return [
+        Quantized(*(shape.unflatten(leaf[i][part] for leaf in new) for part in range(2)))
+        for i in range(len(states))
+    ]
 
 
 def block_peaks(x: jax.Array) -> jax.Array:

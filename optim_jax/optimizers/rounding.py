@@ -55,10 +55,10 @@ def round_updates(updates: optax.Updates, params: optax.Params, step: jax.Array)
         new = ((exact.view(jnp.uint32) + noise) & ~dropped).view(old.dtype)
         return (jnp.where(jnp.isfinite(exact), new, exact) - old).astype(jnp.result_type(u))
 
-    return jax.tree.map(leaf, numbered(updates), updates, params)
+    return jax.tree.map(leaf, _numbered(updates), updates, params)
 
 
-def numbered(tree: optax.Params) -> optax.Params:
+def _numbered(tree: optax.Params) -> optax.Params:
     """A tree in which each leaf is its own position."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, range(len(leaves)))

@@ -93,9 +93,7 @@ def orthogonal_momentum(
     """The orthogonalized momentum of each matrix, and the new running mean."""
     [mean] = update_moments(grads.tree, x["step"], (MEAN, mean, x["gain"]))
     values = MEAN.values(mean)
-    leaves = jax.tree.leaves(
-        MEAN.update(values, grads.tree, x["gain"], x["step"]) if nesterov else values
-    )
+    leaves = jax.tree.leaves(MEAN.update(values, grads.tree, x["gain"]) if nesterov else values)
     fn = partial(orthogonalize, eps=never_zero(x["eps"]))
     stacks = {
         key: shared_out(fn, u, replica_axis=grads.replica_axis)
