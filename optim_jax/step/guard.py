@@ -235,9 +235,15 @@ def apply_if_finite(
 
 
 def _is_cheap(program: core.Jaxpr) -> bool:
-    """Whether a program is a few passes over its arrays, with no effect such as a collective."""
+    """Whether on an accelerator a program is a few passes over its arrays, with no collective."""
+
+    def inner(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
+        programs = list(core.jaxprs_in_params(eqn.params))
+        platforms = eqn.params.get("branches_platforms") or [None] * len(programs)
+        return [x for x, own in zip(programs, platforms, strict=True) if own != ("cpu",)]
+
     return not program.effects and all(
-        eqn.primitive.name not in _COSTLY and all(map(_is_cheap, core.jaxprs_in_params(eqn.params)))
+        eqn.primitive.name not in _COSTLY and all(map(_is_cheap, inner(eqn)))
         for eqn in program.eqns
     )
 
