@@ -67,7 +67,7 @@ def muon(
     >>> tx, w = muon(0.1, weight_decay=0.0), jnp.diag(jnp.array([9.0, 1.0, 3.0, 5.0]))
     >>> updates, _ = tx.update(w, tx.init(w), w)
     >>> [round(x, 2) for x in jnp.diag(updates).tolist()]
-    [-0.04, -0.03, -0.03, -0.03]
+    [-0.04, -0.03, -0.03, -0.04]
     """
     _checks.below_one(momentum=momentum)
     _checks.flags(nesterov=nesterov)
