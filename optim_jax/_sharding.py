@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optim_jax._trees import PyTree
@@ -93,11 +92,6 @@ def like(tree: PyTree, model: PyTree) -> PyTree:
         return jnp.where(False, jnp.astype(other, x.dtype), x)
 
     return jax.tree.map(leaf, tree, model)
-
-
-def strictly_like(tree: PyTree, model: PyTree) -> PyTree:
-    """As :func:`like` for traced arrays on Auto axes, which give up the sharding that they have."""
-    return tree if mesh_of(model) is None else shard_alike(tree, model)[0]
 
 
 def zeros_like(x: Any, dtype: Any = None) -> jax.Array:

@@ -9,7 +9,7 @@ import optax
 
 from optim_jax import _checks
 from optim_jax._patterns import spread
-from optim_jax._sharding import automatically, like, specs_of, strictly_like
+from optim_jax._sharding import automatically, like, specs_of
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.optimizers.adam import adam_step
 from optim_jax.optimizers.arithmetic import (
@@ -143,7 +143,7 @@ def with_decay(
 
         updates = jax.tree.map(update, found, params, x["decay"])
         updates = round_updates(updates, params, x["step"])
-        return strictly_like(optax.tree.cast_like(updates, grads), params), tuple(history)
+        return optax.tree.cast_like(updates, grads), tuple(history)
 
     def step(grads: PyTree, state: Any, params: PyTree, rate: jax.Array) -> tuple[PyTree, ...]:
         grads = jax.tree.map(jnp.asarray, grads)

@@ -38,7 +38,9 @@ def unstack(
         own = stacks[key][taken[key] : taken[key] + shape[0]]
         taken[key] += shape[0]
         weights.append(own.reshape([w.shape[i] for i in order]).transpose(np.argsort(order)))
-    return weights
+    # The compiler passes a sharding through a sum only after it has done so through elementwise
+    # operations. So an update takes that of its weight, and not that of the stack.
+    return [w[None].sum(0) for w in weights]
 
 
 def by_matrix(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
