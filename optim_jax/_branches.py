@@ -44,13 +44,15 @@ def stored(compute: Callable[[], jax.Array]) -> jax.Array:
     XLA otherwise repeats cheap arithmetic in each use, may round it differently each time, and
     stores all its inputs instead. On a CPU it ignores a barrier, but not a ``cond``.
     """
-    if _checks.known(jax.lax.optimization_barrier(True)) is not None:
+    if _is_eager():
         return compute()  # outside jit, everything is stored
     compute = jax.jit(compute)
     return by_platform(partial(apart, compute), lambda: jax.lax.optimization_barrier(compute()))
 
 
-def in_turn(changes: Sequence[Callable[..., T]], states: list[T], inputs: list[Any]) -> list[T]:
+def sequentially(
+    changes: Sequence[Callable[..., T]], states: list[T], inputs: list[Any]
+) -> list[T]:
     """Have each ``change(state, x)`` done once and in place, with no derivative for ``x``.
 
     A CPU does one after the other, each in a loop of one turn. XLA would otherwise compute all the
@@ -72,8 +74,12 @@ def in_turn(changes: Sequence[Callable[..., T]], states: list[T], inputs: list[A
     def at_once() -> list[T]:
         return jax.lax.optimization_barrier([change(state, x) for change, state, x in work])
 
-    is_eager = _checks.known(jax.lax.optimization_barrier(True)) is not None
-    return at_once() if is_eager else by_platform(on_cpu, at_once)
+    return at_once() if _is_eager() else by_platform(on_cpu, at_once)
+
+
+def _is_eager() -> bool:
+    """Whether operations run at once, and are not being traced for ``jit``."""
+    return _checks.known(jax.lax.optimization_barrier(True)) is not None
 
 
 def _once(change: Callable[..., T], carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from optim_jax._branches import in_turn
+from optim_jax._branches import sequentially
 from optim_jax._sharding import automatically, like, specs_of, zeros_like
 from optim_jax._trees import PyTree, widen
 from optim_jax.errors import OptionError
@@ -157,7 +157,7 @@ def update_moments(
     old = list(map(list, zip(*pairs, strict=True)))
     # XLA would otherwise encode again wherever the codes are read, and keep the parts in 32 bits.
     changes = [partial(change, number) for number in range(len(leaves))]
-    new = in_turn(changes, old, [(g, step) for g in leaves])
+    new = sequentially(changes, old, [(g, step) for g in leaves])
     return [
         Quantized(*(shape.unflatten(leaf[i][part] for leaf in new) for part in range(2)))
         for i in range(len(states))
