@@ -39,7 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if asked else 2
 
     tune_for_cpu()
-    sys.unraisablehook = process.handle_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()

@@ -3,7 +3,6 @@
 This module loads before JAX does, so it imports nothing heavy.
 """
 
-import _thread
 import contextlib
 import io
 import os
@@ -11,7 +10,6 @@ import shutil
 import signal
 import stat
 import sys
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +36,6 @@ def exit_on_signals() -> None:
 
     for number in stop_signals():
         signal.signal(number, leave)
-
-
-def handle_unraisable(failure: Any) -> None:
-    """A ``sys.unraisablehook`` that repeats a Ctrl-C that was swallowed."""
-    if isinstance(failure.exc_value, KeyboardInterrupt):
-        try:
-            threading.Timer(0.01, _thread.interrupt_main).start()
-        except KeyboardInterrupt:  # on a busy machine it comes back before this has returned
-            handle_unraisable(failure)
-    else:
-        sys.__unraisablehook__(failure)
 
 
 def flush_output() -> bool:

@@ -1,6 +1,5 @@
 """The user's mistakes get a message and a status. Bugs and a device's errors show as they are."""
 
-import gc
 import json
 import os
 import signal
@@ -93,18 +92,25 @@ def test_running_out_of_memory_while_reading_names_the_file(refused, tiny, data,
 
 
 @pytest.mark.slow
-def test_a_ctrl_c_that_the_garbage_collector_swallows_still_stops_the_run(cli, tiny, tmp_path):
-    def interrupt(*_):
-        gc.callbacks.remove(interrupt)
-        raise KeyboardInterrupt
-
-    def collect(_):
-        gc.callbacks.append(interrupt)
-        gc.collect()
-        time.sleep(1)
-
-    with at_batch(0, collect):
-        assert cli(*tiny, "--epochs", 1, "--out", tmp_path).status == 130
+@pytest.mark.parametrize("batch", [0, 3], ids=["while it starts", "while it trains"])
+def test_a_ctrl_c_within_the_garbage_collector_still_stops_the_run(tiny, tmp_path, batch):
+    """Python would swallow a ``KeyboardInterrupt`` there."""
+    code = f"""if True:
+        import gc, signal, sys
+        from optim_jax.cli import main
+        from tests.commands import at_batch
+        def interrupt(*_):
+            gc.callbacks.remove(interrupt)
+            signal.raise_signal(signal.SIGINT)
+        def collect(_):
+            gc.callbacks.append(interrupt)
+            gc.collect()
+        with at_batch({batch}, collect):
+            sys.exit(main())
+    """
+    command = [sys.executable, "-c", code, *map(str, tiny), "--epochs=5", f"--out={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert (done.returncode, "Traceback" in done.stderr) == (130, False), done.stderr
 
 
 def test_ray_is_not_left_to_detect_uv(cli, tiny, monkeypatch):
