@@ -14,6 +14,7 @@ from optim_jax.errors import OptionError
 for _module in pkgutil.walk_packages(optimizers.__path__, f"{optimizers.__name__}."):
     importlib.import_module(_module.name)
 importlib.import_module("optim_jax.pytorch")  # and with it both kinds of L-BFGS
+importlib.import_module("optim_jax.quasi_newton.bfgs")
 SPECS = {x: specs.SPECS[x] for x in sorted(specs.SPECS, key=lambda x: ("." in x, len(x), x))}
 OPTIMIZERS = {name: spec.build for name, spec in SPECS.items()}
 

@@ -16,7 +16,7 @@ Dropping the oldest pair drops its row and column, and a new pair adds one colum
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from optim_jax._branches import by_platform, rarely
 from optim_jax._sharding import automatically, divided, mesh_of, specs_of
 from optim_jax._trees import Scalar
-from optim_jax.quasi_newton.vectors import dot, largest
+from optim_jax.quasi_newton.vectors import dot, inner, largest
 
 # `S @ y` is `S @ g - S @ previous g`, at no cost, unless `y` is this many times shorter than `g`.
 _CANCELLATION = 16
@@ -51,6 +51,27 @@ class Change(NamedTuple):
 
     y: jax.Array
     squared: jax.Array
+
+
+class Pair(NamedTuple):
+    """The latest step of ``minimize``, and its change in the gradient.
+
+    Attributes:
+        min_curvature: What ``s @ y`` must exceed for the pair to be stored.
+        expected_curvature: What the estimate predicted for ``s @ y``, or 0 if a bound bent ``s``.
+    """
+
+    s: jax.Array
+    change: Change
+    min_curvature: jax.Array
+    expected_curvature: jax.Array
+
+
+def curvature_and_scale(s: jax.Array, y: jax.Array, unit: Any = None) -> tuple[jax.Array, ...]:
+    """``s @ y`` and ``s @ y / (y @ y)``. ``unit * y`` is near 1 or ``s``, to stay in range."""
+    unit = 1 / jnp.max(jnp.abs(y)) if unit is None else unit
+    curvature = inner(s, y)
+    return curvature, unit * (unit * curvature / inner(unit * y, unit * y))
 
 
 def change_between(before: jax.Array, after: jax.Array) -> Change:

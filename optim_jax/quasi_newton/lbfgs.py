@@ -1,44 +1,38 @@
 """L-BFGS as an Optax transformation whose one update is one Torch ``step(closure)``."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optim_jax import _checks
-from optim_jax._branches import by_platform
-from optim_jax._sharding import like
-from optim_jax._trees import Scalar, widen
+from optim_jax._trees import Scalar
 from optim_jax.errors import OptionError
-from optim_jax.optimizers.arithmetic import first_rate, rate_at
+from optim_jax.quasi_newton.closures import require_made_for, with_closure
 from optim_jax.quasi_newton.history import Change, advance, change_between, forget
 from optim_jax.quasi_newton.line_search import Found, Point, strong_wolfe
-from optim_jax.quasi_newton.state import LBFGSState, LBFGSStatus, first_reason, initial_state
+from optim_jax.quasi_newton.state import (
+    LBFGSState,
+    LBFGSStatus,
+    add_counts,
+    as_count,
+    first_reason,
+    initial_state,
+)
 from optim_jax.quasi_newton.vectors import (
-    Flattener,
     ValueAndGrad,
     dot,
     is_finite,
     largest,
-    real_scalar,
     total,
 )
 from optim_jax.specs import optimizer
 
 _MIN_CURVATURE = 1e-10
 _PYTORCH_BRACKET = 1e-9  # PyTorch's line search uses this, whatever tolerance_change is
-_REASON = (
-    "L-BFGS was given updates that differ from grad, so something before it changed the gradient. "
-    "It differentiates value_fn itself and compares successive gradients, so a penalty, noise, "
-    "clipping or accumulation before it would be lost or would corrupt its history. "
-    "Add penalties to value_fn, and use a line search in place of clipping"
-)
-_ROUNDING = 8  # units in the last place by which two computations of one gradient may differ
 
 
 class Controls(NamedTuple):
@@ -147,8 +141,8 @@ def iterate(
     # A history that overflowed would spoil every later update.
     overflowed = ~is_finite(end.state.direction)
     return end.x, end.state._replace(
-        n_iter=_add(state.n_iter, end.iterations),
-        func_evals=_add(state.func_evals, end.evaluations),
+        n_iter=add_counts(state.n_iter, end.iterations),
+        func_evals=add_counts(state.func_evals, end.evaluations),
         direction=jnp.where(overflowed, 0, end.state.direction),
         history=forget(end.state.history, overflowed, 1.0),
     )
@@ -187,15 +181,6 @@ def _fixed_step(
     blocked = evaluates & (~jnp.isfinite(point.value) | ~is_finite(point.kept))
     point = point._replace(step=jnp.where(enabled & ~blocked, step, 0))
     return Found(point, evaluates.astype(jnp.int32), blocked)
-
-
-def as_count(limit: int | jax.Array) -> jax.Array:
-    """A limit as int32. One too large for that can never be reached, so it is lowered."""
-    return jnp.asarray(limit if isinstance(limit, jax.Array) else min(limit, 2**30), jnp.int32)
-
-
-def _add(count: jax.Array, more: jax.Array) -> jax.Array:
-    return jnp.minimum(count, jnp.iinfo(jnp.int32).max - more) + more
 
 
 # On changing batches, fixed steps diverge and many iterations overfit each batch. A history of 100
@@ -271,120 +256,20 @@ def transformation(
     """The transformation for arguments that have been checked."""
     capacity = _checks.known(history_size)
 
-    def init(params: optax.Params) -> LBFGSState:
+    def first_state(x: jax.Array) -> LBFGSState:
         if capacity is None:
             raise ValueError(
                 "history_size sets the shape of the state, so it cannot be traced. "
                 "With optax.inject_hyperparams, pass static_args='history_size'"
             )
-        state = initial_state(int(capacity), Flattener(params).flatten(params))
-        return state._replace(last_rate=first_rate(learning_rate))
+        return initial_state(int(capacity), x)
 
-    def update(
-        updates: optax.Updates,
-        state: LBFGSState,
-        params: optax.Params | None = None,
-        *,
-        value: Scalar | None = None,
-        grad: optax.Updates | None = None,
-        value_fn: Callable[..., Scalar] | None = None,
-        **extra_args: Any,
-    ) -> tuple[optax.Updates, LBFGSState]:
-        if params is None or value is None or grad is None or value_fn is None:
-            given = {"params": params, "value": value, "grad": grad, "value_fn": value_fn}
-            raise ValueError(
-                f"L-BFGS needs {', '.join(name for name, x in given.items() if x is None)}: call "
-                "update(grad, state, params, value=value, grad=grad, value_fn=value_fn)"
-            )
-        flattener = Flattener(params)
-        _require_fit(state, flattener, None if capacity is None else int(capacity))
-        objective = flattener.objective(_bind(value_fn, extra_args), "value_fn")
-        x = flattener.flatten(params)
-        flat_grad = flattener.flatten(grad, "grad")
-        flattener.flatten(updates, "updates")  # for its check of the shapes
-        loss = real_scalar(value, "value").astype(flattener.dtype)
-        loss, flat_grad = _at_full_precision(objective, x, loss, flat_grad)
-        loss = require_same(updates, grad, loss)
+    def require_fit(state: LBFGSState, x: jax.Array) -> None:
+        require_made_for(state.history.steps, x)
+        rows = len(state.history.steps)
+        if capacity is not None and capacity != rows:
+            raise ValueError(f"the L-BFGS state was made with history_size {rows}, not {capacity}")
 
-        rate = rate_at(learning_rate, state.count, adjust_rate=extra_args.get("adjust_rate"))
-        end, new = iterate(objective, x, loss, flat_grad, state, rate.astype(x.dtype), controls)
-        count = optax.safe_increment(state.count)
-        state = like(new._replace(count=count, last_rate=rate.astype(jnp.float32)), state)
-        return flattener.unflatten(jnp.where(jnp.isfinite(x), end - x, 0)), state
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _at_full_precision(
-    objective: ValueAndGrad, x: jax.Array, loss: jax.Array, grad: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The given loss and gradient, or new ones if an accelerator has rounded those more coarsely.
-
-    A loss that was rounded down would be lower than any that the search could find.
-    """
-    if jax.default_matmul_precision.value is not None:
-        return loss, grad
-
-    def again() -> tuple[jax.Array, jax.Array]:
-        new_loss, new_grad = objective(x)
-        return new_loss.astype(loss.dtype), like(new_grad, grad)
-
-    return by_platform(lambda: (loss, grad), again)
-
-
-def _require_fit(state: LBFGSState, flattener: Flattener, capacity: int | None) -> None:
-    (rows, size) = state.history.steps.shape
-    dtype = state.history.steps.dtype
-    if (size, dtype) != (flattener.size, flattener.dtype):
-        raise ValueError(
-            f"the L-BFGS state was made for {size} parameters in {dtype}, "
-            f"but params has {flattener.size} in {flattener.dtype}"
-        )
-    if capacity not in (None, rows):
-        raise ValueError(f"the L-BFGS state was made with history_size {rows}, not {capacity}")
-
-
-def _bind(value_fn: Callable[..., Scalar], extra_args: dict[str, Any]) -> Callable[..., Scalar]:
-    """``value_fn`` with those extra arguments that its signature names after the parameters."""
-    try:
-        names = list(inspect.signature(value_fn).parameters)[1:]
-    except (TypeError, ValueError):  # it has no signature
-        return value_fn
-    return partial(value_fn, **{name: extra_args[name] for name in names if name in extra_args})
-
-
-def require_same(updates: optax.Updates, grad: optax.Updates, loss: jax.Array) -> jax.Array:
-    """Raise if ``updates`` is not ``grad``: now if their values are known, or else when they are.
-
-    Returns ``loss``, tied to the check so that the compiler cannot drop it.
-    """
-    pairs = zip(jax.tree.leaves(updates), jax.tree.leaves(grad), strict=True)
-    pairs_to_compare = [(u, g) for u, g in pairs if u is not g and jnp.size(g)]
-    if not pairs_to_compare:
-        return loss
-    differs = jax.lax.stop_gradient(jnp.array([_differ(u, g) for u, g in pairs_to_compare]).any())
-    if _checks.known(differs) is not None:
-        _refuse(differs)
-        return loss
-
-    # Under `vmap` both branches run, so the callback looks at the flags itself.
-    def ask_host() -> jax.Array:
-        flag = jax.ShapeDtypeStruct((), bool)
-        return jax.pure_callback(_refuse, flag, differs, vmap_method="broadcast_all")
-
-    return jnp.where(jax.lax.cond(differs, ask_host, lambda: differs), jnp.nan, loss)
-
-
-def _differ(update: jax.Array, grad: jax.Array) -> jax.Array:
-    eps = max(float(jnp.finfo(jnp.result_type(x)).eps) for x in (update, grad))
-    grad = widen(grad)
-    size = largest(grad)
-    close = jnp.abs(jnp.asarray(update, grad.dtype) - grad) <= _ROUNDING * eps * size
-    # A gradient that is not finite has a status of its own.
-    return jnp.isfinite(grad).all() & ~close.all()
-
-
-def _refuse(differs: Any) -> np.ndarray:
-    if np.any(differs):
-        raise ValueError(_REASON)
-    return np.asarray(differs)
+    return with_closure(
+        learning_rate, first_state, require_fit, partial(iterate, controls=controls)
+    )

@@ -1,4 +1,4 @@
-"""What L-BFGS carries between updates, and why it stopped."""
+"""What the quasi-Newton transformations carry between updates, and why a solver stopped."""
 
 import enum
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from optim_jax.quasi_newton.history import History, empty_for, from_pairs, to_pa
 
 
 class LBFGSStatus(enum.IntEnum):
-    """The names for ``status`` in the state of :func:`lbfgs` and the result of :func:`minimize`.
+    """The names for ``status`` in every solver's result, and in the state of :func:`lbfgs`.
 
     >>> status = LBFGSStatus(jnp.int32(2))
     >>> status.name, status.message
@@ -31,6 +31,7 @@ class LBFGSStatus(enum.IntEnum):
     NO_PROGRESS = 7
     NON_FINITE = 8
     CROSSED_BOUNDS = 9
+    STOPPED = 10
 
     @property
     def message(self) -> str:
@@ -51,6 +52,7 @@ _MESSAGES = {
     ),
     LBFGSStatus.NON_FINITE: "the loss, its gradient or the step is NaN or infinite",
     LBFGSStatus.CROSSED_BOUNDS: "a lower bound is above its upper bound, or one is NaN",
+    LBFGSStatus.STOPPED: "the callback raised StopIteration",
 }
 
 
@@ -60,6 +62,16 @@ def first_reason(*reasons: tuple[jax.Array, LBFGSStatus]) -> jax.Array:
     for holds, status in reversed(reasons):
         code = jnp.where(holds, status.value, code)
     return code
+
+
+def as_count(limit: int | jax.Array) -> jax.Array:
+    """A limit as int32. One too large for that can never be reached, so it is lowered."""
+    return jnp.asarray(limit if isinstance(limit, jax.Array) else min(limit, 2**30), jnp.int32)
+
+
+def add_counts(count: jax.Array, more: jax.Array) -> jax.Array:
+    """Their sum, which stays at the largest int32 once it is there."""
+    return jnp.minimum(count, jnp.iinfo(jnp.int32).max - more) + more
 
 
 class LBFGSState(NamedTuple):
@@ -85,6 +97,28 @@ class LBFGSState(NamedTuple):
         cleared = jax.tree.map(zeros_like, self)
         history = cleared.history._replace(scale=jnp.ones_like(self.history.scale))
         return cleared._replace(count=self.count, last_rate=self.last_rate, history=history)
+
+
+class BFGSState(NamedTuple):
+    """State of :func:`bfgs` and :func:`ssbroyden`. The counts are as in :class:`LBFGSState`.
+
+    ``hess_inv`` is the estimate of the inverse Hessian, which is used once ``n_iter`` is above 0.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    last_rate: jax.Array
+    n_iter: jax.Array
+    func_evals: jax.Array
+    status: jax.Array
+    hess_inv: jax.Array
+
+    def clear_history(self) -> "BFGSState":
+        """A new state with this one's ``count`` and ``last_rate``."""
+        cleared = jax.tree.map(zeros_like, self)
+        return cleared._replace(count=self.count, last_rate=self.last_rate)
+
+
+QuasiNewtonState = LBFGSState | BFGSState
 
 
 def initial_state(capacity: int, vector: jax.Array) -> LBFGSState:

@@ -19,8 +19,6 @@ from optim_jax.quasi_newton.vectors import is_traced
 
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _KEPT = 16
-# From the data and a vector to the loss, its gradient, and the leaves of `aux`.
-Function: TypeAlias = Callable[[Sequence[Any], jax.Array], tuple[jax.Array, jax.Array, list[Any]]]
 # JAX reuses its first trace of a function that is given to one of these, unless the context is new.
 _CACHING = frozenset({"scan", "while", "cond", "checkpoint", "remat2"})
 _CONTEXT = jax.make_user_context()
@@ -175,35 +173,75 @@ def _lifted(program: core.Jaxpr, places: set[int]) -> core.Jaxpr:
     return program.replace(invars=[*new, *program.invars], eqns=equations)
 
 
+class Function(NamedTuple):
+    """A traced program, as a function of its data and a vector.
+
+    Attributes:
+        has_gradient: Whether the program itself gives the gradient, after the loss.
+        is_forward: Whether it has a derivative in forward mode.
+    """
+
+    program: Callable[..., Any]
+    has_gradient: bool
+    is_forward: bool
+
+    def __call__(self, data: Sequence[Any], x: jax.Array) -> tuple[jax.Array, jax.Array, list[Any]]:
+        """The loss, its gradient, and the leaves of ``aux``."""
+        if not self.has_gradient:
+            return _with_gradient(self.loss_and_aux)(data, x)
+        loss, grad, *aux = self.program(*data, x)
+        return loss, grad, aux
+
+    def loss_and_aux(self, data: Sequence[Any], x: jax.Array) -> tuple[jax.Array, list[Any]]:
+        results = self.program(*data, x)
+        return results[0], results[1 + self.has_gradient :]
+
+    def aux(self, data: Sequence[Any], x: jax.Array) -> list[Any]:
+        return self.loss_and_aux(data, x)[1]
+
+
 class Traced:
     """A trace of ``function(arguments, x)``, which returns the loss and ``aux``.
 
+    A solver that ``differentiates_aux`` for ``x`` gets the function with its custom rules intact.
+
     Attributes:
         data: The arrays that the function closed over, and then the arguments.
+        aux_shapes: ``aux``, with a shape and a dtype for each array.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], x: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        x: Any,
+        differentiates_aux: bool = False,
+    ) -> None:
         self._trace(function, arguments, x)
+        self._is_forward = not self._uses(frozenset({"custom_vjp_call"}))
         # The program settles its gradient, which takes far longer to trace, unless it has rules.
-        self._has_gradient = self._uses(RULES)
+        self._has_gradient = self._uses(RULES) and not differentiates_aux
         if self._has_gradient:
             function = _with_gradient(function)
             self._trace(function, arguments, x)
         if self._uses(_CACHING):
             with _CONTEXT(object()):
                 self._trace(function, arguments, x)
+        self._first_rules = None
+        if differentiates_aux and self._uses(RULES):
+            self._first_rules = fingerprint(jax.make_jaxpr(under_mesh(self._slope))(self.data, x))
 
     def run(self, use: Callable[..., Any], *rest: Any, rules: Hashable = None, **fixed: Any) -> Any:
         """Call ``use(function, *rest, **fixed)``, compiled, where ``function`` is a ``Function``.
 
         If ``use`` differentiates that function, it needs the result of :meth:`rules`.
         """
-        has_gradient = self._has_gradient
+        kind = self._has_gradient, self._is_forward
 
         def call(program: Callable[..., Any], *rest: Any) -> Any:
-            return use(_as_function(program, has_gradient), *rest, **fixed)
+            return use(Function(program, *kind), *rest, **fixed)
 
-        key = use, has_gradient, rules, *fixed.items()
+        key = use, kind, self._first_rules, rules, *fixed.items()
         return run_compiled(call, key, self._program, *rest)
 
     def rules(self, data: Sequence[Any], x: jax.Array, moving: Sequence[int]) -> Hashable:
@@ -215,7 +253,7 @@ class Traced:
 
         def derivative(data: Sequence[Any], x: jax.Array) -> Any:
             def gradient(moved: dict[int, Any], x: jax.Array) -> Any:
-                return self._call([moved.get(i, value) for i, value in enumerate(data)], x)[:2]
+                return self._function()([moved.get(i, v) for i, v in enumerate(data)], x)[:2]
 
             at = {i: data[i] for i in moving}, x
             return jax.jvp(gradient, at, at)
@@ -224,33 +262,33 @@ class Traced:
 
     def aux(self, x: jax.Array) -> PyTree:
         """The function's second result at ``x``."""
-        if is_traced(self.data, x):  # it may be differentiated, by this trace's own rules
-            leaves = under_mesh(partial(_aux, self._call))(self.data, x)
-        else:
-            leaves = self.run(_aux, self.data, x)
-        return jax.tree.unflatten(self._aux_structure, leaves)
+        leaves = self.differentiably(Function.aux, x)
+        return jax.tree.unflatten(jax.tree.structure(self.aux_shapes), leaves)
+
+    def differentiably(self, use: Callable[..., Any], *rest: Any) -> Any:
+        """Call ``use(function, data, *rest)``. Derivatives of it follow this trace's own rules."""
+        if is_traced(self.data, rest):
+            return under_mesh(partial(use, self._function()))(self.data, *rest)
+        return self.run(use, self.data, *rest)
 
     def _trace(self, function: Callable[..., Any], arguments: Sequence[Any], x: Any) -> None:
         closed, shapes = jax.make_jaxpr(under_mesh(function), return_shape=True)(arguments, x)
         self.data = [*map(copied, closed.consts), *arguments]
         inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
         self._program = closed.jaxpr.replace(constvars=[], invars=inputs)
-        self._aux_structure = jax.tree.structure(shapes[-1])
+        self.aux_shapes = shapes[-1]
 
     def _uses(self, names: frozenset[str]) -> bool:
         return not names.isdisjoint(primitives(self._program))
 
-    def _call(self, data: Sequence[Any], x: jax.Array) -> Any:
+    def _slope(self, data: Sequence[Any], x: jax.Array) -> Any:
+        if not self._is_forward:
+            return self._function()(data, x)
+        return jax.jvp(partial(self._function().loss_and_aux, data), (x,), (x,))
+
+    def _function(self) -> Function:
         program = partial(jax.core.eval_jaxpr, self._program, [])
-        return _as_function(program, self._has_gradient)(data, x)
-
-
-def _as_function(program: Callable[..., Any], has_gradient: bool) -> Function:
-    def function(data: Sequence[Any], x: jax.Array) -> Any:
-        results = program(*data, x)
-        return (*results[:2], results[2:]) if has_gradient else (results[0], results[1:])
-
-    return function if has_gradient else _with_gradient(function)
+        return Function(program, self._has_gradient, self._is_forward)
 
 
 def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -259,7 +297,3 @@ def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         return loss, grad, aux
 
     return with_gradient
-
-
-def _aux(function: Function, data: Sequence[Any], x: jax.Array) -> list[Any]:
-    return function(data, x)[2]

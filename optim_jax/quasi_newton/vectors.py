@@ -8,11 +8,14 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import psutil
 
 from optim_jax._sharding import automatically, divided, undivided
 from optim_jax._trees import PyTree, path_name
+from optim_jax.errors import OptionError
 
 ValueAndGrad: TypeAlias = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+_SHORT = 256  # under vmap, products of vectors up to this length are faster as plain sums
 
 
 class Flattener:
@@ -21,9 +24,10 @@ class Flattener:
     Leaves follow ``jax.tree.leaves``, each in row-major order, and a complex number takes two
     neighbouring places. The vector has the widest dtype among the leaves, and at least float32.
     On a mesh the vector is divided among the devices, and each leaf gets its own sharding back.
+    ``noun`` is what errors call an entry, and ``layout`` is equal for trees that lie alike.
     """
 
-    def __init__(self, tree: PyTree) -> None:
+    def __init__(self, tree: PyTree, noun: str = "parameter") -> None:
         self._tree = tree
         self._structure: Any = jax.tree.structure(tree)
         self._shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
@@ -31,8 +35,8 @@ class Flattener:
         for path, leaf in jax.tree.leaves_with_path(tree):
             dtype = jnp.result_type(leaf)
             if not jnp.issubdtype(dtype, jnp.inexact):
-                where = f"parameter {path_name(path)!r}" if path else "the parameter array"
-                raise TypeError(f"L-BFGS needs floating-point numbers, but {where} is {dtype}")
+                where = f"{noun} {path_name(path)!r}" if path else f"the {noun} array"
+                raise TypeError(f"the solver needs floating-point numbers, but {where} is {dtype}")
             self._dtypes.append(dtype)
         self._sizes = [
             math.prod(shape) * (2 if _is_complex(dtype) else 1)
@@ -40,8 +44,9 @@ class Flattener:
         ]
         self.size = sum(self._sizes)
         if self.size == 0:
-            raise ValueError("L-BFGS needs at least one parameter, but there are none")
+            raise ValueError(f"the solver needs at least one {noun}, but there are none")
         self.dtype = jnp.dtype("f8" if any(jnp.finfo(d).bits == 64 for d in self._dtypes) else "f4")
+        self.layout = self._structure, *self._shapes, *self._dtypes
 
     def flatten(self, tree: PyTree, name: str = "params") -> jax.Array:
         """``tree`` as a vector. ``name`` is the argument that it came from, for errors."""
@@ -50,8 +55,8 @@ class Flattener:
             raise ValueError(
                 f"{name} must have the structure and shapes of the parameters, "
                 f"{self._structure.unflatten(self._shapes)}, got {jax.tree.map(jnp.shape, tree)}. "
-                "L-BFGS moves all of its parameters together: to freeze some, leave them out and "
-                "let value_fn close over them"
+                "The solver moves all of its parameters together: to freeze some, leave them out "
+                "and let value_fn close over them"
             )
         return divided(self._joined, tree)
 
@@ -108,6 +113,16 @@ def is_traced(*trees: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
+def require_memory(needed: int, job: str, advice: str) -> None:
+    """Refuse a job that needs more bytes than the device has, or on a CPU than are available."""
+    device = jax.local_devices()[0].memory_stats() or {}
+    limit = device.get("bytes_limit") or psutil.virtual_memory().available
+    if needed > limit:
+        raise OptionError(
+            f"{job} needs {needed / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f}. {advice}"
+        )
+
+
 def full_precision() -> AbstractContextManager[None]:
     """Trace matrix products at the highest precision, unless the user has chosen one.
 
@@ -119,6 +134,11 @@ def full_precision() -> AbstractContextManager[None]:
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """``a @ b`` in the full precision of the dtype, which accelerators do not use by default."""
     return automatically(partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST), a, b)
+
+
+def inner(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The product of two vectors, in the form that is faster for their length."""
+    return jnp.sum(a * b) if a.size <= _SHORT else dot(a, b)
 
 
 def largest(vector: jax.Array) -> jax.Array:

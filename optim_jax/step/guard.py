@@ -16,7 +16,7 @@ from optim_jax._trees import PyTree, are_finite, find, leaf_names, rough_norm
 from optim_jax.distributed.exchange import ExchangeState
 from optim_jax.distributed.workers import gather
 from optim_jax.errors import DivergenceError
-from optim_jax.quasi_newton.state import LBFGSState, LBFGSStatus
+from optim_jax.quasi_newton.state import LBFGSStatus, QuasiNewtonState
 from optim_jax.specs import HIGHEST_RATE, Bound
 from optim_jax.step.state import Fault, TrainState
 from optim_jax.transforms.clipping import Norm
@@ -115,14 +115,14 @@ def is_usable(loss: jax.Array, norm: Norm, rate: jax.Array | None) -> jax.Array:
 def record_update(state: TrainState, updated: Any, nonfinite: jax.Array, halts: bool) -> TrainState:
     """Count the step as skipped if its update was undone, given the flags from ``apply_if_finite``.
 
-    An L-BFGS update that met a non-finite loss on its way, which it does not step to, stands but
-    counts as skipped too.
+    A quasi-Newton update that met a non-finite loss on its way, which it does not step to, stands
+    but counts as skipped too.
     """
     failed = nonfinite.any()
     weights = len(nonfinite) - 1
     causes = jnp.append(nonfinite[:-1], jnp.array([~failed, True]))  # in the order of `describe`
     cause = 2 * weights + 2 + jnp.argmax(causes)
-    for part in find(state.opt_state, lambda node: isinstance(node, LBFGSState)):
+    for part in find(state.opt_state, lambda node: isinstance(node, QuasiNewtonState)):
         failed |= updated & (part.status == LBFGSStatus.NON_FINITE)
     return record(state, failed, cause, halts)
 
@@ -151,7 +151,7 @@ def describe(state: TrainState, step: int, cause: int) -> str:
         "the loss is not finite",
         f"the learning rate is not finite, or is over {HIGHEST_RATE:g}",
         *(f"the value of {name} is not finite after the update" for name in names),
-        "the loss where L-BFGS tried to go is not finite",
+        "the loss where the optimizer tried to go is not finite",
         "the gradient is so large that its square is not finite in the optimizer's state",
         *(f"the new value of {name} is not finite" for name in others),
     ]
@@ -265,8 +265,10 @@ def _overflows(old: Weights, new: Weights) -> jax.Array:
     """Whether the part of the optimizer's state that :func:`_select` can undo has overflowed."""
 
     def kept(state: optax.OptState) -> list[Any]:
-        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ExchangeState | LBFGSState))
-        own = (node for node in nodes if not isinstance(node, LBFGSState))
+        nodes = jax.tree.leaves(
+            state, is_leaf=lambda x: isinstance(x, ExchangeState | QuasiNewtonState)
+        )
+        own = (node for node in nodes if not isinstance(node, QuasiNewtonState))
         return [kept(node.worker) if isinstance(node, ExchangeState) else node for node in own]
 
     return newly_nonfinite(kept(old.opt_state), kept(new.opt_state)).any()
@@ -276,10 +278,12 @@ def _select(is_taken: Any, new: PyTree, old: PyTree) -> PyTree:
     def node(new: Any, old: Any) -> Any:
         if isinstance(new, ExchangeState):  # a worker must stay in step with the others
             return dataclasses.replace(new, worker=_select(is_taken, new.worker, old.worker))
-        if isinstance(new, LBFGSState):  # it is too large to hold twice, and stays finite
+        if isinstance(new, QuasiNewtonState):  # it is too large to hold twice, and stays finite
             return new
         return jnp.where(is_taken, new, old)
 
     if is_taken is True:
         return new
-    return jax.tree.map(node, new, old, is_leaf=lambda x: isinstance(x, ExchangeState | LBFGSState))
+    return jax.tree.map(
+        node, new, old, is_leaf=lambda x: isinstance(x, ExchangeState | QuasiNewtonState)
+    )

@@ -11,11 +11,11 @@ from optim_jax._sharding import automatically, like, mesh_of, specs_of
 from optim_jax._trees import PyTree, find
 from optim_jax.errors import OptionError, silenced
 from optim_jax.optimizers.states import map_weights
-from optim_jax.quasi_newton.state import LBFGSState
+from optim_jax.quasi_newton.state import QuasiNewtonState
 from optim_jax.transforms.noise import GradientNoiseState
 
 _LINE_SEARCHES = (
-    LBFGSState | optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState
+    QuasiNewtonState | optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState
 )
 
 

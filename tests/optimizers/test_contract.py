@@ -191,8 +191,12 @@ def test_a_bad_rate_is_named(rule, rate):
         rule(rate)
 
 
+def short_history(spec):
+    return {"history_size": 4} if "history_size" in spec.parameters else {}
+
+
 SEARCHES = {
-    name: partial(spec.build, max_iter=2, max_eval=3, history_size=4)
+    name: partial(spec.build, max_iter=2, max_eval=3, **short_history(spec))
     for name, spec in SPECS.items()
     if spec.needs_closure
 }

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optim_jax as oj
-from optim_jax.quasi_newton.domains import read_bounds
+from optim_jax.quasi_newton.bounds import read_bounds
 from tests.helpers import assert_close
 from tests.quasi_newton.bounded_problems import BOUNDED, boxed, with_scipy
 

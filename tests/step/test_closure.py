@@ -41,7 +41,7 @@ def test_what_changes_the_gradient_is_refused(options, reason):
 
 def test_a_fixed_step_into_nan_stops_the_run():
     engine = oj.Engine(lambda w, _: 10 * w - jnp.log(w), oj.lbfgs())
-    with pytest.raises(oj.NonFiniteError, match="step 1: the loss where L-BFGS tried to go"):
+    with pytest.raises(oj.NonFiniteError, match="step 1: the loss where the optimizer tried to go"):
         engine.train(0.9, [None] * 3)
 
 

@@ -1,0 +1,262 @@
+"""The iterations of ``least_squares``: Gauss-Newton steps within a radius, and within the bounds.
+
+Each variable is scaled by the longest that its column of the Jacobian has been (Moré, 1978), so
+the iterates depend on no unit. In a box, variables that a step takes to a bound are held there, and
+the step is solved again for the others.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_jax.quasi_newton.convergence import GAIN, examine, is_negligible, size_of
+from optim_jax.quasi_newton.domains import Box, Domain, Place, rise_of
+from optim_jax.quasi_newton.fitting.factors import normalized
+from optim_jax.quasi_newton.fitting.models import Factored, Linear, MatrixFree, Sample
+from optim_jax.quasi_newton.line_search import DECREASE
+from optim_jax.quasi_newton.progress import (
+    Callback,
+    Limits,
+    Progress,
+    Solved,
+    begin,
+    counted,
+    finish,
+    judged,
+)
+from optim_jax.quasi_newton.state import LBFGSStatus
+from optim_jax.quasi_newton.vectors import inner, is_finite, largest
+
+import os
+E = lambda k, v: float(os.environ.get(k, v))
+_POOR = 0.25  # the radius shrinks if a step gains less than this share of what the model predicts
+_GOOD = 0.75  # and it grows above this share
+_APPROACH = E("AP", 0.9)  # the share of its way to a bound that a variable may go at the first attempt
+_PASSES = 10  # the most times that one step is solved again, with more variables held
+_SHORTEST = 1e-3  # the least share of a step that is tried along the box, before its first bound
+_ROUNDINGS = E("RO", 2)  # by which a residual may be off
+_MISSES = E("MI", 2)  # failed steps that promised less than the loss's rounding, after which it is stuck
+
+
+class _Step(NamedTuple):
+    x: jax.Array  # where it leads
+    length: jax.Array  # scaled
+    gain: jax.Array  # as the model predicts
+    is_minimum: jax.Array  # whether it leads to the model's minimum in the box
+    held: jax.Array  # the variables that a bound has stopped
+
+
+class _Loop(NamedTuple):
+    sample: Sample
+    step: _Step  # the next to try
+    scale: jax.Array
+    radius: jax.Array
+    extent: jax.Array  # the largest magnitude that each variable has had
+    first_loss: jax.Array
+    misses: jax.Array
+    progress: Progress
+
+
+def solve(
+    model: Factored | MatrixFree,
+    x: jax.Array,
+    limits: Limits,
+    loss_eps: float,
+    record_size: int,
+    callback: Callback | None,
+) -> Solved:
+    """Iterate from ``x`` until something stops it. ``loss_eps`` is the residuals' precision."""
+    domain = model.domain
+    x = domain.project(x)
+
+    def iteration(loop: _Loop) -> _Loop:
+        """The first turn takes the start for its trial, so that the function is compiled once."""
+        is_first = loop.progress.nfev == 0
+        trial = model.sample(loop.step.x)
+        (here, there) = loop.sample.place, trial.place
+        is_defined = jnp.isfinite(there.loss) & is_finite(there.grad)
+        noise = _roundings(loop.sample, loop.extent, loss_eps).of_loss
+        from_slopes = inner(here.grad + there.grad, there.x - here.x) / 2
+        ratio = -rise_of(there.loss - here.loss, from_slopes, noise) / loop.step.gain
+        moved = ~is_first & is_defined & (loop.step.gain > 0) & (ratio > DECREASE)
+        sample = optax.tree.where(moved | is_first, trial, loop.sample)
+        place = sample.place
+
+        extent = jnp.maximum(loop.extent, jnp.abs(place.x))
+        scale = jnp.maximum(E("DEC", 1) * loop.scale, sample.lengths)
+        radius = jnp.where(ratio > _GOOD, jnp.maximum(loop.radius, E("GR", 2) * loop.step.length), loop.radius)
+        radius = jnp.where(moved & (ratio >= _POOR), radius, jnp.where(moved, E("S1", .25), E("S2", .25)) * loop.step.length)
+        first_radius = E("R0", 1) * jnp.maximum(_length(scale * x), E("R1", 1) * jnp.sqrt(2 * place.loss))
+        radius = jnp.where(is_first, first_radius, radius)
+        step = _step(model, sample, jnp.where(scale > 0, scale, 1), radius, loop.step.held & moved)
+
+        grad_size = largest(domain.projected_gradient(place))
+        if limits.tolerance_grad is None:
+            has_converged = _has_converged(domain, sample, step, extent, loss_eps)
+        else:
+            has_converged = grad_size <= limits.tolerance_grad
+        misses = jnp.where(loop.step.gain > noise, 0, loop.misses + (~moved & ~is_first))
+        is_stuck = (misses >= _MISSES) | ~is_finite(step.x)
+        first = begin(domain, there, limits, record_size)
+        progress = counted(loop.progress, place, grad_size, moved, 1, callback)
+        progress = judged(progress, limits, has_converged, is_stuck, ~is_defined)
+        first = first._replace(status=jnp.where(first.status == 0, progress.status, first.status))
+        progress = optax.tree.where(is_first, first, progress)
+        first_loss = jnp.where(is_first, place.loss, loop.first_loss)
+        return _Loop(sample, step, scale, radius, extent, first_loss, misses, progress)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(model.sample, x))
+    zero = blank.place.loss
+    start = _Loop(
+        sample=blank,
+        step=_Step(x, zero, zero, jnp.bool_(False), jnp.zeros_like(x, bool)),
+        scale=jnp.zeros_like(x),
+        radius=zero,
+        extent=jnp.abs(x),
+        first_loss=zero,
+        misses=jnp.int32(0),
+        progress=jax.tree.map(jnp.zeros_like, begin(domain, blank.place, limits, record_size)),
+    )
+    end = jax.lax.while_loop(lambda loop: loop.progress.status == 0, iteration, start)
+    progress = end.progress
+    if limits.tolerance_grad is None:
+        progress = _examined(model, end, limits, loss_eps)
+    lengths = end.sample.lengths
+    return finish(end.sample.place, progress, jnp.where(lengths > 0, 1 / lengths, 1))
+
+
+class _Roundings(NamedTuple):
+    of_loss: jax.Array
+    of_gain: jax.Array  # what the model predicts from the residuals' rounding alone
+
+
+def _roundings(sample: Sample, extent: jax.Array, loss_eps: float) -> _Roundings:
+    """The residuals are off by the rounding of themselves, and by that of the variables."""
+    length = jnp.sqrt(2 * jnp.abs(sample.place.loss))
+    terms = _length(sample.lengths * size_of(sample.place.x, extent))
+    error = _ROUNDINGS * loss_eps * (length + terms)
+    return _Roundings(error * (2 * length + error), error**2 / 2)
+
+
+def _has_converged(
+    domain: Domain, sample: Sample, step: _Step, extent: jax.Array, loss_eps: float
+) -> jax.Array:
+    """Whether the step to the model's minimum is negligible, and so is any one variable's gain."""
+    place = sample.place
+    slope = jnp.abs(place.grad)
+    alone = jnp.minimum((slope / sample.lengths) ** 2 / 2, slope * domain.room(place))
+    gain = jnp.maximum(step.gain, largest(jnp.where(slope == 0, 0, alone)))
+    level = jnp.abs(place.loss)
+    is_short = is_negligible((step.x - place.x) * E("MV", 1), place.x, extent) & (gain <= GAIN * level)
+    is_rounding = gain <= jnp.maximum(_roundings(sample, extent, loss_eps).of_gain, E("G2", 1e-18) * level)
+    return (step.is_minimum & (is_short | is_rounding)) | (largest(slope) == 0)
+
+
+def _examined(
+    model: Factored | MatrixFree, end: _Loop, limits: Limits, loss_eps: float
+) -> Progress:
+    """Judge a solve that is stuck by the test of ``minimize``.
+
+    The model leaves out the residuals' own curvature. At a minimum that only this creates, it goes
+    on promising a gain.
+    """
+    (status, _, nfev, _) = end.progress
+    is_stuck = (status == LBFGSStatus.NO_PROGRESS.value) | (status == LBFGSStatus.NON_FINITE.value)
+    is_stuck &= nfev > 1
+    verdict = examine(
+        lambda x: model.sample(x).place,
+        model.domain,
+        end.sample.place,
+        end.extent,
+        end.first_loss - end.sample.place.loss,
+        needs_units=jnp.bool_(False),
+        is_exhausted=jnp.bool_(True),
+        loss_eps=loss_eps,
+        max_evaluations=jnp.where(is_stuck, limits.max_eval - nfev, 0),
+    )
+    status = jnp.where(is_stuck & (verdict.excess <= 1), LBFGSStatus.CONVERGED.value, status)
+    return end.progress._replace(status=status, nfev=nfev + verdict.evaluations)
+
+
+def _step(
+    model: Factored | MatrixFree,
+    sample: Sample,
+    scale: jax.Array,
+    radius: jax.Array,
+    may_arrive: jax.Array,
+) -> _Step:
+    """The step within the radius. Only variables that ``may_arrive`` go all the way to a bound."""
+    linear = model.around(sample, scale)
+    domain = model.domain
+    x = sample.place.x
+    free = domain.free(sample.place)
+    if not isinstance(domain, Box):
+        z, is_minimum = linear.solve(free, linear.b, radius)
+        return _Step(x + z / scale, _length(z), _gain(linear, z), is_minimum, ~free)
+
+    # On a bound, a height of 0 would hide its peak's place and width from all later steps.
+    share = jnp.where(may_arrive, 1, _APPROACH).astype(x.dtype)
+    room = Box(*(share * scale * (bound - x) for bound in domain))
+    z, still_free, is_minimum = _within(linear, room, free, radius)
+    held = free & ~still_free
+    ends = jnp.where(z == room.lower, domain.lower, domain.upper)
+    there = jnp.where(held & may_arrive & (z != 0), ends, domain.project(x + z / scale))
+    is_minimum &= ~jnp.any(held & ~may_arrive & (z != 0))
+    return _Step(there, _length(z), _gain(linear, z), is_minimum, held)
+
+
+class _Pass(NamedTuple):
+    z: jax.Array
+    free: jax.Array
+    is_minimum: jax.Array
+    is_last: jax.Array
+    passes: jax.Array
+
+
+def _within(
+    linear: Linear, room: Box, free: jax.Array, radius: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A step inside ``room``, the variables that are still free, and whether it is the minimum."""
+
+    def one_pass(now: _Pass) -> _Pass:
+        held = jnp.where(now.free, 0, now.z)
+        own, is_inside = linear.solve(now.free, linear.b + linear.times(held), radius)
+        target = jnp.where(now.free, own, held)
+        direction = target - now.z
+        ends = jnp.where(direction > 0, room.upper, room.lower)
+        arrivals = jnp.where(direction == 0, jnp.inf, (ends - now.z) / direction)
+        first = jnp.min(arrivals)
+        before = _gain(linear, now.z)
+
+        def at(share: jax.Array) -> jax.Array:
+            return jnp.where(share >= arrivals, ends, now.z + share * direction)
+
+        # Up to the first bound the model falls. Past it, a share of the way must show that it does.
+        def is_too_far(share: jax.Array) -> jax.Array:
+            return (share > first) & (_gain(linear, at(share)) <= _gain(linear, at(first)))
+
+        def shorter(share: jax.Array) -> jax.Array:
+            return jnp.where(share > _SHORTEST, jnp.maximum(share / 4, first), first)
+
+        share = jax.lax.while_loop(is_too_far, shorter, jnp.ones_like(first))
+        stops = share >= arrivals
+        is_last = ~stops.any()
+        return _Pass(at(share), now.free & ~stops, is_last & is_inside, is_last, now.passes + 1)
+
+    def goes_on(now: _Pass) -> jax.Array:
+        return ~now.is_last & (now.passes < _PASSES)
+
+    no = jnp.bool_(False)
+    start = _Pass(jnp.zeros_like(room.lower), free, no, no, jnp.int32(0))
+    return jax.lax.while_loop(goes_on, one_pass, start)[:3]
+
+
+def _gain(linear: Linear, z: jax.Array) -> jax.Array:
+    change = linear.times(z)
+    return -inner(change, linear.b + change / 2)
+
+
+def _length(vector: jax.Array) -> jax.Array:
+    return normalized(vector)[1]
