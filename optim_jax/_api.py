@@ -31,6 +31,7 @@ from optim_jax.optimizers.states import clear_history, eval_params
 from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import train_on_ray
 from optim_jax.quasi_newton.bfgs import bfgs, ssbroyden
+from optim_jax.quasi_newton.fitting.curve_fit import curve_fit
 from optim_jax.quasi_newton.fitting.least_squares import least_squares
 from optim_jax.quasi_newton.lbfgs import lbfgs
 from optim_jax.quasi_newton.minimize import minimize

@@ -62,14 +62,14 @@ class _Probing(NamedTuple):
     has_news: jax.Array  # whether the next probe would move fewer variables than the latest
 
 
-def size_of(x: jax.Array, extent: jax.Array) -> jax.Array:
+def _size_of(x: jax.Array, extent: jax.Array) -> jax.Array:
     """Each variable's magnitude. One near zero takes it from ``extent``, the largest it has had."""
     return jnp.maximum(jnp.abs(x), _SMALLEST * extent)
 
 
 def is_negligible(step: jax.Array, x: jax.Array, extent: jax.Array) -> jax.Array:
     """Whether a step changes each variable by only a tiny share of its size."""
-    return jnp.all(jnp.abs(step) <= _negligible_share(x) * size_of(x, extent))
+    return jnp.all(jnp.abs(step) <= _negligible_share(x) * _size_of(x, extent))
 
 
 def _negligible_share(x: jax.Array) -> float:
@@ -111,7 +111,7 @@ def examine(
     distance = jnp.where(is_coarse, _DISTANCE, _FINE_DISTANCE).astype(x.dtype)
     gain = jnp.maximum(GAIN * jnp.minimum(level, fall), (_ROUNDINGS * eps) ** 2 * level)
     is_zero = is_exhausted & (jnp.abs(x) <= move * extent)
-    size = jnp.where(is_zero, extent, size_of(x, extent))
+    size = jnp.where(is_zero, extent, _size_of(x, extent))
     is_free = domain.room(here) > jnp.where(is_exhausted, 2 * eps * size, 0)
     slope = jnp.where(is_free, jnp.abs(here.grad), 0)
 

@@ -89,13 +89,7 @@ class Problem:
         x0 = with_floats(x0)
         self.flattener = Flattener(x0)
         self.start = self.flattener.flatten(x0)
-        self.domain: Domain = Everywhere()
-        if bounds is not None:
-            like = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), x0
-            )
-            sides = read_bounds(bounds, like, x0 if is_fit else None)
-            self.domain = Box(*map(self.flattener.flatten, sides))
+        self.domain = read_domain(bounds, x0, is_fit)
         dtype = self.start.dtype
         tolerance = None if tolerance_grad is None else jnp.asarray(tolerance_grad, dtype)
         self._limits = Limits(as_count(max_iter), as_count(max_eval), tolerance)
@@ -134,6 +128,14 @@ class Problem:
             x, place.loss, success, status, nit, nfev, jac, hess_inv, None, record
         )
         return result, place.x
+
+
+def read_domain(bounds: Any, x0: PyTree, is_fit: bool) -> Domain:
+    """The user's bounds for the vector. ``is_fit`` is as for :class:`Problem`."""
+    if bounds is None:
+        return Everywhere()
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), x0)
+    return Box(*map(Flattener(x0).flatten, read_bounds(bounds, like, x0 if is_fit else None)))
 
 
 def with_floats(x0: PyTree) -> PyTree:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 PROBLEMS = {}
+RESIDUALS = {}
 
 
 def problem(start):
@@ -12,6 +13,7 @@ def problem(start):
             return sum(jnp.sum(r**2) for r in residuals(x))
 
         PROBLEMS[residuals.__name__] = loss, np.array(start, float)
+        RESIDUALS[residuals.__name__] = lambda x: jnp.hstack([r.ravel() for r in residuals(x)])
 
     return register
 

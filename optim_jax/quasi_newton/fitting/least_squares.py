@@ -66,8 +66,8 @@ def least_squares(
     loss: str | Callable[[jax.Array], jax.Array] = "linear",
     f_scale: Scalar = 1.0,
     matrix_free: bool | None = None,
-    max_iter: int = 15_000,
-    max_eval: int = 15_000,
+    max_iter: int = 2_000,
+    max_eval: int = 2_000,
     tolerance_grad: Scalar | None = None,
     has_aux: bool = False,
     record: bool | int = False,
@@ -80,7 +80,7 @@ def least_squares(
     residuals cannot tell apart share the shortest step, and one that has no effect stays put.
 
     Without a ``tolerance_grad``, ``success`` means that the next step would change no variable by
-    more than 1e-8 of its size, or is lost in rounding. As :func:`minimize` does, the call works
+    more than 1e-7 of its size, or is lost in rounding. As :func:`minimize` does, the call works
     under ``jit``, ``vmap`` and ``grad``, and traces the function anew each time.
 
     Args:

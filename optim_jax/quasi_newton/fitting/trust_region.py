@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_jax.quasi_newton.convergence import GAIN, examine, is_negligible, size_of
+from optim_jax.quasi_newton.convergence import GAIN, examine
 from optim_jax.quasi_newton.domains import Box, Domain, Place, rise_of
 from optim_jax.quasi_newton.fitting.factors import normalized
 from optim_jax.quasi_newton.fitting.models import Factored, Linear, MatrixFree, Sample
@@ -29,15 +29,18 @@ from optim_jax.quasi_newton.progress import (
 from optim_jax.quasi_newton.state import LBFGSStatus
 from optim_jax.quasi_newton.vectors import inner, is_finite, largest
 
-import os
-E = lambda k, v: float(os.environ.get(k, v))
-_POOR = 0.25  # the radius shrinks if a step gains less than this share of what the model predicts
-_GOOD = 0.75  # and it grows above this share
-_APPROACH = E("AP", 0.9)  # the share of its way to a bound that a variable may go at the first attempt
-_PASSES = 10  # the most times that one step is solved again, with more variables held
+_POOR = 0.25  # the radius is halved if a step gains less than this share of the model's prediction
+_GOOD = 0.75  # and doubled above this share
+_FIRST_RADIUS = 0.3  # at least, as a share of the residuals' length
+_DOUBLING = 0.05  # the least scaled length, as such a share, of a step that doubles a variable
+_APPROACH = 0.7  # the share of its way to a bound that a variable may go at the first attempt
+_PASSES = 10  # the most times that one step is solved, each time with more variables held
 _SHORTEST = 1e-3  # the least share of a step that is tried along the box, before its first bound
-_ROUNDINGS = E("RO", 2)  # by which a residual may be off
-_MISSES = E("MI", 2)  # failed steps that promised less than the loss's rounding, after which it is stuck
+_NEAR = 1e-2  # a step that gains less than this share of the loss is near the solution
+_MOVE = 1e-7  # the share of a variable that a last step may change
+_NO_GAIN = 1e-17  # with a gain below this share of the loss, it may change a variable by more
+_ROUNDINGS = 2  # by which a residual may be off
+_PATIENCE = 20  # steps in a row that the radius cuts down to a negligible gain
 
 
 class _Step(NamedTuple):
@@ -46,16 +49,17 @@ class _Step(NamedTuple):
     gain: jax.Array  # as the model predicts
     is_minimum: jax.Array  # whether it leads to the model's minimum in the box
     held: jax.Array  # the variables that a bound has stopped
+    plain: jax.Array  # the change in the variables, before any extrapolation
 
 
 class _Loop(NamedTuple):
     sample: Sample
     step: _Step  # the next to try
-    scale: jax.Array
+    longest: jax.Array  # the greatest length that each column has had
     radius: jax.Array
     extent: jax.Array  # the largest magnitude that each variable has had
     first_loss: jax.Array
-    misses: jax.Array
+    idle: jax.Array
     progress: Progress
 
 
@@ -74,49 +78,64 @@ def solve(
     def iteration(loop: _Loop) -> _Loop:
         """The first turn takes the start for its trial, so that the function is compiled once."""
         is_first = loop.progress.nfev == 0
-        trial = model.sample(loop.step.x)
+        tried = loop.step
+        trial = model.sample(tried.x)
         (here, there) = loop.sample.place, trial.place
         is_defined = jnp.isfinite(there.loss) & is_finite(there.grad)
         noise = _roundings(loop.sample, loop.extent, loss_eps).of_loss
         from_slopes = inner(here.grad + there.grad, there.x - here.x) / 2
-        ratio = -rise_of(there.loss - here.loss, from_slopes, noise) / loop.step.gain
-        moved = ~is_first & is_defined & (loop.step.gain > 0) & (ratio > DECREASE)
+        ratio = -rise_of(there.loss - here.loss, from_slopes, noise) / tried.gain
+        moved = ~is_first & is_defined & (tried.gain > 0) & (ratio > DECREASE)
         sample = optax.tree.where(moved | is_first, trial, loop.sample)
         place = sample.place
 
         extent = jnp.maximum(loop.extent, jnp.abs(place.x))
-        scale = jnp.maximum(E("DEC", 1) * loop.scale, sample.lengths)
-        radius = jnp.where(ratio > _GOOD, jnp.maximum(loop.radius, E("GR", 2) * loop.step.length), loop.radius)
-        radius = jnp.where(moved & (ratio >= _POOR), radius, jnp.where(moved, E("S1", .25), E("S2", .25)) * loop.step.length)
-        first_radius = E("R0", 1) * jnp.maximum(_length(scale * x), E("R1", 1) * jnp.sqrt(2 * place.loss))
+        longest = jnp.maximum(loop.longest, sample.lengths)
+        misfit = jnp.sqrt(2 * jnp.abs(place.loss))
+        # A variable with little effect must not run off to where it has none.
+        scale = jnp.maximum(longest, jnp.where(extent > 0, _DOUBLING * misfit / extent, 0))
+        scale = jnp.where(scale > 0, jnp.minimum(scale, jnp.finfo(x.dtype).max), 1)
+        radius = jnp.where(ratio > _GOOD, jnp.maximum(loop.radius, 2 * tried.length), loop.radius)
+        radius = jnp.where(moved & (ratio >= _POOR), radius, tried.length / 2)
+        first_radius = jnp.maximum(_length(longest * x), _FIRST_RADIUS * misfit)
         radius = jnp.where(is_first, first_radius, radius)
-        step = _step(model, sample, jnp.where(scale > 0, scale, 1), radius, loop.step.held & moved)
 
+        linear = model.around(sample, scale)
+        step = _step(linear, domain, place, scale, radius, may_arrive=tried.held & moved)
         grad_size = largest(domain.projected_gradient(place))
         if limits.tolerance_grad is None:
             has_converged = _has_converged(domain, sample, step, extent, loss_eps)
         else:
             has_converged = grad_size <= limits.tolerance_grad
-        misses = jnp.where(loop.step.gain > noise, 0, loop.misses + (~moved & ~is_first))
-        is_stuck = (misses >= _MISSES) | ~is_finite(step.x)
-        first = begin(domain, there, limits, record_size)
+        faster = _extrapolated(linear, place, scale, step, tried, there.x - here.x)
+        is_steady = moved & tried.is_minimum & step.is_minimum & (step.gain < _NEAR * place.loss)
+        fits = (faster.length < radius) & jnp.all(domain.project(faster.x) == faster.x)
+        step = optax.tree.where(is_steady & fits & (faster.gain > 0), faster, step)
+
+        # Two failures within the loss's rounding are enough.
+        is_lost = ~moved & ~is_first & ~(tried.gain > noise)
+        idle = loop.idle + jnp.where(is_lost, _PATIENCE // 2, ~tried.is_minimum)
+        idle = jnp.where(tried.gain > noise + GAIN * jnp.abs(here.loss), 0, idle)
+        is_stuck = (idle >= _PATIENCE) | ~is_finite(step.x)
         progress = counted(loop.progress, place, grad_size, moved, 1, callback)
         progress = judged(progress, limits, has_converged, is_stuck, ~is_defined)
+        first = begin(domain, there, limits, record_size)
         first = first._replace(status=jnp.where(first.status == 0, progress.status, first.status))
         progress = optax.tree.where(is_first, first, progress)
         first_loss = jnp.where(is_first, place.loss, loop.first_loss)
-        return _Loop(sample, step, scale, radius, extent, first_loss, misses, progress)
+        return _Loop(sample, step, longest, radius, extent, first_loss, idle, progress)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(model.sample, x))
     zero = blank.place.loss
+    zeros = jnp.zeros_like(x)
     start = _Loop(
         sample=blank,
-        step=_Step(x, zero, zero, jnp.bool_(False), jnp.zeros_like(x, bool)),
-        scale=jnp.zeros_like(x),
+        step=_Step(x, zero, zero, jnp.bool_(False), zeros.astype(bool), zeros),
+        longest=zeros,
         radius=zero,
         extent=jnp.abs(x),
         first_loss=zero,
-        misses=jnp.int32(0),
+        idle=jnp.int32(0),
         progress=jax.tree.map(jnp.zeros_like, begin(domain, blank.place, limits, record_size)),
     )
     end = jax.lax.while_loop(lambda loop: loop.progress.status == 0, iteration, start)
@@ -135,7 +154,7 @@ class _Roundings(NamedTuple):
 def _roundings(sample: Sample, extent: jax.Array, loss_eps: float) -> _Roundings:
     """The residuals are off by the rounding of themselves, and by that of the variables."""
     length = jnp.sqrt(2 * jnp.abs(sample.place.loss))
-    terms = _length(sample.lengths * size_of(sample.place.x, extent))
+    terms = _length(sample.lengths * (abs(sample.place.x) + loss_eps * extent))
     error = _ROUNDINGS * loss_eps * (length + terms)
     return _Roundings(error * (2 * length + error), error**2 / 2)
 
@@ -149,8 +168,8 @@ def _has_converged(
     alone = jnp.minimum((slope / sample.lengths) ** 2 / 2, slope * domain.room(place))
     gain = jnp.maximum(step.gain, largest(jnp.where(slope == 0, 0, alone)))
     level = jnp.abs(place.loss)
-    is_short = is_negligible((step.x - place.x) * E("MV", 1), place.x, extent) & (gain <= GAIN * level)
-    is_rounding = gain <= jnp.maximum(_roundings(sample, extent, loss_eps).of_gain, E("G2", 1e-18) * level)
+    is_short = jnp.all(jnp.abs(step.plain) <= _MOVE * jnp.abs(place.x)) & (gain <= GAIN * level)
+    is_rounding = gain <= _roundings(sample, extent, loss_eps).of_gain + _NO_GAIN * level
     return (step.is_minimum & (is_short | is_rounding)) | (largest(slope) == 0)
 
 
@@ -181,30 +200,44 @@ def _examined(
 
 
 def _step(
-    model: Factored | MatrixFree,
-    sample: Sample,
+    linear: Linear,
+    domain: Domain,
+    place: Place,
     scale: jax.Array,
     radius: jax.Array,
     may_arrive: jax.Array,
 ) -> _Step:
     """The step within the radius. Only variables that ``may_arrive`` go all the way to a bound."""
-    linear = model.around(sample, scale)
-    domain = model.domain
-    x = sample.place.x
-    free = domain.free(sample.place)
+    x = place.x
+    free = domain.free(place)
     if not isinstance(domain, Box):
         z, is_minimum = linear.solve(free, linear.b, radius)
-        return _Step(x + z / scale, _length(z), _gain(linear, z), is_minimum, ~free)
+        return _Step(x + z / scale, _length(z), _gain(linear, z), is_minimum, ~free, z / scale)
 
     # On a bound, a height of 0 would hide its peak's place and width from all later steps.
     share = jnp.where(may_arrive, 1, _APPROACH).astype(x.dtype)
     room = Box(*(share * scale * (bound - x) for bound in domain))
     z, still_free, is_minimum = _within(linear, room, free, radius)
     held = free & ~still_free
-    ends = jnp.where(z == room.lower, domain.lower, domain.upper)
+    ends = jnp.where(z < 0, domain.lower, domain.upper)
     there = jnp.where(held & may_arrive & (z != 0), ends, domain.project(x + z / scale))
-    is_minimum &= ~jnp.any(held & ~may_arrive & (z != 0))
-    return _Step(there, _length(z), _gain(linear, z), is_minimum, held)
+    is_minimum &= ~jnp.any(held & (z != 0))
+    return _Step(there, _length(z), _gain(linear, z), is_minimum, held, z / scale)
+
+
+def _extrapolated(
+    linear: Linear, place: Place, scale: jax.Array, step: _Step, before: _Step, taken: jax.Array
+) -> _Step:
+    """Anderson's acceleration, from two whole steps in a row, of which the first led by ``taken``.
+
+    Where the residuals stay large, each Gauss-Newton step leaves the same share of the error.
+    """
+    difference = step.plain - before.plain
+    effect = linear.times(scale * difference)
+    weight = inner(linear.times(scale * step.plain), effect) / inner(effect, effect)
+    change = step.plain - weight * (taken + difference)
+    length = jnp.maximum(step.length, _length(scale * change))
+    return step._replace(x=place.x + change, length=length, gain=-inner(place.grad, change) / 2)
 
 
 class _Pass(NamedTuple):
