@@ -69,7 +69,9 @@ def compiled(name: str, is_bounded: bool, with_optimistix: bool = False) -> Work
 
     def fit(y: jax.Array) -> jax.Array:
         if not with_optimistix:
-            return oj.least_squares(residuals, start, args=(y,), bounds=bounds if is_bounded else None).x
+            return oj.least_squares(
+                residuals, start, args=(y,), bounds=bounds if is_bounded else None
+            ).x
         import optimistix
 
         solver = optimistix.LevenbergMarquardt(rtol=1e-6, atol=1e-6)

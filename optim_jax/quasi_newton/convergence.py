@@ -136,6 +136,8 @@ def examine(
         by_rounding = jnp.where(is_rounding, _SMOOTH / overshoot, 0)
         by_move = jnp.where(is_scaling, by_rounding, move / distance)
         by_gain = jnp.minimum(jnp.sqrt(gain / energy), 1 / distance)
+        # A search may be stuck or slow at a kink, which to a short probe is a huge curvature.
+        by_gain = jnp.where(needs_units | is_exhausted, jnp.minimum(by_gain, _SMOOTH), by_gain)
         by_gain = jnp.where((energy > 0) & (energy <= level), by_gain, 0)
         negligible = jnp.maximum(now.negligible, jnp.maximum(by_move, by_gain) * y)
 

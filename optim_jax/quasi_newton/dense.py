@@ -66,7 +66,8 @@ def rescaled(matrix: jax.Array, units: jax.Array, least: Any = 0) -> jax.Array:
 
     def change(matrix: jax.Array, units: jax.Array, least: Any) -> jax.Array:
         matrix = matrix / units[:, None] / units
-        return jnp.where(jnp.eye(len(units), dtype=bool), jnp.maximum(matrix, least), matrix)
+        is_raised = _on_diagonal(jnp.broadcast_to(least > 0, units.shape))
+        return jnp.where(is_raised, jnp.maximum(matrix, least), matrix)
 
     return automatically(change, matrix, units, least, specs=specs_of(matrix))
 
@@ -110,7 +111,7 @@ def _advance(dense: Dense, pair: Pair, grad: jax.Array, free: jax.Array) -> tupl
     # Each term is symmetric to the last bit. Nothing would correct an error that is not, and the
     # divisions by tau would magnify it. A matrix that was given up lasts until it is replaced.
     stays = kept | (is_first & ~learns)
-    rest = jnp.where(jnp.eye(len(g), dtype=bool), diagonal, 0)
+    rest = jnp.where(_on_diagonal(~stays), diagonal, 0)
     matrix = growth * jnp.where(stays[:, None] & stays, dense.matrix, rest)
     for left, right in zip(signed, terms, strict=True):
         matrix += left[:, None] * right
@@ -123,6 +124,12 @@ def _advance(dense: Dense, pair: Pair, grad: jax.Array, free: jax.Array) -> tupl
     length = jnp.where(is_first, 1, length)
     dense = dense._replace(matrix=matrix, scale=scale, pairs=pairs, length=length, free=free)
     return dense, direction
+
+
+def _on_diagonal(flags: jax.Array) -> jax.Array:
+    """As ``jnp.diag``. XLA would make a constant identity before the loop, and keep it."""
+    places = jnp.arange(flags.size, dtype=jnp.int32)
+    return jnp.where(flags, places, -1)[:, None] == places
 
 
 def _self_scaling(b: jax.Array, h: jax.Array, size: jax.Array) -> jax.Array:

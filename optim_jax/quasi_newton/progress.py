@@ -85,8 +85,17 @@ class Callback:
         except ValueError:  # it has no signature
             wants_all = False
 
-        def call(is_due: Any, x: PyTree, loss: Any, nit: Any, nfev: Any) -> np.bool_:
-            result = IntermediateResult(jax.tree.map(np.array, x), float(loss), int(nit), int(nfev))
+        # As bytes, because `jax.enable_x64` does not reach the thread that makes the call.
+        shown = self.flattener.unflatten(place.x), place.loss
+        encoded = jax.tree.map(lambda x: x.ravel().view(jnp.uint8), shown)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shown)
+
+        def decode(raw: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+            return np.array(raw).view(like.dtype).reshape(like.shape)
+
+        def call(is_due: Any, encoded: PyTree, nit: Any, nfev: Any) -> np.bool_:
+            x, loss = jax.tree.map(decode, encoded, shapes)
+            result = IntermediateResult(x, float(loss), int(nit), int(nfev))
             try:
                 if is_due and wants_all:
                     self.function(intermediate_result=result)
@@ -96,9 +105,8 @@ class Callback:
                 return np.True_
             return np.False_
 
-        arguments = is_due, self.flattener.unflatten(place.x), place.loss, nit, nfev
         flag = jax.ShapeDtypeStruct((), bool)
-        return jax.pure_callback(call, flag, *arguments, vmap_method="sequential")
+        return jax.pure_callback(call, flag, is_due, encoded, nit, nfev, vmap_method="sequential")
 
 
 def begin(domain: Domain, first: Place, limits: Limits, record_size: int) -> Progress:

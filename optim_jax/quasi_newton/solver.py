@@ -222,12 +222,13 @@ def _iterate(
 
         def evaluate(step: jax.Array) -> Point:
             there = problem.visit(path.at(step))
-            return path.measure(step, there)._replace(kept=there[1:])
+            # The point is kept too. XLA may round it differently if it is computed again.
+            return path.measure(step, there)._replace(kept=there)
 
         zero = jnp.zeros_like(slope)
         found = strong_wolfe(
             evaluate,
-            Point(zero, zero, slope, here[1:]),
+            Point(zero, zero, slope, here),
             step=problem.rate * path.first * (known.length if isinstance(known, Dense) else 1),
             max_evaluations=jnp.minimum(_MAX_TRIALS, limits.max_eval - loop.progress.nfev),
             # Steps closer together than this give the same point.
@@ -235,7 +236,7 @@ def _iterate(
             enabled=(slope < 0) & jnp.isfinite(slope),
         )
         step = found.point.step
-        there = Place(jnp.where(step == 0, here.x, path.at(step)), *found.point.kept)
+        there = found.point.kept
         s = there.x - here.x
         shown = problem.to_user(there)
         grad_size = largest(problem.users_domain.projected_gradient(shown))
@@ -251,8 +252,7 @@ def _iterate(
         if loop.extent is not None and isinstance(known, Dense):
             # In a narrow valley the gradient is negligible long before the steps are.
             gains_little = -step * slope <= GAIN * jnp.abs(there.loss)
-            is_small &= gains_little | is_negligible(s, there.x, loop.extent)
-            is_small |= grad_size == 0
+            is_small &= gains_little | is_negligible(s, there.x, loop.extent) | (grad_size == 0)
         # A failed search gets a second try, down the gradient.
         stuck = ~moved & (known.pairs == 0)
         is_blocked = stuck & (found.blocked | ~jnp.isfinite(slope))

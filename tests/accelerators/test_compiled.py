@@ -170,6 +170,26 @@ def test_minimize_on_a_gpu():
 
 
 @pytest.mark.gpu_compiler
+def test_a_dense_method_on_a_gpu_updates_its_matrix_in_place():
+    w = np.ones(2000, "f4")
+    step = oj.make_train_step(bowl, oj.ssbroyden())
+    program = compile_for_h100(jax.jit(step, donate_argnums=0), jax.eval_shape(step.init, w), w)
+    assert program.copies_of(jax.ShapeDtypeStruct((w.size, w.size), "f4")) == []
+    assert program.scratch <= 0.1 * w.size * w.nbytes
+
+
+@pytest.mark.gpu_compiler
+def test_a_batch_of_small_fits_compiles_for_a_gpu_without_a_solver_library():
+    t = np.linspace(0, 1, 50, dtype="f4")
+
+    def fit(y):
+        return tuple(oj.curve_fit(lambda t, a, b: a * jnp.exp(b * t), t, y, [1, 1], bounds=(0, 9)))
+
+    program = compile_for_h100(jax.jit(jax.vmap(fit)), np.ones((1000, 50), "f4"))
+    assert program.branches["conds"] == 0
+
+
+@pytest.mark.gpu_compiler
 def test_workers_on_a_gpu_branch_once_and_copy_nothing_between_syncs():
     tx = oj.diloco(oj.adam(), oj.sgd(0.7, momentum=0.9), 8)
     step, w = oj.make_train_step(bowl, tx, workers=8), jax.ShapeDtypeStruct((512, 512), "f4")

@@ -81,6 +81,27 @@ def test_minimize_returns_sharded_weights(kind, x64):
 
 @both_kinds
 @pytest.mark.slow
+def test_the_dense_method_and_fits_take_sharded_data(kind, x64):
+    mesh, rows = mesh_of(kind), np.float64(BATCHES[0])
+
+    def solved(x, weights):
+        def line(x, a, b):
+            return a * x[:, 0] + b
+
+        first = oj.minimize(loss, weights, args=(x,), method="ssbroyden", max_iter=3)
+        settings = {"method": "ssbroyden", "max_iter": 3, "hess_inv0": first.hess_inv}
+        fit = oj.curve_fit(line, x, x[:, 1], [1, 1], bounds=(-9, 9))
+        free = oj.least_squares(lambda p: line(x, *p) - x[:, 1], np.ones(2), matrix_free=True)
+        return oj.minimize(loss, first.x, args=(x,), **settings).x, tuple(fit), free.x
+
+    weights = optax.tree.cast(sharded_weights(mesh), float)
+    sharded = solved(shard(rows, mesh, "data"), weights)
+    assert_sharded_alike(sharded[0], weights)
+    assert_close(sharded, solved(rows, optax.tree.cast(WEIGHTS, float)), 1e-8)
+
+
+@both_kinds
+@pytest.mark.slow
 def test_a_model_and_its_metrics_on_sharded_rows(kind):
     forward, params, _ = as_function(MLP([8, 4, 4], dropout=0.5, rngs=nnx.Rngs(0)))
     metrics = {name: getattr(oj.metrics, name) for name in ("accuracy", "confusion_matrix")}

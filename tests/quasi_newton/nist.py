@@ -19,7 +19,9 @@ def enso(x, b):
 
 
 def peaks(x, b):
-    return b[0] * exp(-b[1] * x) + sum(h * exp(-((x - c) ** 2) / w**2) for h, c, w in (b[2:5], b[5:]))
+    return b[0] * exp(-b[1] * x) + sum(
+        h * exp(-((x - c) ** 2) / w**2) for h, c, w in (b[2:5], b[5:])
+    )
 
 
 def decays(x, b):
@@ -75,4 +77,6 @@ NIST["Nelson"] = NIST["Nelson"]._replace(y=np.log(NIST["Nelson"].y))
 def digits(found, certified):
     """How many digits agree, in the worst entry."""
     with np.errstate(divide="ignore"):
-        return np.nan_to_num(-np.log10(np.abs(np.asarray(found) / certified - 1).max(-1)), posinf=16)
+        return np.nan_to_num(
+            -np.log10(np.abs(np.asarray(found) / certified - 1).max(-1)), posinf=16
+        )

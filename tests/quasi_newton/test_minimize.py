@@ -229,6 +229,22 @@ def test_a_stall_is_no_success_at_any_scale():
         assert result.success == (jnp.abs(result.x - 1).max() < 1e-2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["lbfgs", "ssbroyden"])
+def test_a_stall_is_no_success_in_float64_from_any_start(method, x64):
+    def solve(x0, offset):
+        def kinked(w):
+            return offset + (1 - w[0]) ** 2 + (1 + 9 * jnp.abs(w[1] - w[0] ** 2)) ** 2
+
+        return oj.minimize(kinked, x0, method=method)
+
+    starts = np.random.default_rng(0).normal(size=(40, 2))
+    results = jax.jit(jax.vmap(solve))(starts, np.tile([0.0, 1e3], 20))
+    is_short = np.abs(results.x[:, 0] - 1) > 1e-2
+    assert is_short.sum() > 10
+    assert not results.success[is_short].any()
+
+
 def test_aux_and_the_record_pass_through_jit_and_leave_six_fields():
     def solve(x0):
         return oj.minimize(

@@ -40,9 +40,15 @@ def test_a_rate_of_millions_is_fitted():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "is_bounded", "error"), [("f4", True, 1e-2), ("f8", False, 1e-4)]
+    ("method", "dtype", "is_bounded", "error"),
+    [
+        ("lbfgs", "f4", True, 1e-2),
+        ("lbfgs", "f8", False, 1e-4),
+        ("bfgs", "f4", True, 1e-2),
+        ("ssbroyden", "f8", False, 1e-4),
+    ],
 )
-def test_any_units_give_the_minimum(dtype, is_bounded, error):
+def test_any_units_give_the_minimum(method, dtype, is_bounded, error):
     losses, starts, minima = zip(*SMOOTH, strict=True)
 
     def solve(i, start, units, scale):
@@ -50,7 +56,7 @@ def test_any_units_give_the_minimum(dtype, is_bounded, error):
             return scale * jax.lax.switch(i, losses, z / units)
 
         bounds = (np.array([-2, -2000, -3]) * units, None) if is_bounded else None
-        return oj.minimize(loss, start * units, bounds=bounds, max_eval=3000)
+        return oj.minimize(loss, start * units, method=method, bounds=bounds, max_eval=3000)
 
     rng = np.random.default_rng(0)
     which = np.arange(72) % len(SMOOTH)

@@ -15,10 +15,10 @@ from optim_jax import _checks
 from optim_jax._sharding import automatically
 from optim_jax._trees import PyTree
 from optim_jax.errors import InputError
+from optim_jax.quasi_newton.domains import Box, Domain, Place
 from optim_jax.quasi_newton.fitting.factors import damped, normalized
 from optim_jax.quasi_newton.fitting.least_squares import LeastSquaresResult, least_squares
 from optim_jax.quasi_newton.problem import read_domain, with_floats
-from optim_jax.quasi_newton.domains import Domain, Place, Box
 from optim_jax.quasi_newton.vectors import Flattener, dot, is_traced
 
 _UNRESOLVED = 1e-2  # the share of a variance that may rest on directions lost in rounding

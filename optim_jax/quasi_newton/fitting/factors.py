@@ -14,8 +14,6 @@ import jax.numpy as jnp
 from optim_jax.quasi_newton.vectors import dot
 
 _FEW = 16
-import os
-UNROLL = int(os.environ.get("UNROLL", 1))
 _ROUNDINGS = 32  # by which a column may miss the others' span, and still count as lying in it
 
 
@@ -29,7 +27,7 @@ def normalized(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
     top = jax.lax.stop_gradient(jnp.max(jnp.abs(columns), -1, keepdims=True))
     is_zero = top == 0
     tame = columns / jnp.where(is_zero, 1, top)  # whose squares stay in range
-    length = jnp.sqrt(jnp.where(is_zero, 1, jnp.sum(tame**2, -1, keepdims=True)))
+    length = jnp.sqrt(jnp.where(is_zero, 1, _squares(tame)[..., None]))
     return tame / length, (top * length)[..., 0]
 
 
@@ -48,14 +46,14 @@ def compressed(columns: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Arr
         return jnp.where(counts, vt.T * values, 0), jnp.where(counts, dot(r[:, n], u), 0)
 
     def project_out_the_longest(both: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        squares = jnp.sum(both[:n] ** 2, 1)
+        squares = _squares(both)[:n]
         longest = jnp.argmax(squares)
         square = jnp.max(squares)
         unit = both[longest] * jnp.where(square > tolerance**2, jax.lax.rsqrt(square), 0)
-        row = jnp.sum(both * unit, 1)
+        row = dot(both, unit)
         return both - row[:, None] * unit, row
 
-    rows = jax.lax.scan(project_out_the_longest, both, length=n, unroll=UNROLL)[1]
+    rows = jax.lax.scan(project_out_the_longest, both, length=n)[1]
     return rows[:, :n].T, rows[:, n]
 
 
@@ -73,9 +71,14 @@ def damped(columns: jax.Array, right: jax.Array, damping: jax.Array) -> tuple[ja
         return -solve(r[:n, n]), solve(jnp.eye(n, dtype=r.dtype)).T
 
     def project_out(both: jax.Array, i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        unit = both[i] * jax.lax.rsqrt(jnp.sum(both[i] ** 2))
-        return both - jnp.sum(both * unit, 1, keepdims=True) * unit, unit[m:]
+        unit = both[i] * jax.lax.rsqrt(_squares(both[i]))
+        return both - dot(both, unit)[:, None] * unit, unit[m:]
 
     # The damping's rows record how each column was combined from the first ones.
-    both, units = jax.lax.scan(project_out, both, jnp.arange(n), unroll=UNROLL)
+    both, units = jax.lax.scan(project_out, both, jnp.arange(n))
     return both[n, m:] / damping, units / damping
+
+
+def _squares(rows: jax.Array) -> jax.Array:
+    """Each row's squared length. On a CPU, many short products are faster than as many sums."""
+    return jnp.vecdot(rows, rows, precision=jax.lax.Precision.HIGHEST)

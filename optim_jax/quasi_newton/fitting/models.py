@@ -15,13 +15,12 @@ from optim_jax.quasi_newton.domains import Box, Domain, Place
 from optim_jax.quasi_newton.fitting.factors import compressed, damped, normalized, rank_tolerance
 from optim_jax.quasi_newton.vectors import dot, inner, is_finite
 
-import os
 _COLUMNS_AT_ONCE = 64
-_LEAST_WEIGHT = float(os.environ.get("LW", 0.1))  # of a residual in the curvature, as a share of its weight in the gradient
+_LEAST_WEIGHT = 0.2  # of a residual in the curvature, as a share of its weight in the gradient
 _OVERSHOOT = 1.1  # a step may be this many times the radius
 _DAMPINGS = 10  # the most that are tried for one step
 _SKETCHES = 16  # random products from which the columns' lengths are estimated
-_FORCING = 1e-4  # the share of the gradient that conjugate gradients leave
+_FORCING = 1e-4  # the share of the gradient that conjugate gradients leave, and less near the end
 
 
 class Values(NamedTuple):
@@ -91,6 +90,8 @@ def columns_at(function: Residuals, domain: Domain, x: jax.Array) -> tuple[Value
 
     def with_differences(columns: jax.Array) -> jax.Array:
         step = float(jnp.finfo(x.dtype).eps) ** 0.5 * jnp.where(x == 0, 1, jnp.abs(x))
+        # Work that did not depend on `columns` would be moved out of the branch, and always done.
+        step = jnp.where(jnp.isfinite(columns).all(1), 0, step)
         ahead = domain.project(x + step)
         behind = domain.project(x - step)
         moved = jnp.where(2 * (ahead - x) < x - behind, behind, ahead)
@@ -128,7 +129,7 @@ class Factored(NamedTuple):
         values, columns = columns_at(self.function, self.domain, x)
         root, b = values.weighted()
         units, lengths = normalized(columns * root)
-        grad = lengths * jnp.sum(units * b, 1)
+        grad = lengths * dot(units, b)
         return Sample(self.domain.place(x, values.loss, grad), lengths, compressed(units, b))
 
     def around(self, sample: Sample, scale: jax.Array) -> Linear:
@@ -142,7 +143,7 @@ class Factored(NamedTuple):
         def solve(free: jax.Array, right: jax.Array, radius: jax.Array) -> tuple[jax.Array, ...]:
             return _levenberg_marquardt(jnp.where(free[:, None], columns, 0), right, least, radius)
 
-        return Linear(b, lambda z: jnp.sum(z[:, None] * columns, 0), solve)
+        return Linear(b, lambda z: dot(z, columns), solve)
 
 
 def _levenberg_marquardt(
@@ -156,7 +157,7 @@ def _levenberg_marquardt(
         _, _, weight, tries = carry
         z, inverse = damped(columns, right, jnp.sqrt(weight + least**2))
         unit, length = normalized(z)
-        weight += (length / radius - 1) / jnp.sum(jnp.sum(inverse * unit, 1) ** 2)
+        weight += (length / radius - 1) / jnp.sum(dot(inverse, unit) ** 2)
         return z, length, weight, tries + 1
 
     def goes_on(carry: tuple[jax.Array, ...]) -> jax.Array:
@@ -227,7 +228,7 @@ def _steihaug(
     radius /= size
     grad = transposed(right)
     squared = inner(grad, grad)
-    goal = jnp.maximum(_FORCING**2 * squared, float(jnp.finfo(grad.dtype).eps) ** 2)
+    goal = jnp.minimum(_FORCING**2, squared) * squared
 
     def step(now: _Iterate) -> _Iterate:
         change = times(now.direction)
@@ -240,6 +241,9 @@ def _steihaug(
         grad = transposed(residual)
         squared = inner(grad, grad)
         direction = squared / now.squared * now.direction - grad
+        # The new gradient is at right angles to the old direction, until only rounding is left.
+        is_rounding = jnp.abs(inner(grad, now.direction)) > now.squared / 2
+        squared = jnp.where(is_rounding, 0, squared)
         z = now.z + length * now.direction
         return _Iterate(z, residual, direction, squared, now.steps + 1, best <= to_edge)
 

@@ -32,7 +32,7 @@ from optim_jax.quasi_newton.vectors import inner, is_finite, largest
 _POOR = 0.25  # the radius is halved if a step gains less than this share of the model's prediction
 _GOOD = 0.75  # and doubled above this share
 _FIRST_RADIUS = 0.3  # at least, as a share of the residuals' length
-_DOUBLING = 0.05  # the least scaled length, as such a share, of a step that doubles a variable
+_DOUBLING = 0.1  # doubling all variables counts as a step of at least this share of that length
 _APPROACH = 0.7  # the share of its way to a bound that a variable may go at the first attempt
 _PASSES = 10  # the most times that one step is solved, each time with more variables held
 _SHORTEST = 1e-3  # the least share of a step that is tried along the box, before its first bound
@@ -92,8 +92,11 @@ def solve(
         extent = jnp.maximum(loop.extent, jnp.abs(place.x))
         longest = jnp.maximum(loop.longest, sample.lengths)
         misfit = jnp.sqrt(2 * jnp.abs(place.loss))
-        # A variable with little effect must not run off to where it has none.
-        scale = jnp.maximum(longest, jnp.where(extent > 0, _DOUBLING * misfit / extent, 0))
+        scale = longest
+        if isinstance(model, Factored):  # it would spoil the convergence of conjugate gradients
+            # A variable with little effect must not run off to where it has none.
+            least = _DOUBLING * misfit / x.size**0.5 / extent
+            scale = jnp.maximum(scale, jnp.where(extent > 0, least, 0))
         scale = jnp.where(scale > 0, jnp.minimum(scale, jnp.finfo(x.dtype).max), 1)
         radius = jnp.where(ratio > _GOOD, jnp.maximum(loop.radius, 2 * tried.length), loop.radius)
         radius = jnp.where(moved & (ratio >= _POOR), radius, tried.length / 2)
