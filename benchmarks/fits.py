@@ -1,7 +1,7 @@
 """Many small curve fits under ``vmap``, against SciPy's loop and Optimistix, in float64.
 
-Run ``python -m benchmarks.fits``, after ``pip install optimistix`` if it is to take part. SciPy gets
-a NumPy model and its exact Jacobian, and all stop by their own default or usual tolerances.
+Run ``python -m benchmarks.fits``, after ``pip install optimistix`` if it is to take part. SciPy
+gets a NumPy model and its exact Jacobian. It and we stop by our defaults, and Optimistix at 1e-6.
 """
 
 import importlib.util

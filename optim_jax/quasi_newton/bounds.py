@@ -41,9 +41,17 @@ def has_no_room(lower: Any, upper: Any) -> Any:
 
 
 def _as_sides(bounds: Any, x0: PyTree, fit_start: PyTree) -> Sequence[Any]:
-    """``(lower, upper)``, from that or from one of SciPy's two forms."""
+    """``(lower, upper)``, from that, from pairs by name, or from one of SciPy's two forms."""
     if hasattr(bounds, "lb"):
         return [_in_shape(side, x0) for side in (bounds.lb, bounds.ub)]
+    if isinstance(bounds, dict) and isinstance(x0, dict):
+        for name, pair in bounds.items():
+            if name not in x0 or not (_is_sequence(pair) and len(pair) == 2):
+                raise ValueError(
+                    f"bounds must give a (min, max) for names among {list(x0)}, "
+                    f"but has {pair!r} for {name!r}"
+                )
+        return [{name: bounds.get(name, (None, None))[i] for name in x0} for i in (0, 1)]
     if not _is_sequence(bounds):
         raise ValueError(f"bounds must be {_FORMS}; got {type(bounds).__name__}")
     shape = _shape_of(x0)

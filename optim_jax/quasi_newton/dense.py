@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optim_jax._branches import by_platform
 from optim_jax._sharding import automatically, divided, like, specs_of
 from optim_jax.quasi_newton.history import Pair, curvature_and_scale
 from optim_jax.quasi_newton.vectors import dot, require_memory
@@ -93,7 +94,7 @@ def _advance(dense: Dense, pair: Pair, grad: jax.Array, free: jax.Array) -> tupl
     kept = dense.free & ~is_first
     diagonal = jnp.where(is_first, first, jnp.diagonal(dense.matrix))
     both = jnp.stack([y, g])
-    hy, hg = jnp.where(kept, dot(jnp.where(kept, both, 0), dense.matrix), diagonal * both)
+    hy, hg = jnp.where(kept, _times(jnp.where(kept, both, 0), dense.matrix), diagonal * both)
 
     bent = dot(y, hy)
     b = jnp.where(is_first, dense.scale / first, 1) * pair.expected_curvature / curvature
@@ -124,6 +125,13 @@ def _advance(dense: Dense, pair: Pair, grad: jax.Array, free: jax.Array) -> tupl
     length = jnp.where(is_first, 1, length)
     dense = dense._replace(matrix=matrix, scale=scale, pairs=pairs, length=length, free=free)
     return dense, direction
+
+
+def _times(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """``rows @ matrix`` for a symmetric matrix. For a product, a GPU would pad a copy of that."""
+    return by_platform(
+        lambda: dot(rows, matrix), lambda: jnp.stack([jnp.sum(matrix * row, 1) for row in rows])
+    )
 
 
 def _on_diagonal(flags: jax.Array) -> jax.Array:

@@ -73,8 +73,8 @@ def minimize(
         hess_inv0: For a dense method, the inverse Hessian to start from. To go on from an earlier
             result, also on a loss that has changed a little, pass its ``x`` and its ``hess_inv``.
         bounds: ``(lower, upper)``, each a number or a pytree like ``x0``, with None or an infinity
-            for an open side; or SciPy's ``Bounds``, or its list of ``(min, max)`` tuples. The
-            search never evaluates ``fun`` outside them.
+            for an open side; or SciPy's ``Bounds``, or its list of ``(min, max)`` tuples; or for
+            a dictionary, such tuples by name. The search never evaluates ``fun`` outside them.
         args: Further arguments for ``fun``. Arrays and floats among them are traced. Anything
             else, such as a Python integer, reaches ``fun`` as it is.
         has_aux: Whether ``fun`` returns ``(loss, aux)``. The result's ``aux`` is that at ``x``.

@@ -106,8 +106,14 @@ class Problem:
             given = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
             return fun(self.flattener.unflatten(vector), *given)
 
-        with full_precision():
-            return Traced(value, [leaves[i] for i in places], self.start, **options)
+        try:
+            with full_precision():
+                return Traced(value, [leaves[i] for i in places], self.start, **options)
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(
+                "The solver differentiates your function: use jax.numpy in it, not numpy"
+            )
+            raise
 
     def solve(
         self, function: Traced, method: Callable[..., Solved], *more: Any, **fixed: Any

@@ -171,7 +171,7 @@ def test_minimize_on_a_gpu():
 
 @pytest.mark.gpu_compiler
 def test_a_dense_method_on_a_gpu_updates_its_matrix_in_place():
-    w = np.ones(2000, "f4")
+    w = np.ones(15_000, "f4")
     step = oj.make_train_step(bowl, oj.ssbroyden())
     program = compile_for_h100(jax.jit(step, donate_argnums=0), jax.eval_shape(step.init, w), w)
     assert program.copies_of(jax.ShapeDtypeStruct((w.size, w.size), "f4")) == []

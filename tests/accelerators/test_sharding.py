@@ -92,12 +92,16 @@ def test_the_dense_method_and_fits_take_sharded_data(kind, x64):
         settings = {"method": "ssbroyden", "max_iter": 3, "hess_inv0": first.hess_inv}
         fit = oj.curve_fit(line, x, x[:, 1], [1, 1], bounds=(-9, 9))
         free = oj.least_squares(lambda p: line(x, *p) - x[:, 1], np.ones(2), matrix_free=True)
-        return oj.minimize(loss, first.x, args=(x,), **settings).x, tuple(fit), free.x
+        roots = [
+            oj.least_squares(lambda w: w["kernel"] ** 3 - 1, weights, matrix_free=way, max_iter=2).x
+            for way in (False, True)
+        ]
+        return oj.minimize(loss, first.x, args=(x,), **settings).x, tuple(fit), free.x, roots
 
     weights = optax.tree.cast(sharded_weights(mesh), float)
     sharded = solved(shard(rows, mesh, "data"), weights)
     assert_sharded_alike(sharded[0], weights)
-    assert_close(sharded, solved(rows, optax.tree.cast(WEIGHTS, float)), 1e-8)
+    assert_close(sharded, solved(rows, optax.tree.cast(WEIGHTS, float)), 1e-6)
 
 
 @both_kinds

@@ -108,6 +108,7 @@ def test_bad_bounds_are_named(start, bounds, message):
         (np.zeros(2), [np.array([0, 5]), np.array([1, 6])], [0, 5], [1, 6]),
         ((0.0, 0.0), scipy.optimize.Bounds([0, 5], [1, 6]), [0, 5], [1, 6]),
         ({"a": 0.0, "b": np.zeros(2)}, scipy.optimize.Bounds(0, 1), [0] * 3, [1] * 3),
+        ({"b": 0.0, "a": 0.0}, {"b": (0, 5)}, [-np.inf, 0], [np.inf, 5]),
     ],
 )
 def test_each_form_of_bounds_is_read_as_it_is_meant(start, bounds, lower, upper):

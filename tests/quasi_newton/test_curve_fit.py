@@ -75,6 +75,12 @@ def test_what_the_data_do_not_determine_has_no_finite_error(dtype):
     assert fit.success
     assert_close(fit.standard_errors, np.array([np.inf, np.inf, *expected[1:], np.inf]), 0, 1e-3)
     assert np.isinf(fit.covariance[0]).all()
+    with jax.enable_x64(dtype == "f8"):
+        for level in 0, 1:
+            flat = oj.curve_fit(decay, T, 0 * T + level, [1, 1, 0.5])
+            assert np.isinf(flat.standard_errors[1])
+        exact = oj.curve_fit(decay, T, 2 * np.exp(-T), [1, 2, 1])
+        assert np.all(exact.standard_errors < 1e-6)
 
 
 @pytest.mark.slow
@@ -138,6 +144,10 @@ def test_two_pairs_are_read_as_the_start_shows(bounds, lower):
     [
         ({"y": np.where(T > 4.9, np.nan, Y)}, r"y is NaN or infinite at \[29\]"),
         ({"y": Y[:, None]}, r"shape \(30,\), but y has shape \(30, 1\)"),
+        ({"y": np.ma.masked_greater(Y, 3)}, "masked entries"),
+        ({"y": []}, "y must hold numbers"),
+        ({"model": lambda t, a, b, c: np.exp(a * t)}, "use jax.numpy"),
+        ({"start": {"rate": 1, "height": 1, "floor": 0}, "bounds": {"rat": (0, 1)}}, "'rat'"),
         ({"start": [1, 1]}, "missing a required argument: 'floor'"),
         ({"start": [1, 1, 1j]}, "real parameters"),
         ({"sigma": SIGMA * (T > 0)}, r"above 0, but is 0.0 at \[0\]"),

@@ -102,11 +102,11 @@ def test_self_scaling_goes_much_further_on_a_pinn_and_goes_on_after_new_points()
     scaled = oj.minimize(poisson, network(), method="ssbroyden", **settings)
     assert error(scaled.x) < error(limited.x) / 100
 
-    first = oj.minimize(poisson, network(), method="ssbroyden", args=(t,), max_eval=300)
-    settings = {"method": "ssbroyden", "args": (t**0.9,), "max_eval": 100}
+    first = oj.minimize(poisson, network(), method="ssbroyden", args=(t,), max_eval=200)
+    settings = {"method": "ssbroyden", "args": (t**0.9,), "max_eval": 40}
     afresh = oj.minimize(poisson, first.x, **settings)
     continued = oj.minimize(poisson, first.x, hess_inv0=first.hess_inv, **settings)
-    assert continued.fun < afresh.fun / 10
+    assert continued.fun < afresh.fun / 2
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from optim_jax.quasi_newton.problem import read_domain, with_floats
 from optim_jax.quasi_newton.vectors import Flattener, dot, is_traced
 
 _UNRESOLVED = 1e-2  # the share of a variance that may rest on directions lost in rounding
+_ROUNDINGS = 4  # within which a fit is exact
 
 
 @jax.tree_util.register_dataclass
@@ -90,11 +91,11 @@ def curve_fit(
     _checks.flags(absolute_sigma=absolute_sigma)
     start = with_floats(start)
     if isinstance(start, list | tuple) and not hasattr(start, "_fields") and _are_numbers(start):
-        start = _as_array(start)
+        start = _as_array("start", start)
     if any(map(jnp.iscomplexobj, jax.tree.leaves(start))):
         raise TypeError("curve_fit needs real parameters: fit a complex one as its two parts")
-    y = _as_array(y)
-    x = _as_array(x) if _is_table(x) else x
+    y = _as_array("y", y)
+    x = _as_array("x", x) if _is_table(x) else x
     _require_finite("x", x)
     _require_finite("y", y)
     predict = _with_parameters_together(model, start)
@@ -110,7 +111,7 @@ def curve_fit(
     if not is_traced(fit.success) and not fit.success:
         warnings.warn(f"the fit did not succeed: {fit.message}", RuntimeWarning, stacklevel=2)
     domain = read_domain(bounds, start, is_fit=True)
-    covariance, errors = _errors(fit, domain, absolute_sigma)
+    covariance, errors = _errors(fit, start, domain, absolute_sigma)
     return FitResult(**vars(fit), covariance=covariance, standard_errors=errors)
 
 
@@ -122,12 +123,16 @@ def _is_table(x: Any) -> bool:
     """Whether SciPy would make one array of ``x``: a column, or sequences of equal shape."""
     if isinstance(x, list | tuple) and not hasattr(x, "_fields"):
         return not any(isinstance(row, Mapping) for row in x) and len(set(map(np.shape, x))) == 1
-    return isinstance(x, range) or (hasattr(x, "__array__") and not hasattr(x, "columns"))
+    return isinstance(x, range) or hasattr(x, "__array__")
 
 
-def _as_array(values: Any) -> Any:
+def _as_array(name: str, values: Any) -> Any:
     """With floats for whole numbers, whose powers would overflow."""
     array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked entries: leave those points out")
+    if array.size == 0 or array.dtype.kind in "OSUMm":
+        raise InputError(f"{name} must hold numbers, got {array.dtype} of shape {array.shape}")
     return array * 1.0 if array.dtype.kind in "iub" else array
 
 
@@ -162,7 +167,7 @@ def _weighing(sigma: Any, y: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """From the differences to residuals that are independent, and have equal variances."""
     if sigma is None:
         return lambda differences: differences
-    sigma = _as_array(sigma)
+    sigma = _as_array("sigma", sigma)
     if y.ndim == 1 and sigma.shape == 2 * y.shape:
         factor = jnp.linalg.cholesky(sigma)
         if not is_traced(factor) and not jnp.isfinite(factor).all():
@@ -181,12 +186,20 @@ def _weighing(sigma: Any, y: jax.Array) -> Callable[[jax.Array], jax.Array]:
 
 
 @jax.jit
-def _errors(fit: LeastSquaresResult, domain: Domain, is_absolute: Any) -> tuple[PyTree, PyTree]:
+def _errors(
+    fit: LeastSquaresResult, start: PyTree, domain: Domain, is_absolute: Any
+) -> tuple[PyTree, PyTree]:
     """The covariance and the standard errors, in the parameters' shapes."""
     flattener = Flattener(fit.x)
     place = Place(flattener.flatten(fit.x), fit.fun, flattener.flatten(fit.jac))
     covariance, errors = automatically(
-        _flat_errors, fit.jacobian, place, fit.success, domain, is_absolute
+        _flat_errors,
+        fit.jacobian,
+        place,
+        flattener.flatten(start),
+        fit.success,
+        domain,
+        is_absolute,
     )
 
     def split_last_axis(block: jax.Array) -> PyTree:
@@ -198,11 +211,17 @@ def _errors(fit: LeastSquaresResult, domain: Domain, is_absolute: Any) -> tuple[
 
 
 def _flat_errors(
-    jacobian: jax.Array, place: Place, success: jax.Array, domain: Domain, is_absolute: jax.Array
+    jacobian: jax.Array,
+    place: Place,
+    start: jax.Array,
+    success: jax.Array,
+    domain: Domain,
+    is_absolute: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Invert ``J.T @ J`` with a trace of damping, and see which variances rest on that."""
     (m, n) = jacobian.shape
-    damping = float(jnp.finfo(jacobian.dtype).eps) ** 0.75
+    eps = float(jnp.finfo(jacobian.dtype).eps)
+    damping = eps**0.75
     units, lengths = normalized(jacobian.T)
     _, root = damped(units, jnp.zeros_like(units[0]), jnp.full_like(lengths, damping))
     inverse = dot(root.T, root)
@@ -212,6 +231,11 @@ def _flat_errors(
     spare = m - n + jnp.round(jnp.trace(shares))
     noise = jnp.where(is_absolute, 1, jnp.sqrt(2 * place.loss / jnp.maximum(spare, 1)))
     factor = noise / jnp.where(lengths > 0, lengths, 1)
+
+    # An exact fit with a height of 0 would give its rate an error of rounding over rounding.
+    rounding = _ROUNDINGS * eps * normalized(lengths * (abs(place.x) + eps * abs(start)))[1]
+    is_lost = rounding * jnp.sqrt(variances) > lengths * jnp.maximum(abs(place.x), abs(start))
+    is_unresolved |= is_lost & (start != 0) & (jnp.sqrt(2 * place.loss) <= rounding)
 
     is_fixed = domain.lower == domain.upper if isinstance(domain, Box) else False
     is_held = ~domain.free(place) & (place.grad != 0)

@@ -11,6 +11,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from optim_jax._sharding import automatically
 from optim_jax.quasi_newton.vectors import dot
 
 _FEW = 16
@@ -81,4 +82,4 @@ def damped(columns: jax.Array, right: jax.Array, damping: jax.Array) -> tuple[ja
 
 def _squares(rows: jax.Array) -> jax.Array:
     """Each row's squared length. On a CPU, many short products are faster than as many sums."""
-    return jnp.vecdot(rows, rows, precision=jax.lax.Precision.HIGHEST)
+    return automatically(partial(jnp.vecdot, precision=jax.lax.Precision.HIGHEST), rows, rows)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax import _checks
+from optim_jax._sharding import automatically, like
 from optim_jax._trees import PyTree, Scalar
 from optim_jax.errors import OptionError
 from optim_jax.quasi_newton.domains import Domain
@@ -137,7 +138,13 @@ def least_squares(
         advice = "Use least_squares with matrix_free=True"
         require_memory(_COPIES * (m + n) * n * dtype.itemsize, job, advice)
     loss_eps = max(float(jnp.finfo(x.dtype).eps) for x in (problem.start, *jax.tree.leaves(given)))
-    result, x = problem.solve(function, _solve, matrix_free=bool(matrix_free), loss_eps=loss_eps)
+    result, x = problem.solve(
+        function,
+        _solve,
+        matrix_free=bool(matrix_free),
+        loss_eps=loss_eps,
+        is_robust=rho is not None,
+    )
     (_, given, aux), jacobian = function.aux(x), None
     if not matrix_free:
         jacobian = function.differentiably(_jacobian, x, problem.domain)
@@ -158,9 +165,9 @@ def _values(r: jax.Array, rho: Callable[[jax.Array], jax.Array] | None, f_scale:
     return Values(r, f_scale**2 * jnp.sum(each) / 2, slopes, slopes + 2 * z * bends)
 
 
-def _residuals(function: Function, data: list[Any]) -> Residuals:
+def _residuals(function: Function, data: list[Any], start: jax.Array) -> Residuals:
     def values(x: jax.Array) -> Values:
-        return Values(*function.aux(data, x)[: len(Values._fields)])
+        return Values(*function.aux(data, like(x, start))[: len(Values._fields)])
 
     return Residuals(values, function.is_forward)
 
@@ -175,12 +182,21 @@ def _solve(
     matrix_free: bool,
     **fixed: Any,
 ) -> Solved:
-    model = (MatrixFree if matrix_free else Factored)(_residuals(function, data), domain)
+    residuals = _residuals(function, data, x)
     with full_precision():
-        return solve(model, x, limits, **fixed)
+        if matrix_free:
+            return solve(MatrixFree(residuals, domain), x, limits, **fixed)
+        solved = solve(Factored(residuals, _replicated(domain)), _replicated(x), limits, **fixed)
+    place = solved.place._replace(x=like(solved.place.x, x), grad=like(solved.place.grad, x))
+    return solved._replace(place=place, units=like(solved.units, x))
+
+
+def _replicated(tree: PyTree) -> PyTree:
+    """On a mesh, the few variables of a factored problem are whole on each device."""
+    return automatically(lambda tree: tree, tree)
 
 
 def _jacobian(function: Function, data: list[Any], x: jax.Array, domain: Domain) -> jax.Array:
     with full_precision():
-        values, columns = columns_at(_residuals(function, data), domain, x)
+        values, columns = columns_at(_residuals(function, data, x), *_replicated((domain, x)))
     return (columns * jnp.sqrt(jnp.maximum(values.curvatures, jnp.finfo(x.dtype).eps))).T

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_jax._branches import when
+from optim_jax._sharding import automatically
 from optim_jax.quasi_newton.domains import Box, Domain, Place
 from optim_jax.quasi_newton.fitting.factors import compressed, damped, normalized, rank_tolerance
 from optim_jax.quasi_newton.vectors import dot, inner, is_finite
@@ -57,18 +58,22 @@ class Residuals(NamedTuple):
         return values.residuals, values
 
 
+class Solution(NamedTuple):
+    z: jax.Array
+    is_inside: jax.Array  # whether it is the model's minimum, which the radius has not cut short
+
+
 class Linear(NamedTuple):
     """A model around a point.
 
     Attributes:
         times: From ``z`` to ``A @ z``.
-        solve: From the free variables, a right-hand side and a radius, to their best step and
-            whether that is the model's minimum, inside the radius.
+        solve: From the free variables, a right-hand side and a radius, to their best step.
     """
 
     b: jax.Array
     times: Callable[[jax.Array], jax.Array]
-    solve: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+    solve: Callable[[jax.Array, jax.Array, jax.Array], Solution]
 
 
 class Sample(NamedTuple):
@@ -130,7 +135,9 @@ class Factored(NamedTuple):
         root, b = values.weighted()
         units, lengths = normalized(columns * root)
         grad = lengths * dot(units, b)
-        return Sample(self.domain.place(x, values.loss, grad), lengths, compressed(units, b))
+        return Sample(
+            self.domain.place(x, values.loss, grad), lengths, automatically(compressed, units, b)
+        )
 
     def around(self, sample: Sample, scale: jax.Array) -> Linear:
         assert sample.factors is not None
@@ -140,7 +147,7 @@ class Factored(NamedTuple):
         # With this much damping, dependent columns share a step, which is then the shortest.
         least = jnp.maximum(rank_tolerance(b) * lengths, jnp.finfo(b.dtype).tiny ** 0.4)
 
-        def solve(free: jax.Array, right: jax.Array, radius: jax.Array) -> tuple[jax.Array, ...]:
+        def solve(free: jax.Array, right: jax.Array, radius: jax.Array) -> Solution:
             return _levenberg_marquardt(jnp.where(free[:, None], columns, 0), right, least, radius)
 
         return Linear(b, lambda z: dot(z, columns), solve)
@@ -148,8 +155,8 @@ class Factored(NamedTuple):
 
 def _levenberg_marquardt(
     columns: jax.Array, right: jax.Array, least: jax.Array, radius: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Raise the damping until the step fits, by Newton's method on 1 over its length (Moré, 1978)."""
+) -> Solution:
+    """Raise the damping until the step fits, by Newton's method on 1 / length (Moré, 1978)."""
     right, size = normalized(right)
     radius /= size
 
@@ -164,9 +171,9 @@ def _levenberg_marquardt(
         return (carry[3] == 0) | ((carry[1] > _OVERSHOOT * radius) & (carry[3] < _DAMPINGS))
 
     zero = jnp.zeros_like(radius)
-    start = jnp.zeros_like(least), zero, zero, jnp.int32(0)
+    start: tuple[jax.Array, ...] = jnp.zeros_like(least), zero, zero, jnp.int32(0)
     z, length, _, tries = jax.lax.while_loop(goes_on, attempt, start)
-    return z * jnp.minimum(1, _OVERSHOOT * radius / length) * size, tries == 1
+    return Solution(z * jnp.minimum(1, _OVERSHOOT * radius / length) * size, tries == 1)
 
 
 class MatrixFree(NamedTuple):
@@ -199,7 +206,7 @@ class MatrixFree(NamedTuple):
         def times(z: jax.Array) -> jax.Array:
             return root * product(z / scale)
 
-        def solve(free: jax.Array, right: jax.Array, radius: jax.Array) -> tuple[jax.Array, ...]:
+        def solve(free: jax.Array, right: jax.Array, radius: jax.Array) -> Solution:
             def transposed(r: jax.Array) -> jax.Array:
                 return jnp.where(free, pull(root * r)[0] / scale, 0)
 
@@ -222,8 +229,8 @@ def _steihaug(
     transposed: Callable[[jax.Array], jax.Array],
     right: jax.Array,
     radius: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Conjugate gradients for least squares, stopped where they leave the radius (Steihaug, 1983)."""
+) -> Solution:
+    """Conjugate gradients for least squares, stopped at the radius (Steihaug, 1983)."""
     right, size = normalized(right)
     radius /= size
     grad = transposed(right)
@@ -252,4 +259,4 @@ def _steihaug(
 
     start = _Iterate(jnp.zeros_like(grad), right, -grad, squared, jnp.int32(0), jnp.bool_(True))
     end = jax.lax.while_loop(goes_on, step, start)
-    return end.z * size, end.is_inside
+    return Solution(end.z * size, end.is_inside)

@@ -31,8 +31,9 @@ from optim_jax.quasi_newton.vectors import inner, is_finite, largest
 
 _POOR = 0.25  # the radius is halved if a step gains less than this share of the model's prediction
 _GOOD = 0.75  # and doubled above this share
-_FIRST_RADIUS = 0.3  # at least, as a share of the residuals' length
-_DOUBLING = 0.1  # doubling all variables counts as a step of at least this share of that length
+_FIRST_RADIUS = 0.1  # at least, as a share of the residuals' length
+_DOUBLING = 0.2  # doubling all variables counts as a step of at least this share of that length
+_ROBUST_DOUBLING = 1.0  # the same under a robust loss, which is flat far from the data
 _APPROACH = 0.7  # the share of its way to a bound that a variable may go at the first attempt
 _PASSES = 10  # the most times that one step is solved, each time with more variables held
 _SHORTEST = 1e-3  # the least share of a step that is tried along the box, before its first bound
@@ -40,7 +41,8 @@ _NEAR = 1e-2  # a step that gains less than this share of the loss is near the s
 _MOVE = 1e-7  # the share of a variable that a last step may change
 _NO_GAIN = 1e-17  # with a gain below this share of the loss, it may change a variable by more
 _ROUNDINGS = 2  # by which a residual may be off
-_PATIENCE = 20  # steps in a row that the radius cuts down to a negligible gain
+_CRAWL = 1e-12  # a step that the radius cuts down to this share of the loss is idle
+_PATIENCE = 20  # idle steps in a row, after which the solve is stuck
 
 
 class _Step(NamedTuple):
@@ -68,6 +70,7 @@ def solve(
     x: jax.Array,
     limits: Limits,
     loss_eps: float,
+    is_robust: bool,
     record_size: int,
     callback: Callback | None,
 ) -> Solved:
@@ -95,7 +98,7 @@ def solve(
         scale = longest
         if isinstance(model, Factored):  # it would spoil the convergence of conjugate gradients
             # A variable with little effect must not run off to where it has none.
-            least = _DOUBLING * misfit / x.size**0.5 / extent
+            least = (_ROBUST_DOUBLING if is_robust else _DOUBLING) * misfit / x.size**0.5 / extent
             scale = jnp.maximum(scale, jnp.where(extent > 0, least, 0))
         scale = jnp.where(scale > 0, jnp.minimum(scale, jnp.finfo(x.dtype).max), 1)
         radius = jnp.where(ratio > _GOOD, jnp.maximum(loop.radius, 2 * tried.length), loop.radius)
@@ -118,7 +121,7 @@ def solve(
         # Two failures within the loss's rounding are enough.
         is_lost = ~moved & ~is_first & ~(tried.gain > noise)
         idle = loop.idle + jnp.where(is_lost, _PATIENCE // 2, ~tried.is_minimum)
-        idle = jnp.where(tried.gain > noise + GAIN * jnp.abs(here.loss), 0, idle)
+        idle = jnp.where(tried.gain > noise + _CRAWL * jnp.abs(here.loss), 0, idle)
         is_stuck = (idle >= _PATIENCE) | ~is_finite(step.x)
         progress = counted(loop.progress, place, grad_size, moved, 1, callback)
         progress = judged(progress, limits, has_converged, is_stuck, ~is_defined)
@@ -264,14 +267,15 @@ def _within(
         ends = jnp.where(direction > 0, room.upper, room.lower)
         arrivals = jnp.where(direction == 0, jnp.inf, (ends - now.z) / direction)
         first = jnp.min(arrivals)
-        before = _gain(linear, now.z)
 
         def at(share: jax.Array) -> jax.Array:
             return jnp.where(share >= arrivals, ends, now.z + share * direction)
 
-        # Up to the first bound the model falls. Past it, a share of the way must show that it does.
+        # Up to the first bound the model surely falls. A longer share of the way must gain more.
+        sure = _gain(linear, at(jnp.minimum(first, 1)))
+
         def is_too_far(share: jax.Array) -> jax.Array:
-            return (share > first) & (_gain(linear, at(share)) <= _gain(linear, at(first)))
+            return (share > first) & (_gain(linear, at(share)) <= sure)
 
         def shorter(share: jax.Array) -> jax.Array:
             return jnp.where(share > _SHORTEST, jnp.maximum(share / 4, first), first)
