@@ -28,6 +28,7 @@ nav:
       - layers.md
   - Solving:
       - lbfgs.md
+      - fitting.md
   - The text classifier:
       - command-line.md
       - data.md

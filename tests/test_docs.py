@@ -16,8 +16,8 @@ def code_of(page):
 
 def marks_of(page):
     signs = {"import torch": "torch", "train_on_ray": "ray", "oj.compare": "slow", "GPT(": "slow"}
-    signs |= {"oj.minimize": "slow", "SaveToNumPy": "slow", "ignite": "frameworks"}
-    signs |= {"transformers": "frameworks"}
+    signs |= {"oj.minimize": "slow", "oj.curve_fit": "slow", "SaveToNumPy": "slow"}
+    signs |= {"ignite": "frameworks", "transformers": "frameworks"}
     return [getattr(pytest.mark, mark) for sign, mark in signs.items() if sign in code_of(page)]
 
 
