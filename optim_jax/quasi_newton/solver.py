@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optim_jax._branches import stored
 from optim_jax.quasi_newton import dense
 from optim_jax.quasi_newton.convergence import GAIN, examine, is_negligible
 from optim_jax.quasi_newton.dense import Dense
@@ -220,15 +221,18 @@ def _iterate(
         slope = dot(here.grad, direction)
         path = domain.path(here, direction, slope, rounding * jnp.abs(here.loss))
 
+        def point_at(step: jax.Array) -> jax.Array:
+            """Apart from its uses, so that it is rounded alike in the search and after it."""
+            return stored(lambda: jnp.where(step == 0, here.x, path.at(step)))
+
         def evaluate(step: jax.Array) -> Point:
-            there = problem.visit(path.at(step))
-            # The point is kept too. XLA may round it differently if it is computed again.
-            return path.measure(step, there)._replace(kept=there)
+            there = problem.visit(point_at(step))
+            return path.measure(step, there)._replace(kept=there[1:])
 
         zero = jnp.zeros_like(slope)
         found = strong_wolfe(
             evaluate,
-            Point(zero, zero, slope, here),
+            Point(zero, zero, slope, here[1:]),
             step=problem.rate * path.first * (known.length if isinstance(known, Dense) else 1),
             max_evaluations=jnp.minimum(_MAX_TRIALS, limits.max_eval - loop.progress.nfev),
             # Steps closer together than this give the same point.
@@ -236,7 +240,7 @@ def _iterate(
             enabled=(slope < 0) & jnp.isfinite(slope),
         )
         step = found.point.step
-        there = found.point.kept
+        there = Place(point_at(step), *found.point.kept)
         s = there.x - here.x
         shown = problem.to_user(there)
         grad_size = largest(problem.users_domain.projected_gradient(shown))
