@@ -65,7 +65,8 @@ def svm(train: Rows, test: Rows, seed: int, *, C: float, longest: int) -> float:
 def mean_vectors(texts: tuple[str, ...]) -> np.ndarray:
     """The sentence embeddings that the encoder was trained to give: of length 1."""
     encoder = load_encoder(ENCODER)
-    means = {row: x.mean(0) for row, x in encoder.vectors(encoder.tokenize(texts, 1000))}
+    corpus = encoder.tokenize(texts, encoder.window)
+    means = {row: x.mean(0) for row, x in encoder.vectors(corpus)}
     return np.stack([means[row] / np.linalg.norm(means[row]) for row in range(len(texts))])
 
 

@@ -9,7 +9,8 @@ from flax import nnx
 
 from optim_jax._trees import widen
 from optim_jax.models.bert import Bert, BertConfig
-from optim_jax.models.layers import linear, to_scores
+from optim_jax.models.ensemble import member_scores
+from optim_jax.models.layers import linear
 from optim_jax.models.packing import RESERVED, Packed
 from optim_jax.models.text_cnn import Convolution, hide_words
 
@@ -22,7 +23,8 @@ class Encoded:
     """A packed batch in which every token is a word of its own, with a row for each word.
 
     ``embeddings`` are from the encoder's table. A frozen encoder has given its ``vectors`` already.
-    One that is fine-tuned needs the ``positions`` and ``longest`` that :class:`Bert` takes.
+    One that is fine-tuned needs the ``positions`` and ``longest`` that :class:`Bert` takes, and
+    must know whether a text ``has_windows``, each of which it reads as a text of its own.
     """
 
     packed: Packed
@@ -30,6 +32,7 @@ class Encoded:
     vectors: Any = None
     positions: Any = None
     longest: int = dataclasses.field(default=0, metadata={"static": True})
+    has_windows: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class EncodedCNN(nnx.Module):
@@ -77,6 +80,10 @@ class EncodedCNN(nnx.Module):
         self.word_dropout = nnx.Dropout(word_dropout, rngs=rngs)
 
     def __call__(self, batch: Encoded) -> jax.Array:
+        return member_scores(self.output, self.features(batch), self.multi_label)
+
+    def features(self, batch: Encoded) -> list[jax.Array]:
+        """Compute what each member's last layer reads."""
         packed = batch.packed
         vectors = self._encode(batch) if batch.vectors is None else batch.vectors
         tokens = self.standardize(jnp.concatenate([vectors, batch.embeddings], axis=1))
@@ -85,21 +92,21 @@ class EncodedCNN(nnx.Module):
         total = jax.ops.segment_sum(widen(tokens), owners, len(packed.lengths))
         mean = (total / jnp.maximum(packed.lengths, 1)[:, None]).astype(tokens.dtype)
         tokens = self.input_dropout(tokens)
-        logits = []
-        for project, conv, hidden, output in zip(
-            self.project, self.conv, self.hidden, self.output, strict=True
-        ):
+        features = []
+        for project, conv, hidden in zip(self.project, self.conv, self.hidden, strict=True):
             shown = hide_words(packed, self.word_dropout(jnp.ones(packed.chunks.shape)) > 0)
             pooled = jax.nn.gelu(conv(jax.nn.gelu(project(tokens)), shown))
-            features = self.dropout(jnp.concatenate([pooled, mean], axis=1))
-            logits.append(output(jax.nn.gelu(hidden(features))))
-        return to_scores(jnp.stack(logits, axis=1), self.multi_label)
+            both = self.dropout(jnp.concatenate([pooled, mean], axis=1))
+            features.append(jax.nn.gelu(hidden(both)))
+        return features
 
     def _encode(self, batch: Encoded) -> jax.Array:
         graph, weights, *rest = nnx.split(self.pretrained, nnx.Param, ...)
         weights = fine_tuned(weights, nnx.state(self.changes, nnx.Param), self.encoder_rate or 0)
         encoder = nnx.merge(graph, weights, *rest)
-        return encoder(batch.embeddings, batch.positions, len(batch.packed.lengths), batch.longest)
+        further = len(batch.positions) // batch.longest if batch.has_windows else 0
+        texts = len(batch.packed.lengths) + further
+        return encoder(batch.embeddings, batch.positions, texts, batch.longest)
 
 
 def fine_tuned(pretrained: Any, changes: Any, rate: float) -> Any:

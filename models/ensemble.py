@@ -63,6 +63,10 @@ class TextEnsemble(nnx.Module):
 
     @on_any_axes
     def __call__(self, batch: Spelled) -> jax.Array:
+        return member_scores(self.output, self.features(batch), self.multi_label)
+
+    def features(self, batch: Spelled) -> list[jax.Array]:
+        """Compute what each member's last layer reads."""
         members = len(self.conv)
         embedded = jnp.split(self.dropout(self._embed(batch.rows)), members, axis=1)
         kept = self.word_dropout(jnp.ones((members, *batch.packed.chunks.shape))) > 0
@@ -71,9 +75,7 @@ class TextEnsemble(nnx.Module):
             for project, conv, x, own in zip(self.project, self.conv, embedded, kept, strict=True)
         ]
         features = jnp.unstack(self.dropout(jnp.tanh(jnp.stack(pooled))))
-        layers = zip(self.hidden, self.output, features, strict=True)
-        logits = jnp.stack([output(jnp.tanh(hidden(x))) for hidden, output, x in layers], axis=1)
-        return to_scores(logits, self.multi_label)
+        return [jnp.tanh(hidden(x)) for hidden, x in zip(self.hidden, features, strict=True)]
 
     def _embed(self, rows: jax.Array) -> jax.Array:
         """A word's own vector, plus its pieces' scaled to the spread of one."""
@@ -109,6 +111,12 @@ def _unspell(saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, 
 
 
 _spelled.defvjp(_spell, _unspell)
+
+
+def member_scores(layers: Any, features: list[jax.Array], multi_label: bool) -> jax.Array:
+    """The scores that the members' last ``layers`` give, with the members as the second axis."""
+    logits = [layer(x) for layer, x in zip(layers, features, strict=True)]
+    return to_scores(jnp.stack(logits, axis=1), multi_label)
 
 
 def vote(scores: jax.Array, multi_label: bool = False) -> jax.Array:

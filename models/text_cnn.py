@@ -82,6 +82,10 @@ class TextCNN(nnx.Module):
 
     @on_any_axes
     def _score(self, packed: Packed) -> jax.Array:
+        return to_scores(self.output(self.features(packed)[0]), self.multi_label)
+
+    def features(self, packed: Packed) -> list[jax.Array]:
+        """Compute what the last layer reads, in a list as an ensemble gives its members'."""
         packed = hide_words(packed, self.word_dropout(jnp.ones(packed.chunks.shape)) > 0)
         # Under jit an id cannot be refused, so one outside the vocabulary counts as unknown.
         outside = (packed.words < 0) | (packed.words >= self.embed.num_embeddings)
@@ -90,8 +94,7 @@ class TextCNN(nnx.Module):
         embedded = jnp.where(words[:, None] > END, embedding(words, table), 0)
         features = jnp.tanh(self.project(self.dropout(embedded)))
         pooled = self.dropout(jnp.tanh(self.conv(features, packed)))
-        logits = self.output(jnp.tanh(self.hidden(pooled)))
-        return to_scores(logits, self.multi_label)
+        return [jnp.tanh(self.hidden(pooled))]
 
     def _as_packed(self, tokens: Packed | jax.Array | Sequence[Sequence[int]]) -> Packed:
         if isinstance(tokens, jax.core.Tracer):

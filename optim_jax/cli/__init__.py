@@ -18,6 +18,8 @@ _COMMANDS = {
     "train": "train a text classifier",
     "evaluate": "score a trained one on a labelled file",
     "predict": "label the lines of standard input",
+    "update": "teach it new labels or more rows, in seconds",
+    "export": "write it for ONNX Runtime, to be served without JAX",
     "compare": "rank optimizers and learning rates",
 }
 

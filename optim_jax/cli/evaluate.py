@@ -4,19 +4,20 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import tyro
 
-from optim_jax.cli.output import print_table
+from optim_jax._files import local_path
+from optim_jax.cli.output import print_table, shortened
 from optim_jax.cli.parsing import filled, parse
-from optim_jax.data.splits import read_split
-from optim_jax.data.tables import FileOptions, Labelling
+from optim_jax.cli.using import read_for
+from optim_jax.data.tables import FileOptions
+from optim_jax.errors import log
 
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Score a trained model: accuracy or F1, each label's precision and recall, and confusions."""
+    """Score a trained model: accuracy or F1, calibration, coverage, each label, and confusions."""
 
     run: tyro.conf.Positional[Path]
     """The run folder."""
@@ -24,6 +25,10 @@ class Evaluate:
     """The labelled file."""
     json: bool = False
     """Print everything as JSON."""
+    report: Path | None = None
+    """Write an HTML page with the mistakes, the curves and the doubtful training rows."""
+    train: Path | None = None
+    """Look for mislabelled rows in this file. --report takes the run's own, if it is there."""
     files: FileOptions = field(default_factory=FileOptions)
 
 
@@ -34,22 +39,26 @@ def read_options(arguments: Sequence[str]) -> tuple[Evaluate, set[str]]:
 
 def run(parsed: tuple[Evaluate, set[str]]) -> int:
     from optim_jax.text.classifier import Classifier
+    from optim_jax.text.report import evaluated, percent
     from optim_jax.text.runs.origin import origin_of
-    from optim_jax.text.scoring import score
+    from optim_jax.text.runs.trained_rows import rows_of
 
     options, given = parsed
     classifier = Classifier.load(options.run)
     origin = origin_of(options.run)
-    files = origin.options_for(options.test, options.files, given)
-    labelling = Labelling(classifier.model.multi_label)
-    split = read_split(options.test, files, classifier.labels, labelling, origin.files)
-    report = score(classifier, split.examples, split.ids)
+    test = read_for(classifier, origin, options.test, options.files, given)
+    page = options.report and local_path(options.report)
+    train = None
+    if options.train:
+        train = read_for(classifier, origin, options.train, options.files, given)
+    elif page:
+        train = rows_of(origin, classifier, "train")
+    report = evaluated(classifier, test, train, page)
+    if page:
+        log.info("wrote the report to %s", page)
     if options.json:
         print(json.dumps(report, indent=2))
         return 0
-
-    def percent(value: Any) -> str:
-        return "-" if value is None else f"{value:.1%}"
 
     size = f"{report['examples']:,} rows"
     names = ["precision", "recall"]
@@ -67,4 +76,15 @@ def run(parsed: tuple[Evaluate, set[str]]) -> int:
     if confusions := report.get("confusions", [])[:10]:
         print("\nCommonest confusions:")
         print_table(["label", "predicted", "rows"], [list(x.values()) for x in confusions], left=2)
+    print(f"\nExpected calibration error: {report['calibration_error']:.4f}")
+    print("\nAccuracy against coverage:")
+    points = [list(map(percent, point.values())) for point in report["coverage"]]
+    print_table(["--decline", "answered", "accuracy"], points, left=0)
+    if doubtful := report.get("mislabelled", [])[:10]:
+        print("\nTraining rows that may be mislabelled:")
+        cells = [
+            (", ".join(x["labels"]), ", ".join(x["suggested"]), shortened(x["text"]), x["line"])
+            for x in doubtful
+        ]
+        print_table(["label", "suggested", "text", "line"], cells, left=3)
     return 0

@@ -22,6 +22,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
     Console(width=1000).print(table)
 
 
+def shortened(text: str) -> str:
+    """A user's text on one line of a terminal, with no control character."""
+    plain = "".join(c if c.isprintable() else " " for c in text[:91])
+    return plain if len(plain) <= 90 else plain[:87] + "..."
+
+
 def report(error: Exception) -> int | None:
     """Print a foreseen failure and return the exit status. For any other, return None."""
     if isinstance(error, _FORESEEN):

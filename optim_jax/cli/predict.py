@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tyro
 
 from optim_jax import _checks
 from optim_jax._files import local_path
 from optim_jax.cli.parsing import filled, parse
+from optim_jax.cli.using import Declining
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.data.labels import free_separator
 from optim_jax.data.opening import undecodable
@@ -28,6 +30,7 @@ from optim_jax.data.writing import (
     written_header,
 )
 from optim_jax.errors import InputError, OptionError, log
+from optim_jax.text.calibration import probabilities_of
 
 if TYPE_CHECKING:
     from optim_jax.text.classifier import Classifier
@@ -43,7 +46,7 @@ class Predict:
     """Label each line of standard input, or the rows of a file.
 
     For a line it prints the label, a tab and its probability. A file's rows are written back with
-    these as further columns.
+    these as further columns. A declined line gets "(declined)".
     """
 
     run: tyro.conf.Positional[Path]
@@ -56,6 +59,7 @@ class Predict:
     """A .csv, .tsv, .jsonl, .json, .xlsx or .parquet file for its rows, in place of printing."""
     overwrite: bool = False
     """Replace --output even if it holds something other than earlier answers."""
+    declining: Declining = field(default_factory=Declining)
     files: FileOptions = field(default_factory=FileOptions)
 
 
@@ -86,7 +90,7 @@ def run(parsed: tuple[Predict, set[str]]) -> int:
     from optim_jax.text.runs.origin import origin_of
 
     options, given = parsed
-    classifier = Classifier.load(options.run)
+    classifier = options.declining.applied(Classifier.load(options.run))
     if options.input:
         origin = origin_of(options.run)
         files = origin.options_for(options.input, options.files, given)
@@ -100,7 +104,8 @@ def run(parsed: tuple[Predict, set[str]]) -> int:
         return 0
     for lines in _arriving(sys.stdin.buffer, options.files.encoding):
         for guesses in classifier.top(lines, options.top_k):
-            print("\t".join(f"{label}\t{probability:.4f}" for label, probability in guesses))
+            pairs = (f"{label}\t{probability:.4f}" for label, probability in guesses or ())
+            print("(declined)" if guesses is None else "\t".join(pairs))
         sys.stdout.flush()
     return 0
 
@@ -120,13 +125,15 @@ def _answered_rows(
         added, answers = _every_label(classifier, texts)
     else:
         added, answers = _ranked(classifier, texts, top_k or 1)
+    declined = ["declined"] if classifier.decline else []
     width = table.width
     rows = []
     header = table.header or (["text"] if width == 1 else [""] * width)
     for row, text, own in zip(table.rows, texts, answers, strict=True):
         cells = [*row.cells, *[None] * width][:width]
-        rows.append([*cells, *(own if text.strip() else [None] * len(added))])
-    return distinct_names([*header, *added]), rows
+        flag = [own is None] * len(declined)
+        rows.append([*cells, *flag, *(own if own and text.strip() else [None] * len(added))])
+    return distinct_names([*header, *declined, *added]), rows
 
 
 def _ranked(classifier: "Classifier", texts: list[str], k: int) -> tuple[list[str], list[Any]]:
@@ -134,19 +141,23 @@ def _ranked(classifier: "Classifier", texts: list[str], k: int) -> tuple[list[st
     ranks = range(1, min(k, len(classifier.labels)) + 1)
     names = [x + f"_{rank}" * (rank > 1) for rank in ranks for x in ("prediction", "probability")]
     tops = classifier.top(texts, k)
-    return names, [[x for label, chance in own for x in (label, round(chance, 4))] for own in tops]
+    return names, [own and [x for a, b in own for x in (a, round(b, 4))] for own in tops]
 
 
 def _every_label(classifier: "Classifier", texts: list[str]) -> tuple[list[str], list[Any]]:
     """The same, with the labels that a text is given, and the probability of each label."""
     labels = classifier.labels
-    rows = []
     separator = free_separator(labels)
-    probabilities = classifier.probabilities(texts)
-    for own, flags in zip(probabilities.tolist(), classifier.is_given(probabilities), strict=True):
-        given = separator.join(itertools.compress(labels, flags))
-        rows.append([given, *(round(chance, 4) for chance in own)])
-    return ["prediction", *(f"probability_{label}" for label in labels)], rows
+
+    def cells(scores: np.ndarray) -> list[list[Any]]:
+        chances = probabilities_of(scores, multi_label=True)
+        given = (
+            separator.join(itertools.compress(labels, x)) for x in classifier.is_given(chances)
+        )
+        rounded = chances.astype(float).round(4).tolist()
+        return [[own, *row] for own, row in zip(given, rounded, strict=True)]
+
+    return ["prediction", *(f"probability_{x}" for x in labels)], classifier.each(texts, cells)
 
 
 def _arriving(stream: Any, encoding: str) -> Iterator[list[str]]:

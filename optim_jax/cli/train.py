@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from optim_jax._files import local_path
-from optim_jax.cli.output import print_table
+from optim_jax.cli.output import print_table, shortened
 from optim_jax.cli.parsing import parse
 from optim_jax.errors import log
 from optim_jax.text.architecture import SIZES
@@ -109,12 +109,11 @@ def _show_predictions(fitted: "Fitted") -> None:
         print("\nSome validation rows:")
     guesses = fitted.classifier.top([example.text for example in examples], None)
     for example, own in zip(examples, guesses, strict=True):
-        text = "".join(c if c.isprintable() else " " for c in example.text[:91])
         said = {label for label, _ in own}
         true = set(example.labels)
         is_right = said == true if fitted.classifier.model.multi_label else said <= true
         answer = ", ".join(f"{label} ({chance:.0%})" for label, chance in own) or "no label"
         verdict = "" if is_right else f", labelled {', '.join(example.labels) or 'with none'}"
-        print(f"  {text if len(text) <= 90 else text[:87] + '...'}")
+        print(f"  {shortened(example.text)}")
         print(f"    -> {answer}{verdict}")
     print()

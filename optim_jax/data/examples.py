@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optim_jax.errors import InputError
+from optim_jax.errors import InputError, OptionError
 
 MAX_FILE_BYTES = 2**30
 MAX_TEXT_CHARACTERS = 1_000_000
@@ -106,23 +106,46 @@ def checked_weight(cell: str) -> float:
     return weight
 
 
+def class_weights(option: Sequence[str]) -> tuple[bool, dict[str, float]]:
+    """Read ``--class-weight``: whether it asks for balance, and the weights that it names."""
+    weights = {}
+    for entry in option:
+        label, is_pair, weight = str(entry).rpartition("=")
+        if is_pair:
+            try:
+                weights[clean_label(label)] = checked_weight(weight)
+            except InputError as error:
+                raise OptionError(f"class_weight of {label!r}: {error}") from None
+        elif entry not in ("balanced", "none"):
+            raise OptionError(
+                f"class_weight must be one of balanced, none and LABEL=WEIGHT, got {entry!r}"
+            )
+    return "balanced" in option, weights
+
+
 def row_weights(
-    source: object, examples: Sequence[Example], ids: np.ndarray, balanced: bool
+    source: object,
+    examples: Sequence[Example],
+    ids: np.ndarray,
+    balanced: bool,
+    factors: Sequence[float] = (),
 ) -> np.ndarray | None:
     """The rows' weights, scaled to a mean of 1, or None if they are all equal.
 
-    With ``balanced``, each label's rows weigh the same together. A row with several labels takes
-    the mean of theirs, and the rows with none are a class of their own.
+    With ``balanced``, each label's rows weigh the same together. Then each label's weight is
+    multiplied by its entry of ``factors``. A row with several labels takes the mean of theirs, and
+    the rows with none are a class of their own.
     """
     weights = np.fromiter((example.weight for example in examples), np.float64)
-    if not weights.any():
-        raise InputError(f"{source}: every training row has the weight 0")
-    weights /= weights.max()
-    if balanced:
+    weights /= weights.max() or 1
+    if balanced or len(factors):
         has = ids >= 0
         has[:, 0] = True
         classes = ids + 1  # 0 is for no label
-        totals = np.bincount(classes.ravel(), (weights[:, None] * has).ravel())
-        shares = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 0)
+        totals = np.bincount(classes.ravel(), (weights[:, None] * has).ravel(), len(factors) + 1)
+        shares = np.divide(1, totals, out=np.ones_like(totals), where=balanced & (totals > 0))
+        shares[1 : len(factors) + 1] *= factors
         weights *= shares[classes].mean(1, where=has)
+    if not weights.any():
+        raise InputError(f"{source}: every training row has the weight 0")
     return None if np.ptp(weights) == 0 else (weights / weights.mean()).astype(np.float32)

@@ -11,7 +11,7 @@ import hashlib
 import json
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -238,6 +238,22 @@ class Splits(NamedTuple):
             digest.update(b"\n")
         return digest.hexdigest()
 
+    def folds(self, fraction: float, seed: int, multi_label: bool) -> Iterator[np.ndarray]:
+        """Flag one ``fraction`` of the training rows after another, of those that are new.
+
+        There are none if the new rows do not speak for nearly all labels.
+        """
+        rows = self.train.examples
+        unseen = ~self.earlier.has_seen(rows) if self.earlier.labels else np.ones(len(rows), bool)
+        unseen[len(rows) - self.rehearsed :] = False
+        strata = _strata(rows, multi_label)
+        while _cover(list(compress(rows, unseen)), rows):
+            is_held = _hold_out(strata, unseen, fraction, seed)
+            if not is_held.any():
+                return
+            unseen &= ~is_held
+            yield is_held
+
     def memory(self) -> Memory:
         """What a model remembers once it has been trained on these examples."""
         own = self.train.examples[: len(self.train.examples) - self.rehearsed]
@@ -331,8 +347,9 @@ def divide(
     if fraction:
         unseen = ~earlier.has_seen(rows) if earlier.labels else np.ones(len(rows), bool)
         if (unseen.all() and not old) or _cover([*compress(rows, unseen), *old_held], rows + old):
-            kept, held = _hold_out(rows, _strata(rows, multi_label), unseen, fraction, seed)
-            held += old_held
+            is_held = _hold_out(_strata(rows, multi_label), unseen, fraction, seed)
+            kept = list(compress(rows, (~is_held).tolist()))
+            held = [*compress(rows, is_held.tolist()), *old_held]
         else:
             log.warning(
                 "no rows are held out, since for some labels the earlier model may have been "
@@ -356,16 +373,14 @@ def _strata(examples: list[Example], multi_label: bool) -> list[str]:
     return [min(x.labels, key=lambda label: (counts[label], label), default="") for x in examples]
 
 
-def _hold_out(
-    examples: list[Example], strata: list[str], allowed: np.ndarray, fraction: float, seed: int
-) -> tuple[list[Example], list[Example]]:
-    """Split off ``fraction`` of each label's rows, but only ``allowed`` ones, and not its last."""
-    order = np.random.default_rng(seed).permutation(len(examples))
+def _hold_out(strata: list[str], allowed: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Flag ``fraction`` of each label's rows, but only ``allowed`` ones, and not its last."""
+    order = np.random.default_rng(seed).permutation(len(strata))
     firsts = np.array(strata, object)[order]
     by_label = defaultdict(list)
     for i, label in zip(order.tolist(), firsts.tolist(), strict=True):
         by_label[label].append(i)
-    is_held = np.zeros(len(examples), bool)
+    is_held = np.zeros(len(strata), bool)
     held = 0
     seen = 0
     for rows in by_label.values():
@@ -373,4 +388,4 @@ def _hold_out(
         count = max(min(round(fraction * seen) - held, len(rows) - 1), 0)
         is_held[list(compress(rows, allowed[rows]))[:count]] = True
         held += count
-    return list(compress(examples, (~is_held).tolist())), list(compress(examples, is_held.tolist()))
+    return is_held

@@ -18,6 +18,8 @@ class Texts(Protocol):
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
+    def table_ids(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
     def inputs(self, packed: Packed) -> Any: ...
 
 
@@ -42,7 +44,7 @@ class Batcher:
         weights: np.ndarray | None = None,
     ) -> None:
         self._weights = weights
-        self._corpus = corpus
+        self.corpus = corpus
         self._labels = labels
         self._width = width
         self._seed = seed
@@ -67,11 +69,14 @@ class Batcher:
     def __len__(self) -> int:
         return -(-len(self._labels) // self.size)
 
-    def epoch(self, number: int) -> Sequence[Any]:
-        """All rows, in an order that depends only on the seed and ``number``."""
-        return _Epoch(
-            self, np.random.default_rng([self._seed, number]).permutation(len(self._labels))
-        )
+    def epoch(self, number: int, only: np.ndarray | None = None) -> Sequence[Any]:
+        """All rows, in an order that depends only on the seed and ``number``.
+
+        If ``only`` numbers some of the rows, these fill as many batches by coming round again.
+        """
+        rows = len(self._labels)
+        rng = np.random.default_rng([self._seed, number])
+        return _Epoch(self, np.resize(rng.permutation(rows if only is None else only), rows))
 
     def batch(self, rows: np.ndarray) -> tuple[Any, Any, np.ndarray]:
         """The workers' batches of ``rows``, joined along the axis on which the step cuts them."""
@@ -91,10 +96,10 @@ class Batcher:
             targets = Weighted(labels, np.zeros(self.size, np.float32))
             targets.weights[real] = self._weights[rows]
         packed = Packed(*map(np.concatenate, zip(*padded, strict=True)))
-        return self._corpus.inputs(packed), targets, real.astype(np.float32)
+        return self.corpus.inputs(packed), targets, real.astype(np.float32)
 
     def _pack(self, rows: np.ndarray) -> Packed:
-        return pack_flat(*self._corpus.take(rows), self._width)
+        return pack_flat(*self.corpus.take(rows), self._width)
 
     def _level(self, size: Capacity) -> int:
         return int(np.ceil(np.log2(np.max(size[1:] / self._usual))))

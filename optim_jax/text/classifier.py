@@ -1,11 +1,11 @@
-"""A trained text classifier: loading it, and predicting in few enough shapes to compile seldom."""
+"""A trained text classifier: loading it, and its answers."""
 
 import dataclasses
 import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,20 +13,25 @@ from flax import nnx
 
 from optim_jax import _checks
 from optim_jax._files import local_path
-from optim_jax._trees import PyTree, one_behind
+from optim_jax._trees import PyTree
 from optim_jax.data.examples import MAX_TEXT_CHARACTERS
 from optim_jax.errors import InputError, OptionError, log
 from optim_jax.models import TextCNN, as_function
-from optim_jax.models.encoded_cnn import EncodedCNN
-from optim_jax.models.ensemble import TextEnsemble, vote
-from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
+from optim_jax.models.encoded_cnn import EncodedCNN, fine_tuned
+from optim_jax.models.ensemble import TextEnsemble
 from optim_jax.text.architecture import Model
 from optim_jax.text.batches import Texts
+from optim_jax.text.calibration import Calibration, probabilities_of
+from optim_jax.text.clusters import Clusters, Metric
+from optim_jax.text.declining import SEEN, UNSEEN, Ranking, require_one_aim
 from optim_jax.text.encoder import EncodedCorpus, Encoder
+from optim_jax.text.predictor import Outputs, Predictor
 from optim_jax.text.saves import stored_model
 from optim_jax.text.vocabulary import Speller, Tokenized, Vocabulary
 
 MAX_PARAMETERS = 2**31 - 1
+_AS_IT_IS = Calibration()
+_STATISTICS: dict[str, Any] = {"clusters": Clusters, "ranking": Ranking}
 
 
 def checked_texts(texts: Iterable[str]) -> list[str]:
@@ -42,53 +47,11 @@ def checked_texts(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-class Predictor:
-    """Gives a network's scores: log-probabilities or, for any number of labels, log-odds."""
+class Answers(NamedTuple):
+    """For a batch of texts, the calibrated scores and, if they were asked for, the percentiles."""
 
-    def __init__(self, network: Callable[..., jax.Array], model: Model) -> None:
-        def forward(params: PyTree, inputs: Any) -> jax.Array:
-            return vote(network(params, inputs, key=jax.random.key(0)), model.multi_label)
-
-        self.forward = jax.jit(forward)
-        self._model = model
-        self._capacities = list[Capacity]()
-
-    def scores(
-        self, params: PyTree, texts: list[str], encode: Callable[[list[str]], Texts]
-    ) -> Iterator[np.ndarray]:
-        """Yield the scores of ``texts``, a batch at a time."""
-        begun = ((self.forward(params, x), rows) for x, rows in self._batches(texts, encode))
-        return itertools.starmap(_checked, one_behind(begun))
-
-    def _batches(
-        self, texts: list[str], encode: Callable[[list[str]], Texts]
-    ) -> Iterator[tuple[Any, int]]:
-        size = self._model.scored_at_once
-        chunk = 4096 if self._model.encoder else size  # an encoder sorts them by length
-        for start in range(0, len(texts), chunk):
-            part = texts[start : start + chunk]
-            corpus = encode(part)
-            numbers = np.arange(len(part))
-            for rows in np.split(numbers, numbers[size::size]):
-                packed = pack_flat(*corpus.take(rows), self._model.width)
-                yield corpus.inputs(pad(packed, self._capacity(size_of(packed)))), len(rows)
-
-    def _capacity(self, size: Capacity) -> Capacity:
-        """A shape that is compiled already, unless all are too small or far too large."""
-        most = self._model.scored_at_once
-        for capacity in sorted(self._capacities):
-            if all(n <= room <= 4 * max(n, most) for n, room in zip(size, capacity, strict=True)):
-                return capacity
-        rows = min(64, most) if size.rows <= 64 else most
-        self._capacities.append(Capacity(rows, *(64 * -(-5 * n // 256) for n in size[1:])))
-        return self._capacities[-1]
-
-
-def _checked(scores: jax.Array, rows: int) -> np.ndarray:
-    real = np.asarray(scores)[:rows]
-    if np.isnan(real).any():
-        raise InputError("the model's scores are NaN, so its run had diverged: train it again")
-    return real
+    scores: np.ndarray
+    percentiles: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -105,6 +68,10 @@ class Classifier:
         thresholds: For a model of ``--multi-label``, the probability from which each label is
             given. It is 0.5 until validation data has chosen another.
         encoder: The pretrained encoder, if it has one.
+        calibration: What makes the network's scores honest probabilities.
+        clusters: Where each label's training rows lie among the network's features.
+        ranking: How sure it was of rows that it had not seen, by which it can decline.
+        decline: The share of real texts that it declines. :meth:`declining` sets it.
     """
 
     labels: list[str]
@@ -115,13 +82,44 @@ class Classifier:
     pieces: Sequence[str] = ()
     thresholds: Sequence[float] = ()
     encoder: Encoder | None = None
+    calibration: Calibration = _AS_IT_IS
+    clusters: Clusters | None = None
+    ranking: Ranking | None = None
+    decline: float = 0.0
 
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "Classifier":
         """Load the model in a folder of ``optim-jax train``, or if unfinished its checkpoint."""
         snapshot, encoder = stored_model(local_path(run))
-        empty = dataclasses.replace(cls.from_description(snapshot.data), encoder=encoder)
-        return dataclasses.replace(empty, params=snapshot.fill("params", empty.shapes))
+        empty = cls.from_description(snapshot.data, encoder)
+        parts: dict[str, Any] = {"params": snapshot.fill("params", empty.shapes)}
+        for name, kind in _STATISTICS.items():
+            if arrays := snapshot.part(name, name):
+                parts[name] = kind(*(arrays[f"{name}/{field}"] for field in kind._fields))
+        return dataclasses.replace(empty, **parts)
+
+    def declining(self, share: float | None = None, accuracy: float | None = None) -> "Classifier":
+        """Make a copy that declines the texts that it is least sure of, empty and foreign first.
+
+        Args:
+            share: How many of the texts like its training rows to decline, as in 0.05.
+            accuracy: Or the accuracy that its answers to such texts should have, as in 0.98.
+
+        Returns:
+            A classifier whose :meth:`predict` and :meth:`top` give None for a declined text.
+        """
+        require_one_aim(share, accuracy)
+        if share or accuracy is not None:
+            ranking = self._ranking()
+            share = share if accuracy is None else ranking.share_for(accuracy)
+        return self.changed(decline=share or 0.0)
+
+    def percentiles(self, texts: Iterable[str]) -> np.ndarray:
+        """For each text, the share of real texts that the model is less sure of.
+
+        A text is declined if this is below the share to decline.
+        """
+        return np.concatenate([[], *(x.percentiles for x in self.answers(texts, ranked=True))])
 
     def predict(self, texts: Iterable[str]) -> list[Any]:
         """Find the likeliest label of each text.
@@ -134,15 +132,16 @@ class Classifier:
             that reach their thresholds, the likeliest first.
         """
         if self.model.multi_label:
-            return [[label for label, _ in own] for own in self.top(texts, None)]
-        return [self.labels[i] for scores in self._scores(texts) for i in scores.argmax(1)]
+            return [own and [label for label, _ in own] for own in self.top(texts, None)]
+        return self.each(texts, lambda scores: [self.labels[i] for i in scores.argmax(1)])
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
         """Compute an array with a row for each text and a column for each of ``labels``."""
         empty = np.empty((0, len(self.labels)), "f4")
-        return np.concatenate([empty, *map(self._probabilities, self._scores(texts))])
+        batches = (self._probabilities(x.scores) for x in self.answers(texts))
+        return np.concatenate([empty, *batches])
 
-    def top(self, texts: Iterable[str], k: int | None = 3) -> list[list[tuple[str, float]]]:
+    def top(self, texts: Iterable[str], k: int | None = 3) -> list[Any]:
         """Find the likeliest labels of each text.
 
         Args:
@@ -153,8 +152,8 @@ class Classifier:
             For each text, pairs of a label and its probability, the likeliest first.
         """
         _checks.counting(k=_checks.optional(k))
-        result = []
-        for scores in self._scores(texts):
+
+        def likeliest(scores: np.ndarray) -> list[list[tuple[str, float]]]:
             if k is None and self.model.multi_label:
                 is_chosen = self.is_given(self._probabilities(scores))
                 most = None
@@ -162,16 +161,46 @@ class Classifier:
                 most = min(k or 1, len(self.labels))
                 least = scores.max(1) if most == 1 else np.partition(scores, -most)[:, -most]
                 is_chosen = scores >= least[:, None]
-            result += self._in_order(scores, is_chosen, most)
-        return result
+            return self._in_order(scores, is_chosen, most)
+
+        return self.each(texts, likeliest)
 
     def is_given(self, probabilities: np.ndarray) -> np.ndarray:
         """Flag the labels that a model of ``--multi-label`` gives for these probabilities."""
         return probabilities >= np.asarray(self.thresholds)
 
-    def batch_probabilities(self, inputs: Any) -> np.ndarray:
-        """As :meth:`probabilities`, for a batch as the network takes it, with its spare rows."""
-        return self._probabilities(np.asarray(self._predictor.forward(self.params, inputs)))
+    def each(self, texts: Iterable[str], answer: Callable[[np.ndarray], list[Any]]) -> list[Any]:
+        """Give each text its entry in the ``answer`` to its batch's scores, or None if declined."""
+        result = []
+        for scores, percentiles in self.answers(texts, ranked=self.decline > 0):
+            pairs = zip(answer(scores), (percentiles < self.decline).tolist(), strict=True)
+            result += [None if is_declined else own for own, is_declined in pairs]
+        return result
+
+    def answers(self, texts: Iterable[str], ranked: bool = False) -> Iterator[Answers]:
+        """Yield what the model makes of ``texts``, a batch at a time."""
+        ranking = self._ranking() if ranked else None
+        for outputs in self.outputs(texts):
+            percentiles = np.ones(len(outputs.scores))
+            if ranking is not None:
+                signs = outputs.signs(self.metric, ranking.kinds, self.model.multi_label)
+                percentiles = ranking.percentiles(ranking.doubts_of(signs))
+            yield Answers(self.calibrated(outputs), percentiles)
+
+    def calibrated(self, outputs: Outputs) -> np.ndarray:
+        """The honest log-probabilities, or for any number of labels log-odds, of a batch."""
+        return self.calibration.applied(outputs.scores, self.model.multi_label)
+
+    def outputs(self, texts: Iterable[str]) -> Iterator[Outputs]:
+        """Yield the network's own scores and features, a batch at a time."""
+        encode = functools.partial(self.encode, "input")
+        return self.predictor.of_texts(self.params, checked_texts(texts), encode)
+
+    def changed(self, **fields: Any) -> "Classifier":
+        """Make a copy with other values for the same network, which need not compile again."""
+        copy = dataclasses.replace(self, **fields)
+        vars(copy).update(predictor=self.predictor, _words=self._words)
+        return copy
 
     def __repr__(self) -> str:
         reads = self.model.encoder or f"{len(self.vocabulary.words)} words"
@@ -182,14 +211,23 @@ class Classifier:
         return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @classmethod
-    def from_description(cls, data: dict[str, Any]) -> "Classifier":
-        """Undo :meth:`describe`. The result has neither ``params`` nor ``encoder``."""
+    def from_description(cls, data: dict[str, Any], encoder: Encoder | None) -> "Classifier":
+        """Undo :meth:`describe`. The result has none of the :meth:`arrays`."""
         parts = data["labels"], Vocabulary(data["words"]), Model(**data["model"])
         more = {name: data.get(name, ()) for name in ("pieces", "thresholds")}
-        return cls(*parts, data["max_tokens"], None, **more)
+        most = data["max_tokens"]
+        if encoder is not None and not data.get("windows"):  # before format 6 it read only one
+            most = min(most, encoder.window)
+        calibration = Calibration(*data.get("calibration", ()))
+        return cls(*parts, most, encoder=encoder, calibration=calibration, **more)
+
+    def arrays(self) -> dict[str, PyTree]:
+        """List the weights, and the statistics that it has, by the names that they are saved as."""
+        statistics = {name: getattr(self, name) for name in _STATISTICS}
+        return {"params": self.params} | {k: x._asdict() for k, x in statistics.items() if x}
 
     def describe(self) -> dict[str, Any]:
-        """Describe everything but the weights, as JSON data."""
+        """Describe everything but its :meth:`arrays`, as JSON data."""
         return {
             "labels": self.labels,
             "words": self.vocabulary.words,
@@ -198,6 +236,8 @@ class Classifier:
             "max_tokens": self.max_tokens,
             "thresholds": self.thresholds,
             "encoder": self.encoder and self.encoder.fingerprint,
+            "windows": True,
+            "calibration": list(self.calibration),
         }
 
     def module(self, key: jax.Array) -> nnx.Module:
@@ -238,8 +278,31 @@ class Classifier:
         return forward, shapes
 
     @functools.cached_property
-    def _predictor(self) -> Predictor:
-        return Predictor(self.network, self.model)
+    def predictor(self) -> Predictor:
+        """What runs the network outside training."""
+        return Predictor(lambda: self.module(jax.random.key(0)), self.model)
+
+    @functools.cached_property
+    def metric(self) -> Metric:
+        """What measures a text's distance from the ``clusters``."""
+        assert self.clusters is not None
+        return self.clusters.metric()
+
+    def trained_encoder(self) -> Encoder:
+        """Its encoder, with all that fine-tuning has changed in it."""
+        assert self.encoder is not None
+        if not self.model.fine_tune:
+            return self.encoder
+        own = jax.device_get(self.params)
+        params = fine_tuned(own["pretrained"], own["changes"], self.model.encoder_rate)
+        return dataclasses.replace(self.encoder, params=params)
+
+    def token_kinds(self, seen: np.ndarray) -> np.ndarray:
+        """For each token id, what it is to a model that was trained on the ids in ``seen``."""
+        kinds = (self.encoder.tokenizer if self.encoder else self.vocabulary).kinds()
+        is_new = np.bincount(seen, minlength=len(kinds)) == 0
+        kinds[is_new & (kinds == SEEN)] = UNSEEN
+        return kinds
 
     @functools.cached_property
     def _words(self) -> Vocabulary | Speller:
@@ -250,19 +313,21 @@ class Classifier:
         encoder = self.encoder
         if encoder is None:
             corpus = self._words.encode(texts, self.max_tokens)
-            most = self.max_tokens
         else:
             assert not isinstance(texts, Tokenized)
-            most = encoder.most_tokens(self.max_tokens)
-            corpus = encoder.tokenize(list(texts), most)
+            corpus = encoder.tokenize(list(texts), self.max_tokens)
         if corpus.cut:
-            log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, most)
+            log.warning("%s: cut %d text(s) to %d tokens", source, corpus.cut, self.max_tokens)
         frozen = not self.model.fine_tune
         return corpus if encoder is None else EncodedCorpus(source, encoder, corpus, frozen)
 
-    def _scores(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        encode = functools.partial(self.encode, "input")
-        return self._predictor.scores(self.params, checked_texts(texts), encode)
+    def _ranking(self) -> Ranking:
+        if self.ranking is None:
+            raise InputError(
+                "this model cannot decline, as it was not calibrated on rows that it had not seen. "
+                "Train it with --out RUN --resume --calibrate, or anew with --valid"
+            )
+        return self.ranking
 
     def _in_order(
         self, scores: np.ndarray, is_chosen: np.ndarray, most: int | None
@@ -277,4 +342,4 @@ class Classifier:
         return [pairs[start:stop][:most] for start, stop in itertools.pairwise(starts)]
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -scores) if self.model.multi_label else scores)
+        return probabilities_of(scores, self.model.multi_label)

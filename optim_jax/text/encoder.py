@@ -93,15 +93,25 @@ class Encoder:
     tokenizer: Tokenizer
 
     def tokenize(self, texts: Sequence[str], max_tokens: int) -> Corpus:
-        """Number each text's first tokens, between the encoder's own marks."""
-        return self.tokenizer.encode(texts, self.most_tokens(max_tokens))
+        """Number each text's first tokens, in as many windows as the encoder needs for them."""
+        return self.tokenizer.encode(texts, max_tokens, self.config.context)
 
-    def most_tokens(self, max_tokens: int) -> int:
-        """The number of tokens after which a text is cut, not counting the marks."""
-        return min(max_tokens, self.config.context - MARKS)
+    @property
+    def window(self) -> int:
+        """The most tokens that the encoder reads at once, not counting the marks."""
+        return self.config.context - MARKS
+
+    def positions(self, corpus: Corpus) -> np.ndarray:
+        """Each token's place in its window."""
+        return positions_in(np.diff(corpus.starts)) % self.config.context
+
+    def windows(self, corpus: Corpus) -> Corpus:
+        """The same tokens, with a row for each window."""
+        starts = np.flatnonzero(self.positions(corpus) == 0)
+        return corpus._replace(starts=np.append(starts, len(corpus.tokens)))
 
     def vectors(self, corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each row's number with its tokens' vectors, the longest rows first."""
+        """Yield each row's number and vectors, the longest first. A row is one window."""
         groups = ((rows, *corpus.take(rows)) for rows in _groups(np.diff(corpus.starts)))
         begun = ((rows, lengths, self._encode(ids, lengths)) for rows, ids, lengths in groups)
         for rows, lengths, vectors in one_behind(begun):
@@ -110,7 +120,8 @@ class Encoder:
 
     def statistics(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation of a token's vector and embedding, over some of ``texts``."""
-        sample = self.tokenize(texts[:: -(-len(texts) // _SAMPLE_TEXTS)], _SAMPLE_TOKENS)
+        some = texts[:: -(-len(texts) // _SAMPLE_TEXTS)]
+        sample = self.tokenize(some, min(_SAMPLE_TOKENS, self.window))
         vectors = np.concatenate([own for _, own in self.vectors(sample)])
         both = vectors, self.table[sample.tokens]
         deviations = [np.sqrt(x.var(0).mean()) or np.float32(1) for x in both]
@@ -212,6 +223,10 @@ class EncodedCorpus:
         places, lengths = self._corpus.places(rows)
         return places + RESERVED, lengths
 
+    def table_ids(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As :meth:`take`, with the ids that the tokens have in the encoder's table."""
+        return self._corpus.take(rows)
+
     def inputs(self, packed: Packed) -> Encoded:
         """What the network takes for a batch of these ids."""
         is_token = packed.words >= RESERVED
@@ -225,30 +240,32 @@ class EncodedCorpus:
         embeddings = spread(self._encoder.table[self._corpus.tokens[places]])
         if self._frozen:
             return Encoded(packed, embeddings, vectors=spread(self._vectors.read(places)))
-        positions = self._positions[places]
-        longest = power_of_two(packed.lengths.max(), 64)
-        return Encoded(packed, embeddings, positions=spread(positions, -1), longest=longest)
+        positions = spread(self._positions[places], -1)
+        context = self._encoder.config.context
+        has_windows = bool(packed.lengths.max() > context)
+        longest = context if has_windows else power_of_two(packed.lengths.max(), 64)
+        return Encoded(packed, embeddings, None, positions, longest, has_windows)
 
     @functools.cached_property
     def _positions(self) -> np.ndarray:
-        return positions_in(np.diff(self._corpus.starts))
+        return self._encoder.positions(self._corpus)
 
     @functools.cached_property
     def _vectors(self) -> "_VectorFile":
         """Every text is encoded once, when the first batch is needed."""
         from rich import console, progress
 
-        starts = self._corpus.starts
+        windows = self._encoder.windows(self._corpus)
         tokens = len(self._corpus.tokens)
         file = _VectorFile(tokens, self._encoder.config.width)
         if is_slow := tokens >= _SLOW_TOKENS:
-            log.info("%s: encoding %s texts", self._source, f"{len(starts) - 1:,}")
+            log.info("%s: encoding %s texts", self._source, f"{len(self._corpus.starts) - 1:,}")
         place = console.Console(stderr=True)
         hidden = not (is_slow and sys.stderr.isatty())
         with progress.Progress(console=place, transient=True, disable=hidden) as bar:
             task = bar.add_task("encoding", total=tokens)
-            for row, vectors in self._encoder.vectors(self._corpus):
-                file.write(int(starts[row]), vectors)
+            for row, vectors in self._encoder.vectors(windows):
+                file.write(int(windows.starts[row]), vectors)
                 bar.advance(task, len(vectors))
         return file
 

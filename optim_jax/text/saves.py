@@ -46,7 +46,7 @@ def stored_model(run: Path) -> tuple[Snapshot, Encoder | None]:
         raise _no_model(folder)
     if not (is_model and _has_ended(folder)):
         step = saved.data.get("record", saved.data).get("step")
-        log.warning("%s is unfinished; using its weights at step %s", folder, step)
+        log.warning("%s is unfinished; using its weights at step %s, uncalibrated", folder, step)
         if set(description.get("thresholds", ())) == {0.5}:
             log.warning("until the run has finished, every label's threshold is 0.5")
     return Snapshot(saved.arrays, description), stored_encoder(folder, description)
@@ -83,15 +83,22 @@ def save_encoder(run: Path, encoder: Encoder) -> None:
         encoder.save(store)
 
 
-def save_model(run: Path, params: Any, description: dict[str, Any], on_ray: bool = False) -> None:
+def save_model(
+    run: Path, arrays: dict[str, Any], description: dict[str, Any], on_ray: bool = False
+) -> None:
     """Write the finished model, whose encoder has been saved. On Ray it is the tester's best."""
     store = Store(run / "model", keep=3 if on_ray else 1)
     last = store.peek() if on_ray else {}
     data = last | {"metadata": last["metadata"] | description} if on_ray else description
-    store.save({"params": params}, data)
+    store.save(arrays, data)
     own = _encoder_store(run, description["encoder"]).directory
     for other in set(store.directory.glob("encoder-" + "[0-9a-f]" * 16)) - {own}:
         shutil.rmtree(other)
+
+
+def start_store(run: Path) -> Store:
+    """Where a run keeps first weights that it could not draw again, for training a twin."""
+    return Store(run / "checkpoints" / "start")
 
 
 def _store_in_use(folder: Path) -> Store:

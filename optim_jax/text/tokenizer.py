@@ -16,6 +16,7 @@ import numpy as np
 
 from optim_jax.errors import MissingExtraError
 from optim_jax.pytorch.conversion.files import read_json
+from optim_jax.text.declining import IGNORED, UNSEEN, kind_of
 from optim_jax.text.vocabulary import Corpus
 
 Json = dict[str, Any]
@@ -245,20 +246,32 @@ def library() -> ModuleType:
     return tokenizers
 
 
+def engine_of(specification: str) -> Any:
+    """What encodes texts. From the library's version 1, a tokenizer must be compiled for that."""
+    parsed = library().Tokenizer.from_str(specification)
+    return parsed.compile() if hasattr(parsed, "compile") else parsed
+
+
+def _in_windows(row: list[int], context: int) -> list[int]:
+    first, *tokens, last = row
+    size = context - MARKS
+    windows = ([first, *tokens[i : i + size], last] for i in range(0, len(tokens), size))
+    return list(itertools.chain.from_iterable(windows))
+
+
 class Tokenizer:
     """Runs a ``specification``, which is the text of a ``tokenizer.json``."""
 
     def __init__(self, specification: str) -> None:
         self.specification = specification
-        parse = library().Tokenizer.from_str
+        library()
         try:
-            parsed = parse(specification)
-            self._engine = parsed.compile() if hasattr(parsed, "compile") else parsed
+            self._engine = engine_of(specification)
             self.size = self._engine.get_vocab_size()
-            marks = len(self._engine.encode("").ids)
+            self.marks = list(self._engine.encode("").ids)
         except Exception as error:  # the library raises no narrower type
             raise ValueError(f"its tokenizer is damaged ({error})") from error
-        if marks != MARKS:
+        if len(self.marks) != MARKS:
             raise ValueError("its tokenizer does not put a mark before and after a text")
 
     @classmethod
@@ -269,8 +282,11 @@ class Tokenizer:
         except (TypeError, KeyError, AttributeError) as error:  # a file has another structure
             raise ValueError(f"its tokenizer is damaged ({error!r})") from error
 
-    def encode(self, texts: Sequence[str], max_tokens: int) -> Corpus:
-        """Number each text's first ``max_tokens`` tokens, between the marks."""
+    def encode(self, texts: Sequence[str], max_tokens: int, context: int) -> Corpus:
+        """Number each text's first ``max_tokens`` tokens, in windows that each have the marks.
+
+        With its marks, each window but a text's last has ``context`` tokens.
+        """
         parts = [np.empty(0, np.int32)]
         lengths = [0]
         cut = 0
@@ -281,6 +297,7 @@ class Tokenizer:
             rows = [row.ids for row in self._engine.encode_batch([*map(bytes.decode, heads)])]
             cut += sum(len(row) > room for row in rows)
             rows = [row[: room - 1] + row[-1:] if len(row) > room else row for row in rows]
+            rows = [_in_windows(row, context) if len(row) > context else row for row in rows]
             parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
         return Corpus(np.concatenate(parts), np.cumsum(lengths), cut)
@@ -290,6 +307,17 @@ class Tokenizer:
         ids = vocabulary(json.loads(self.specification))
         words = (token.lstrip(_WORD_STARTS) for token in sorted(ids, key=ids.__getitem__))
         return list(dict.fromkeys(word for word in words if len(word) > 1 and word.isalpha()))
+
+    def kinds(self) -> np.ndarray:
+        """For each id, what it is to a model that has seen all tokens. None knows a special one."""
+        whole = json.loads(self.specification)
+        kinds = np.full(self.size, UNSEEN, np.int8)
+        for token, i in vocabulary(whole).items():
+            kinds[i] = kind_of(token.lstrip(_WORD_STARTS))
+        for token in whole["added_tokens"]:
+            kinds[token["id"]] = UNSEEN if token["special"] else kind_of(token["content"])
+        kinds[self.marks] = IGNORED
+        return kinds
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.specification,)

@@ -16,15 +16,20 @@ import regex
 
 from optim_jax.models.ensemble import Spelled
 from optim_jax.models.packing import BEGIN, END, RESERVED, UNKNOWN, Packed
+from optim_jax.text.declining import IGNORED, UNSEEN, kind_of
 
 # Scripts that are written without spaces: each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
-_TOKEN = regex.compile(rf"[\w--[{_UNSPACED}]]+|[^\s\p{{Cf}}]\p{{M}}*", regex.V1)
+LETTER = rf"[\w--[{_UNSPACED}]]"
+SYMBOL = r"[^\s\p{Cf}]"
+MARK = r"\p{M}"
+_TOKEN = regex.compile(f"{LETTER}+|{SYMBOL}{MARK}*", regex.V1)
 _ASCII_TOKEN = re.compile(r"\w+|\S", re.ASCII)
 # The quotes and dashes that word processors put in the place of typed ones.
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
-_PIECES_PER_WORD = 16
-_LETTERS = 32  # only a word's first are cut into pieces
+PIECE_SIZES = 3, 4
+PIECES_PER_WORD = 16
+PIECE_LETTERS = 32  # only a word's first are cut into pieces
 
 
 def normalize(text: str) -> str:
@@ -61,6 +66,11 @@ class Corpus(NamedTuple):
         shifts = np.repeat(self.starts[rows] - (np.cumsum(lengths) - lengths), lengths)
         return shifts + np.arange(len(shifts)), lengths
 
+    def table_ids(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As :meth:`take`, with the ids that the words have in the vocabulary."""
+        tokens, lengths = self.take(rows)
+        return tokens if self.spellings is None else self.spellings[tokens, 0], lengths
+
     def inputs(self, packed: Packed) -> Packed | Spelled:
         """What the network takes for a batch of these ids."""
         return packed if self.spellings is None else Spelled(packed, self.spellings[packed.words])
@@ -75,6 +85,10 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return RESERVED + len(self.words)
+
+    def kinds(self) -> np.ndarray:
+        """For each id, what it is to a model that has seen all of these words."""
+        return np.array([IGNORED, IGNORED, UNSEEN, *map(kind_of, self.words)], np.int8)
 
     def encode(self, texts: "Iterable[str] | Tokenized", max_tokens: int) -> Corpus:
         corpus, words = tokenized(texts, max_tokens)
@@ -122,8 +136,8 @@ def pieces_of(word: str) -> list[str]:
     >>> pieces_of("pay")
     ['<pa', 'pay', 'ay>', '<pay', 'pay>']
     """
-    marked = f"<{word[:_LETTERS]}>"
-    return [marked[i : i + n] for n in (3, 4) for i in range(len(marked) - n + 1)]
+    marked = f"<{word[:PIECE_LETTERS]}>"
+    return [marked[i : i + n] for n in PIECE_SIZES for i in range(len(marked) - n + 1)]
 
 
 def shared_pieces(words: Iterable[str], most: int) -> list[str]:
@@ -138,11 +152,15 @@ class Speller:
     def __init__(self, vocabulary: Vocabulary, pieces: Sequence[str]) -> None:
         self._vocabulary = vocabulary
         self._rows = {piece: i for i, piece in enumerate(pieces, len(vocabulary))}
-        self._width = 1 + (_PIECES_PER_WORD if pieces else 0)
+        self._width = 1 + (PIECES_PER_WORD if pieces else 0)
 
     def encode(self, texts: Iterable[str] | Tokenized, max_tokens: int) -> Corpus:
         """A corpus with ids of its own for the words, known or not, and their ``spellings``."""
         corpus, words = tokenized(texts, max_tokens)
+        return corpus._replace(spellings=self.spellings(words))
+
+    def spellings(self, words: Iterable[str]) -> np.ndarray:
+        """The rows of the reserved ids and then of each word: its own, and its pieces' or 0."""
         rows = array.array("i")
         for own in range(RESERVED):
             rows.extend([own, *[0] * (self._width - 1)])
@@ -151,4 +169,4 @@ class Speller:
             known = filter(None, map(self._rows.get, pieces_of(word)))
             padded = itertools.chain([own], known, itertools.repeat(0))
             rows.extend(itertools.islice(padded, self._width))
-        return corpus._replace(spellings=np.array(rows, np.int32).reshape(-1, self._width))
+        return np.array(rows, np.int32).reshape(-1, self._width)

@@ -3,28 +3,33 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from optim_jax._files import local_path, require_writable
-from optim_jax.checkpoint.store import Store, locked
+from optim_jax._files import local_path
+from optim_jax.checkpoint.store import Store
 from optim_jax.data.examples import Example
-from optim_jax.data.splits import Earlier, Splits, all_labels, divide
+from optim_jax.data.labels import label_ids
+from optim_jax.data.splits import Earlier, Split, Splits, all_labels, divide
 from optim_jax.data.tables import Labelling
 from optim_jax.errors import InputError, OptionError
 from optim_jax.metrics.classification import f1_of_counts
 from optim_jax.text import saves
 from optim_jax.text.classifier import Classifier, checked_texts
+from optim_jax.text.export.folder import export
+from optim_jax.text.report import evaluated
 from optim_jax.text.runs import trained_rows
-from optim_jax.text.runs.fit import origin_from, settled, task_of
+from optim_jax.text.runs.calibrating import finished, needs_twins
+from optim_jax.text.runs.fit import origin_from, save_alone, settled, task_of
 from optim_jax.text.runs.folder import Manifest
 from optim_jax.text.runs.origin import Origin, origin_of, resolve
 from optim_jax.text.runs.presets import optimizer_of
 from optim_jax.text.runs.settings import Settings
 from optim_jax.text.runs.trainers import EngineTrainer
+from optim_jax.text.runs.updating import updated
 
 _SEVERAL = list | tuple | set | frozenset | np.ndarray
 _GROUPS = ("training", "optimizer", "model", "parallel")
@@ -58,10 +63,11 @@ class Targets(NamedTuple):
         """Turn what a classifier has predicted into the form in which the labels were given."""
         classes = dict(zip(self.labels, self.classes, strict=True))
         if self.form == "one":
-            return np.array([classes[label] for label in rows], np.array(self.classes).dtype)
+            dtype = object if None in rows else np.array(self.classes).dtype
+            return np.array([classes.get(label) for label in rows], dtype)
         if self.form == "lists":
-            return [[classes[label] for label in own] for own in rows]
-        flags = [[label in own for label in classes] for own in map(set, rows)]
+            return [own and [classes[label] for label in own] for own in rows]
+        flags = [[-1 if own is None else label in own for label in classes] for own in rows]
         return np.array(flags, int).reshape(len(rows), len(classes))
 
 
@@ -185,19 +191,48 @@ class TextClassifier:
 
         task = task_of(split, settings, given)
         settings = settled(settings, task, chosen)
-        run = EngineTrainer(
-            task, choice, task.constrained(settings.training), settings.output
-        ).run()
-        self.classifier_ = task.trained(run.params)[0]
+        trainer = EngineTrainer(task, choice, task.constrained(settings.training), settings.output)
+        run = trainer.run()
+        twin = trainer.twin if needs_twins(task, settings.training, on_ray=False) else None
+        self.classifier_ = finished(task, settings.training, run.params, twin)[0]
         self.targets_ = targets
         self.history_ = run.history
         origin = origin_from(Manifest(settings, task.fingerprint), task)
         self._training = _Training(given, origin, task.splits.memory().as_data())
         return self
 
-    def predict(self, texts: Iterable[str]) -> Any:
-        """Find each text's label or labels, in the form in which :meth:`fit` got them."""
-        guesses = self._fitted().predict(_texts(texts))
+    def update(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Any],
+        sample_weight: Iterable[float] | None = None,
+    ) -> Self:
+        """Teach the fitted model new labels or more rows, in seconds and without its earlier rows.
+
+        The arguments are those of :meth:`fit`. Only these labels' part of the last layer changes.
+        """
+        classifier = self._fitted()
+        targets, own = self._read(labels)
+        targets = targets.joined(self.targets_.classes, only_own=False)
+        examples = _examples(_texts(texts), own, targets, sample_weight)
+        self.classifier_ = updated(classifier, _SOURCE, examples, targets.labels)
+        self.targets_ = targets
+        memory = trained_rows.with_rows(self._training.memory, targets.labels, examples, [])
+        self._training = self._training._replace(memory=memory)
+        return self
+
+    def predict(
+        self, texts: Iterable[str], decline: float | None = None, accuracy: float | None = None
+    ) -> Any:
+        """Find each text's label or labels, in the form in which :meth:`fit` got them.
+
+        Args:
+            texts: The texts, as a list, an array or a column of a table.
+            decline: The share of real texts to decline, as in 0.05. Empty and foreign ones go
+                first. A declined text gets None, or in a matrix a row of -1.
+            accuracy: Or the accuracy that the answers to the rest should have, as in 0.98.
+        """
+        guesses = self._fitted().declining(decline, accuracy).predict(_texts(texts))
         return self.targets_.in_form(guesses)
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
@@ -217,16 +252,56 @@ class TextClassifier:
         """
         classifier = self._fitted()
         targets = self.targets_
-        form, own = targets_of(labels, targets.form != "one")
-        if form.form != targets.form:
-            raise InputError("the labels must have the form in which fit got them")
-        examples = _examples(_texts(texts), own, targets, sample_weight)
+        examples = _examples(_texts(texts), self._read(labels)[1], targets, sample_weight)
         counts = np.zeros(3)
         for row, guess in zip(examples, classifier.predict(x.text for x in examples), strict=True):
             said = {guess} if targets.form == "one" else set(guess)
             hits = said.intersection(row.labels)
             counts += row.weight * np.array([len(hits), len(said), len(row.labels)])
         return float(f1_of_counts(*counts))  # with one label for each text, this is the accuracy
+
+    def evaluate(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Any],
+        report: str | os.PathLike[str] | None = None,
+        train: tuple[Iterable[str], Iterable[Any]] | None = None,
+    ) -> dict[str, Any]:
+        """Score the model in detail, as ``optim-jax evaluate --json`` does.
+
+        Args:
+            texts: Texts that it was not trained on.
+            labels: Their labels, in the form in which :meth:`fit` got them.
+            report: An HTML file to write the mistakes and the curves to.
+            train: The training texts and labels. The result then lists the likeliest to be
+                ``mislabelled``, each with its place among them as its ``line``.
+        """
+        rows = None if train is None else self._split("the training data", *train)
+        test = self._split("the test data", texts, labels)
+        return evaluated(self._fitted(), test, rows, None if report is None else local_path(report))
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        decline: float | None = None,
+        accuracy: float | None = None,
+        int8: bool = False,
+        test: tuple[Iterable[str], Iterable[Any]] | None = None,
+    ) -> dict[str, Any]:
+        """Write the model for ONNX Runtime, as ``optim-jax export`` does. It needs that extra.
+
+        Args:
+            folder: Where to write ``model.onnx``, ``tokenizer.json`` and ``labels.json``.
+            decline: As in :meth:`predict`.
+            accuracy: As in :meth:`predict`.
+            int8: Whether to store the weights in 8 bits. That needs ``test``.
+            test: Texts and their labels, on which the export is compared with the model.
+
+        Returns:
+            The figures of that comparison.
+        """
+        rows = None if test is None else self._split("the test data", *test)
+        return export(self._fitted().declining(decline, accuracy), local_path(folder), int8, rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the model and its settings, in place of any that were saved in ``folder`` before.
@@ -238,17 +313,9 @@ class TextClassifier:
         has_other = saves.has_save(folder) or (folder / saves.TRAINED_ROWS).exists()
         if (folder / "run.json").exists() or (has_other and not _about(folder)):
             raise InputError(f"{folder} has a run or another model: choose another folder")
-        require_writable(folder)
         given, origin, memory = self._training
         about = origin.as_data() | {"estimator": {"settings": given, **self.targets_._asdict()}}
-        with locked(folder):
-            if classifier.encoder is not None:
-                saves.save_encoder(folder, classifier.encoder)
-            saves.save_model(folder, classifier.params, classifier.describe() | about)
-            if memory is None:
-                (folder / saves.TRAINED_ROWS).unlink(missing_ok=True)
-            else:
-                trained_rows.write(folder, origin.fingerprint, memory)
+        save_alone(folder, classifier, about, memory)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -280,6 +347,8 @@ class TextClassifier:
         """The settings that are not None. A search over a grid may give them as NumPy's scalars."""
         given = ((name, x) for name, x in self.get_params().items() if x is not None)
         plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given}
+        if isinstance(weights := plain.get("class_weight"), Mapping):
+            plain["class_weight"] = tuple(f"{label}={x}" for label, x in weights.items())
         return {name: str(x) if isinstance(x, Path) else x for name, x in plain.items()}
 
     def _settings(self, targets: Targets) -> tuple[Settings, set[str]]:
@@ -293,6 +362,21 @@ class TextClassifier:
             share = Settings().data.valid_fraction if needs_validation else 0.0
             settings = settings.changed(valid_fraction=share)
         return settings, chosen
+
+    def _read(self, labels: Iterable[Any]) -> tuple[Targets, list[tuple[Any, ...]]]:
+        """As :func:`targets_of`, for labels that are given to the fitted model."""
+        targets, own = targets_of(labels, self.targets_.form != "one")
+        if targets.form != self.targets_.form:
+            raise InputError("the labels must have the form in which fit got them")
+        return targets, own
+
+    def _split(self, source: str, texts: Iterable[str], labels: Iterable[Any]) -> Split:
+        classifier = self._fitted()
+        targets, own = self._read(labels)
+        rows = _examples(_texts(texts), own, targets, None)
+        rows = [row._replace(line=i) for i, row in enumerate(rows)]
+        ids = label_ids(source, rows, classifier.labels, classifier.model.multi_label)
+        return Split(source, rows, ids)
 
     def _fitted(self) -> Classifier:
         if not hasattr(self, "classifier_"):

@@ -1,7 +1,6 @@
 """A whole training run, from settings to a finished run folder."""
 
 import contextlib
-import dataclasses
 import statistics
 import time
 import zlib
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optim_jax._files import require_writable
-from optim_jax.checkpoint.store import Store
+from optim_jax.checkpoint.store import Store, locked
 from optim_jax.data.examples import noting_memory
 from optim_jax.data.splits import BLANK, Earlier, Splits, read_splits
 from optim_jax.data.tables import Labelling
@@ -26,6 +25,7 @@ from optim_jax.text import saves
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.encoder import load_encoder
 from optim_jax.text.runs import trained_rows
+from optim_jax.text.runs.calibrating import finished, needs_twins
 from optim_jax.text.runs.folder import (
     RUNS,
     Manifest,
@@ -87,6 +87,9 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
     task = read_task(settings, given, begun, legacy)
     if begun is None:
         settings = settled(settings, task, given)
+    has_twins = needs_twins(task, settings.training, settings.on_ray)
+    if has_twins and resumed and begun and (begun.earlier or resumed.settings.data.vectors):
+        has_twins = _restore_start(task, output)
     # Everything that can be refused is, before the folder is touched.
     parts = task, choice, task.constrained(settings.training), output
     trainer = RayTrainer(*parts, settings.ray) if settings.on_ray else EngineTrainer(*parts)
@@ -103,6 +106,9 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
             trained_rows.write(folder, task.fingerprint, memory, earlier)
             if task.classifier.encoder is not None:
                 saves.save_encoder(folder, task.classifier.encoder)
+            if has_twins and not begun and (settings.training.init_from or settings.data.vectors):
+                start = task.initial_params(settings.training.seed)
+                saves.start_store(folder).save({"params": start}, {})
         highest(0)  # the other processes wait until the folder is ready
         log.info(
             "%s training and %s validation rows, %d labels, %s, on %s. Run folder: %s",
@@ -115,15 +121,17 @@ def fit(settings: Settings, began: float | None = None, given: Collection[str] =
         )
         try:
             run = trainer.train(folder, task.classifier.describe() | origin)
+            twin = trainer.twin if has_twins else None
+            classifier, scores = finished(task, settings.training, run.params, twin)
         except Interrupted as stop:
             raise Stopped(folder, stop.number) from None
-        classifier, scores = task.trained(run.params)
         run.figures.update(prefixed("valid", scores))
         summary = _summarize(task, run, classifier, trainer.place, settings.parallel.workers)
         if not is_first():
             return Fitted(folder, task, classifier, summary)
-        if classifier.thresholds or not settings.on_ray:  # there, the tester has saved the rest
-            saves.save_model(folder, run.params, classifier.describe() | origin, settings.on_ray)
+        saves.save_model(
+            folder, classifier.arrays(), classifier.describe() | origin, settings.on_ray
+        )
         axes = "seconds" if settings.on_ray else "epoch", metric_of(classifier.model)
         draw_curves(run.history, *axes, folder / "curves.png")
         summary["wall_seconds"] = time.monotonic() - began
@@ -196,6 +204,32 @@ def origin_from(manifest: Manifest, task: Task) -> Origin:
     )
 
 
+def save_alone(
+    folder: Path, classifier: Classifier, about: dict[str, Any], memory: trained_rows.Stored | None
+) -> None:
+    """Write a model that has no run. ``about`` has its origin."""
+    require_writable(folder)
+    with locked(folder):
+        if classifier.encoder is not None:
+            saves.save_encoder(folder, classifier.encoder)
+        saves.save_model(folder, classifier.arrays(), classifier.describe() | about)
+        if memory is None:
+            (folder / saves.TRAINED_ROWS).unlink(missing_ok=True)
+        else:
+            trained_rows.write(folder, about["data"], memory)
+
+
+def _restore_start(task: Task, output: Output) -> bool:
+    """Give a resumed run its first weights back, if the folder has them."""
+    assert output.out is not None
+    store = saves.start_store(output.out)
+    if store.last_sound(store.numbers()) is None:
+        return False
+    start = store.read().fill("params", task.classifier.shapes)
+    task.initial_params = lambda seed: start
+    return True
+
+
 def _check_ray_options(settings: Settings) -> None:
     if settings.ray.ray_address is None:
         if settings.ray != Ray():
@@ -252,19 +286,18 @@ def _first_memory(folder: Path, description: dict[str, Any]) -> trained_rows.Sto
 
 def _with_encoder(folder: Path, description: dict[str, Any]) -> Classifier:
     """A checkpoint's classifier. If the folder has lost the encoder, that is loaded anew."""
-    classifier = Classifier.from_description(description)
     try:
         encoder = saves.stored_encoder(folder, description)
     except CheckpointError:
         log.warning("the encoder in %s is missing or damaged, and is loaded again", folder)
-        name = str(classifier.model.encoder)
+        name = description["model"]["encoder"]
         encoder = load_encoder(name)
         if encoder.fingerprint != description["encoder"]:
             raise InputError(
                 f"{name} is no longer the encoder that the run began with: restore "
                 f"{folder / 'model'} from a copy, or start again with --overwrite"
             ) from None
-    return dataclasses.replace(classifier, encoder=encoder)
+    return Classifier.from_description(description, encoder)
 
 
 def _summarize(
@@ -290,6 +323,7 @@ def _summarize(
         "stopped": run.stopped,
         **unscored | run.figures,
         **{f"test_{name}": tested.get(name) for name in ("accuracy", *names)},
+        "test_calibration_error": tested.get("calibration_error"),
         # The first epoch includes compilation.
         "examples_per_second": statistics.median(speeds[1:] or speeds),
     }

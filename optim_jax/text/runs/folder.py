@@ -24,6 +24,7 @@ _ONE_LAUNCH = {"out", "resume", "from_checkpoint", "overwrite", "ray_address", *
 _FREE = {"epochs", "patience", "keep_best", "nonfinite", "train", "valid", "test", "vectors"}
 _FREE |= {
     "init_from",
+    "calibrate",
     "weight_column",
     "test_seconds",
     *vars(Settings().output),
@@ -87,7 +88,7 @@ def fixed(settings: Settings) -> dict[str, Any]:
 
 
 def _from_data(data: dict[str, Any]) -> Manifest:
-    settings = Settings().changed(**data["settings"])
+    settings = Settings().changed(**{"calibrate": False} | data["settings"])  # new in format 6
     return Manifest(settings, data["data"], data.get("legacy_reading", True))
 
 

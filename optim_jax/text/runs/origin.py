@@ -26,7 +26,7 @@ from optim_jax.text.runs.settings import Optimizer, Parallel, Settings, Training
 
 _RECIPE = {*vars(Training()), *vars(Optimizer()), *vars(Model()), *vars(Parallel())}
 _RECIPE |= {"valid_fraction", "max_tokens", "max_vocabulary"}
-_RECIPE -= {"init_from", "drop_labels"}
+_RECIPE -= {"init_from", "drop_labels", "calibrate"}
 # The settings that decide the defaults of others.
 _KIND = {"preset", "optimizer", "encoder", "fine_tune", "multi_label", *vars(Parallel())}
 _KIND -= {"moving_rate"}

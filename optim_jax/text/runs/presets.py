@@ -51,7 +51,7 @@ _WITH_ENCODER = {
 # a comparison or that it varies itself.
 COMPARED = ("adam", "adagrad", "sgd")
 COMPARISON_DEFAULTS = {"epochs": 3, "valid_fraction": Settings().data.valid_fraction}
-NOT_COMPARED = {"optimizer", "learning_rate", "nonfinite", "patience", "keep_best"}
+NOT_COMPARED = {"optimizer", "learning_rate", "nonfinite", "patience", "keep_best", "calibrate"}
 NOT_COMPARED |= {
     x for g in ("output", "parallel", "cluster", "ray") for x in vars(vars(Settings())[g])
 }
@@ -73,6 +73,8 @@ def model_defaults(settings: Settings) -> dict[str, Any]:
         values = _WITH_ENCODER | {"members": max(model.members, 3), "valid_fraction": 0.0}
     if model.fine_tune:
         values["batch_size"] = 32
+    elif model.encoder:
+        values["max_tokens"] = 10_000
     if model.multi_label or (model.encoder and training.keeps_best):
         values["valid_fraction"] = Settings().data.valid_fraction
     return values

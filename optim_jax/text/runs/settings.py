@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from optim_jax import _checks
 from optim_jax._files import local_path
-from optim_jax.data.examples import MAX_VOCABULARY
+from optim_jax.data.examples import MAX_VOCABULARY, class_weights
 from optim_jax.data.tables import FileOptions
 from optim_jax.errors import OptionError
 from optim_jax.text.architecture import Model
@@ -45,7 +45,7 @@ class Data:
     valid_fraction: float = 0.1
     """The share to hold out; 0 trains on every row."""
     max_tokens: int = 1000
-    """Texts are cut after this many tokens."""
+    """Texts are cut after this many tokens. With a frozen --encoder the default is 10,000."""
     max_vocabulary: int = 100_000
     """Keep this many words, the most frequent."""
     vectors: Path | None = None
@@ -137,14 +137,17 @@ class Training:
     """Go on from this run's model, with its labels and with its settings as the defaults."""
     drop_labels: bool = False
     """With --init-from, keep only the labels that the training file has."""
-    class_weight: Literal["balanced", "none"] | None = None
-    """Make each label's rows together count the same, however few they are."""
+    class_weight: tuple[str, ...] = field(default=(), metadata={"metavar": "LABEL=WEIGHT..."})
+    """How much some labels' rows count, as in refund=3. balanced makes all labels count alike."""
+    calibrate: bool = True
+    """Fit the probabilities to unseen rows. Without validation rows, that trains a twin."""
 
     def __post_init__(self) -> None:
         _localize(self)
         _checks.counting(epochs=self.epochs, accumulate=self.accumulate)
         _checks.counting(batch_size=_checks.optional(self.batch_size))
         _checks.below_one(label_smoothing=self.label_smoothing)
+        class_weights(self.class_weight)
         if self.drop_labels and self.init_from is None:
             raise OptionError("--drop-labels needs --init-from")
         if not 0 <= self.seed < 2**32:

@@ -11,18 +11,17 @@ import jax
 import numpy as np
 
 from optim_jax._trees import PyTree
-from optim_jax.data.examples import row_weights
+from optim_jax.data.examples import Example, class_weights, row_weights, some
+from optim_jax.data.labels import respelled
 from optim_jax.data.splits import Split, Splits
 from optim_jax.data.vectors import read_vectors
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.models.encoded_cnn import fine_tuned
 from optim_jax.models.packing import END
 from optim_jax.text.architecture import SIZES, Model
 from optim_jax.text.batches import Batcher
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.encoder import Encoder, load_encoder
+from optim_jax.text.encoder import load_encoder
 from optim_jax.text.runs.settings import Data, Training
-from optim_jax.text.scoring import with_thresholds
 from optim_jax.text.vocabulary import (
     Tokenized,
     Vocabulary,
@@ -70,9 +69,11 @@ class Start:
         if model.encoder is None:
             new = self._with_words(labels, data, encoding, model, given)
         else:
-            encoder = encoder_of(earlier) if earlier else load_encoder(model.encoder)
+            encoder = earlier.trained_encoder() if earlier else load_encoder(model.encoder)
             new = Classifier(labels, Vocabulary([]), model, data.max_tokens, encoder=encoder)
-        thresholds = _first_thresholds(labels, earlier) if model.multi_label else []
+        thresholds = first_thresholds(labels, earlier) if model.multi_label else []
+        if earlier is not None and earlier.model.multi_label == model.multi_label:
+            new = dataclasses.replace(new, calibration=earlier.calibration)
         self.classifier = dataclasses.replace(new, thresholds=thresholds)
 
     def params(self, seed: int) -> PyTree:
@@ -113,7 +114,7 @@ class Start:
         return Classifier(labels, vocabulary, model, data.max_tokens, pieces=pieces)
 
 
-def _first_thresholds(labels: list[str], earlier: Classifier | None) -> list[float]:
+def first_thresholds(labels: list[str], earlier: Classifier | None) -> list[float]:
     """The thresholds that hold until validation rows have chosen others."""
     known = dict(zip(earlier.labels, earlier.thresholds, strict=False)) if earlier else {}
     usual = statistics.median(known.values() or [0.5])
@@ -160,11 +161,14 @@ class Task:
         self.initial_params = start.params
         self._seed = training.seed
         self._at_once = self.classifier.model.scored_at_once
-        weights = row_weights(*self.train, balanced=training.class_weight == "balanced")
+        balanced, named = class_weights(training.class_weight)
+        weights = row_weights(*self.train, balanced, _factors(named, splits.labels))
         # Large batches are cheaper, but a small data set would then have too few steps.
         size = training.batch_size or min(max(len(self.train.examples) // 64, 16), 128)
         self.batches = self._batcher(self.train, size, workers, start.texts, weights)
-        self.valid_batches = self.scored(self.valid)
+        valid = self._batcher(self.valid, self._at_once) if self.valid.examples else None
+        self.valid_batches = valid.epoch(0) if valid else None
+        self.valid_corpus = valid.corpus if valid else None
 
     def constrained(self, training: Training) -> Training:
         """Invented texts keep a model's labels only if its features stay as they are."""
@@ -189,17 +193,6 @@ class Task:
         """A hash that changes when the training or validation examples do."""
         return self.splits.fingerprint()
 
-    def trained(self, params: PyTree) -> tuple[Classifier, dict[str, float]]:
-        """The classifier with these weights. If it needs thresholds, also their validation F1."""
-        classifier = dataclasses.replace(self.classifier, params=params)
-        if not classifier.model.multi_label:
-            return classifier, {}
-        if self.valid_batches is None:
-            kept = "the earlier model's" if set(classifier.thresholds) != {0.5} else "0.5"
-            log.warning("without validation rows, every label's threshold is %s", kept)
-            return classifier, {}
-        return with_thresholds(classifier, self.valid_batches, self.valid.examples)
-
     def _batcher(
         self,
         split: Split,
@@ -211,6 +204,15 @@ class Task:
         corpus = self.classifier.encode(split.source, texts or [x.text for x in split.examples])
         width = self.classifier.model.width
         return Batcher(corpus, split.ids, size, width, self._seed, workers, weights)
+
+
+def _factors(named: Mapping[str, float], labels: list[str]) -> list[float]:
+    """Each label's class weight, if any are ``named``."""
+    rows = respelled([Example("", (label,), 0, x) for label, x in named.items()], labels)
+    weights = {row.labels[0]: row.weight for row in rows}
+    if unknown := sorted(weights.keys() - labels):
+        raise InputError(f"--class-weight names {some(unknown)}, but the labels are {some(labels)}")
+    return [weights.get(label, 1.0) for label in labels] if named else []
 
 
 def random_weights(classifier: Classifier, seed: int) -> PyTree:
@@ -247,16 +249,6 @@ def add_encoder(params: PyTree, classifier: Classifier, texts: Sequence[str]) ->
     if classifier.model.fine_tune:
         params["pretrained"] = jax.device_get(classifier.encoder.params)
         params["changes"] = jax.tree.map(np.zeros_like, params["pretrained"])
-
-
-def encoder_of(classifier: Classifier) -> Encoder:
-    """A trained classifier's encoder, with all that fine-tuning has changed in it."""
-    assert classifier.encoder is not None
-    if not classifier.model.fine_tune:
-        return classifier.encoder
-    own = jax.device_get(classifier.params)
-    params = fine_tuned(own["pretrained"], own["changes"], classifier.model.encoder_rate)
-    return dataclasses.replace(classifier.encoder, params=params)
 
 
 def copy_vectors(params: PyTree, vectors: Mapping[int, np.ndarray]) -> None:

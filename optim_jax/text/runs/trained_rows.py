@@ -15,8 +15,9 @@ from optim_jax._files import replace_text
 from optim_jax.checkpoint.arrays import FORMAT
 from optim_jax.data import demo
 from optim_jax.data.examples import Example
+from optim_jax.data.labels import label_ids
 from optim_jax.data.reading import read_labelled
-from optim_jax.data.splits import BLANK, Memory, Splits, read_splits
+from optim_jax.data.splits import BLANK, Memory, Split, Splits, hashes, read_split, read_splits
 from optim_jax.data.tables import FileOptions, Labelling
 from optim_jax.errors import InputError, log
 from optim_jax.text.classifier import Classifier
@@ -58,11 +59,56 @@ def memory_after(splits: Splits, settings: Settings, legacy: bool) -> Stored:
     memory = splits.memory()
     flat = settings.flat()
     labelling = Labelling(settings.model.multi_label, None, splits.weights, legacy)
-    options, usual = map(dataclasses.asdict, (settings.files, splits.files))
-    how = {"options": options, "usual": usual, "labelling": labelling}
     paths = [flat["train"], *filter(None, [flat["valid"]])]
     files = [x for x in memory.files if x["path"] not in paths]
-    return memory._replace(files=[*files, *({"path": path, **how} for path in paths)]).as_data()
+    files += [file_of(path, settings.files, splits.files, labelling) for path in paths]
+    return memory._replace(files=files).as_data()
+
+
+def with_rows(
+    memory: Stored | None, labels: list[str], rows: list[Example], files: list[dict[str, Any]]
+) -> Stored | None:
+    """A stored memory after an update with ``rows``, which came from these ``files``."""
+    if memory is None:
+        return None
+    seen = Memory.from_data(memory, []).seen
+    new = BLANK._replace(seen=seen).after(labels, rows, []).as_data()
+    numbers = set(hashes(rows).tolist())
+    for part in ("train", "valid"):
+        new[part] += [row for row in memory[part] if row[0] not in numbers]
+    return new | {"files": [*memory["files"], *files]}
+
+
+def file_of(
+    path: str | None, options: FileOptions, usual: FileOptions, labelling: Labelling
+) -> dict[str, Any]:
+    """How a memory notes a file, so that it can be read again."""
+    how = {"options": dataclasses.asdict(options), "usual": dataclasses.asdict(usual)}
+    return {"path": path, **how, "labelling": labelling}
+
+
+def rows_of(origin: Origin, classifier: Classifier, use: str) -> Split | None:
+    """The file that a model's run had as its ``train`` or ``test``, if it can still be read."""
+    path = origin.settings.get(use)
+    if path is None or not _can_be_read_again(Path(path)):
+        return None
+    options = Settings().changed(**origin.settings).files
+    labelling = Labelling(classifier.model.multi_label, None, origin.weights)
+    try:
+        return read_split(Path(path), options, classifier.labels, labelling, origin.files)
+    except InputError as error:
+        log.warning("the run's --%s can no longer be read: %s", use, error)
+        return None
+
+
+def unseen_rows(run: Path, origin: Origin, classifier: Classifier) -> Split | None:
+    """The test rows of the model in ``run``, or else its validation rows, if they are there."""
+    if test := rows_of(origin, classifier, "test"):
+        return test
+    memory = read(folder_in_use(run), origin.fingerprint)
+    rows = restored(memory, []).valid if memory else []
+    source = "the validation data"
+    return Split(source, rows, label_ids(source, rows, classifier.labels)) if rows else None
 
 
 def restored(memory: Stored, rows: list[Example]) -> Memory:

@@ -1,5 +1,6 @@
 """Training a text classifier by a run's settings: with the engine, or on Ray."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from optim_jax.distributed.processes import is_first
 from optim_jax.engine.engine import Engine
 from optim_jax.engine.evaluator import Evaluator
 from optim_jax.engine.records import Record, prefixed, progress_line, require_not_diverged
-from optim_jax.engine.run import Order, Run
+from optim_jax.engine.run import Handlers, Order, Run
 from optim_jax.errors import InputError
 from optim_jax.parameter_server.driver import RayRun
 from optim_jax.parameter_server.train import train_on_ray
@@ -136,6 +137,14 @@ class EngineTrainer:
             figures[f"valid_{self._metric}"] = scores[self._metric]
         return Trained(params, run.history, run.step, run.stopped, figures)
 
+    def twin(self, batches: Callable[[int], Sequence[Any]]) -> PyTree:
+        """Train again from the start, on other batches and with no hook. The step is compiled."""
+        engine = self._engine
+        engine.handlers = Handlers()
+        engine.on("end_epoch", self._require_progress)
+        run = engine.train(self._state, batches, epochs=self._training.epochs)
+        return engine.step.eval_params(run.state)
+
     def _require_progress(self, run: Run) -> None:
         """Under ``--nonfinite skip``, a run that has diverged would skip on to its end."""
         batches = len(self._task.batches) * (self._engine.step.workers or 1)
@@ -203,14 +212,8 @@ class RayTrainer:
         task = self._task
         training = self._training
         metric = f"valid_{self._metric}"
-        run = train_on_ray(
-            task.classifier.network,
-            self._optimizer,
-            self._params,
+        run = self._train(
             task.batches.epoch,
-            workers=self._workers,
-            shards=self._ray.shards or 1,
-            epochs=training.epochs,
             valid=task.valid_batches,
             test=task.scored(task.test),
             test_seconds=self._ray.test_seconds,
@@ -222,8 +225,6 @@ class RayTrainer:
             checkpoint_seconds=CHECKPOINT_SECONDS,
             checkpoint_steps=self._output.checkpoint_every,
             metadata=metadata,
-            seed=training.seed,
-            **self._options,
         )
         if task.valid_batches is None:  # no tester has looked at this model
             evaluator = Evaluator(task.classifier.network, **model_options(self._options))
@@ -235,6 +236,24 @@ class RayTrainer:
             "ray_workers": run.workers,
         }
         return Trained(run.best_params, run.history, run.step, run.stopped, figures)
+
+    def twin(self, batches: Callable[[int], Sequence[Any]]) -> PyTree:
+        """Train again from the start, on other batches and without a folder."""
+        return self._train(batches).best_params
+
+    def _train(self, batches: Callable[[int], Sequence[Any]], **options: Any) -> RayRun:
+        return train_on_ray(
+            self._task.classifier.network,
+            self._optimizer,
+            self._params,
+            batches,
+            workers=self._workers,
+            shards=self._ray.shards or 1,
+            epochs=self._training.epochs,
+            seed=self._training.seed,
+            **options,
+            **self._options,
+        )
 
     def _report(self, folder: Path, run: RayRun) -> None:
         record = run.history[-1]

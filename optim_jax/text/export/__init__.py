@@ -1,0 +1,1 @@
+"""A classifier as files that ONNX Runtime and `tokenizers` serve, without JAX."""

@@ -1,0 +1,174 @@
+"""What a trained model learns from rows that it has not seen: calibration, ranking, thresholds.
+
+Those are the validation rows. If there are too few, a twin is trained: the same network from the
+same start, without some of the training rows. Its answers to these stand in for the model's, which
+therefore keeps all its rows.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from optim_jax._trees import PyTree
+from optim_jax.data.examples import Example
+from optim_jax.data.splits import hashes
+from optim_jax.errors import DivergenceError, log
+from optim_jax.models.packing import RESERVED, UNKNOWN
+from optim_jax.text import calibration
+from optim_jax.text.batches import Texts
+from optim_jax.text.classifier import Classifier
+from optim_jax.text.clusters import Clusters, groups_of, sample_of
+from optim_jax.text.declining import Ranking, Signs
+from optim_jax.text.predictor import Outputs
+from optim_jax.text.runs.settings import Training
+from optim_jax.text.runs.task import Task
+from optim_jax.text.scoring import is_right, with_thresholds
+from optim_jax.text.thresholds import flags_of
+
+# From a function that gives each epoch's batches to the weights that they train.
+Train = Callable[[Callable[[int], Sequence[Any]]], PyTree]
+_ENOUGH = 600  # held-out rows, with which the calibration's own error is about 0.01
+_WANTED = 1000  # from one twin, if that is a tenth to a fifth of the rows
+_MOST = 5000
+_MOST_TWINS = 2
+_LEAKED = 0.9  # validation rows are of no use if this share of them is among the training rows
+
+
+class _HeldOut(NamedTuple):
+    """Rows of a corpus, with a model that was trained on the token ids ``seen`` but not on them."""
+
+    classifier: Classifier
+    seen: np.ndarray
+    corpus: Texts
+    rows: np.ndarray
+    ids: np.ndarray
+    examples: list[Example]
+
+    def outputs(self, most: int | None = None) -> Iterator[tuple[Outputs, np.ndarray]]:
+        """The model's outputs for up to ``most`` of the rows, with these rows' label ids."""
+        rows = np.random.default_rng(0).permutation(self.rows)[:most]
+        batches = self.classifier.predictor.of_rows(self.classifier.params, self.corpus, rows)
+        return ((outputs, self.ids[outputs.rows]) for outputs in batches)
+
+
+def needs_twins(task: Task, training: Training, on_ray: bool) -> bool:
+    """Whether there are too few validation rows. A twin cannot follow a choice of best epoch."""
+    valid = _valid_rows(task)
+    is_chosen = valid > 0 and (training.keeps_best or on_ray)
+    return training.calibrate and valid < _ENOUGH and not is_chosen
+
+
+def finished(
+    task: Task, training: Training, params: PyTree, train: Train | None
+) -> tuple[Classifier, dict[str, float]]:
+    """The classifier with these weights, and for several labels its validation F1.
+
+    ``train`` trains a twin, if one is needed and can be.
+    """
+    own = np.arange(len(task.train.examples))
+    classifier = _with_clusters(task.classifier.changed(params=params), task, own)
+    seen = task.batches.corpus.table_ids(own)[0]
+    valid = []
+    if task.valid_corpus is not None:
+        (_, examples, ids) = task.valid
+        valid = [_HeldOut(classifier, seen, task.valid_corpus, np.arange(len(ids)), ids, examples)]
+    twins = list(_twins(task, training.seed, train)) if train else []
+    unseen = (valid if _valid_rows(task) else []) + twins
+    if training.calibrate and unseen:
+        classifier = classifier.changed(calibration=_calibration(unseen))
+    scores: dict[str, float] = {}
+    if classifier.model.multi_label:
+        classifier, scores = _with_thresholds(classifier, valid or twins)
+    if training.calibrate and unseen and classifier.clusters:
+        classifier = classifier.changed(ranking=_ranking(classifier, seen, unseen))
+    elif training.calibrate and not unseen:
+        is_raw = classifier.calibration == calibration.Calibration()
+        log.warning(
+            "with no rows that it has not seen, the model %s and cannot decline: give --valid",
+            "is not calibrated" if is_raw else "keeps the earlier one's calibration",
+        )
+    return classifier, scores if valid else {}
+
+
+def _valid_rows(task: Task) -> int:
+    valid = task.valid.examples
+    is_leaked = valid and np.isin(hashes(valid), hashes(task.train.examples)).mean() >= _LEAKED
+    return 0 if is_leaked else len(valid)
+
+
+def _with_clusters(classifier: Classifier, task: Task, rows: np.ndarray) -> Classifier:
+    """Add those of these training ``rows``. Made-up texts would tell nothing about real ones."""
+    if task.splits.earlier.invented:
+        return classifier
+    labels = len(classifier.labels)
+    groups = groups_of(task.train.ids[rows], labels)
+    sample = sample_of(groups, classifier.model.members * classifier.model.hidden)
+    batches = classifier.predictor.of_rows(classifier.params, task.batches.corpus, rows[sample])
+    features = np.concatenate([x.features for x in batches])
+    counts = np.bincount(groups, minlength=labels + 1)
+    return classifier.changed(clusters=Clusters.of(features, groups[sample], counts))
+
+
+def _twins(task: Task, seed: int, train: Train) -> Iterator[_HeldOut]:
+    (_, examples, ids) = task.train
+    corpus = task.batches.corpus
+    size = min(np.clip(_WANTED, len(examples) / 10, len(examples) / 5), _MOST)
+    count = min(math.ceil((_ENOUGH - _valid_rows(task)) / size), _MOST_TWINS)
+    folds = task.splits.folds(size / len(examples), seed, task.classifier.model.multi_label)
+    for is_held in itertools.islice(folds, count):
+        held = np.flatnonzero(is_held)
+        kept = np.flatnonzero(~is_held)
+        log.info("calibrating: training a twin without %s of the rows", f"{len(held):,}")
+        try:
+            params = train(functools.partial(task.batches.epoch, only=kept))
+        except DivergenceError as error:
+            log.warning("the twin is left out: %s", error)
+            continue
+        seen = corpus.table_ids(kept)[0]
+        params = _without_words(params, np.setdiff1d(corpus.table_ids(held)[0], seen))
+        twin = _with_clusters(task.classifier.changed(params=params), task, kept)
+        yield _HeldOut(twin, seen, corpus, held, ids, examples)
+
+
+def _without_words(params: PyTree, words: np.ndarray) -> PyTree:
+    """Make these words unknown, as those of new texts are to the model."""
+    if "embed" not in params:
+        return params
+    table = np.array(jax.device_get(params["embed"]["embedding"]))
+    table[words[words >= RESERVED]] = table[UNKNOWN]
+    return params | {"embed": {"embedding": table}}
+
+
+def _calibration(held: list[_HeldOut]) -> calibration.Calibration:
+    batches = [(x.scores, ids) for part in held for x, ids in part.outputs(_MOST)]
+    scores = np.concatenate([scores for scores, _ in batches])
+    flags = np.concatenate([flags_of(ids, scores.shape[1]) for _, ids in batches])
+    return calibration.fitted(scores, flags, held[0].classifier.model.multi_label)
+
+
+def _with_thresholds(
+    classifier: Classifier, held: list[_HeldOut]
+) -> tuple[Classifier, dict[str, float]]:
+    if not held:
+        kept = "the earlier model's" if set(classifier.thresholds) != {0.5} else "0.5"
+        log.warning("without validation rows, every label's threshold is %s", kept)
+        return classifier, {}
+    batches = ((classifier.calibrated(x), ids) for part in held for x, ids in part.outputs())
+    examples = [part.examples[i] for part in held for i in part.rows]
+    return with_thresholds(classifier, batches, examples)
+
+
+def _ranking(classifier: Classifier, seen: np.ndarray, held: list[_HeldOut]) -> Ranking:
+    batches = []
+    for part in held:
+        kinds = part.classifier.token_kinds(part.seen)
+        for outputs, ids in part.outputs(_MOST):
+            signs = outputs.signs(part.classifier.metric, kinds, classifier.model.multi_label)
+            batches.append((*signs, is_right(classifier, classifier.calibrated(outputs), ids)))
+    *columns, right = map(np.concatenate, zip(*batches, strict=True))
+    return Ranking.of(classifier.token_kinds(seen), Signs(*columns), right)
