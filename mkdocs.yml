@@ -34,6 +34,8 @@ nav:
       - data.md
       - labels.md
       - encoders.md
+      - confidence.md
+      - serving.md
       - estimator.md
   - Scaling up:
       - accelerators.md

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -72,17 +73,20 @@ def adding(before: Classifier, scratch: Classifier, new: Rows, test: Rows) -> st
     right, anew = (model.predict(texts) == true for model in (before, scratch))
     losses = []
     recalls = []
+    declined = []
     for label in sorted({x.labels[0] for x in new}):
         rows = [x for x in new if x.labels[0] == label]
         after = updated(before, "new", rows, sorted([*before.labels, label]))
         now = after.predict(texts) == true
         losses.append(100 * (right[is_old].mean() - now[is_old].mean()))
         recalls.append((now[true == label].mean(), anew[true == label].mean()))
+        declined += list(after.percentiles(compress(texts, true == label)) < SHARE)
     ours, theirs = np.array(recalls).T
     return (
         f"old labels lose {np.mean(losses):.2f} points, at most {max(losses):.2f}; the new one has "
         f"{ours.mean():.1%} against {theirs.mean():.1%} from scratch, and is over 5 points "
-        f"behind for {(ours < theirs - 0.0501).sum()} of {len(ours)}"
+        f"behind for {(ours < theirs - 0.0501).sum()} of {len(ours)}; "
+        f"{np.mean(declined):.1%} of its rows are declined"
     )
 
 

@@ -17,7 +17,7 @@ def code_of(page):
 def marks_of(page):
     signs = {"import torch": "torch", "train_on_ray": "ray", "oj.compare": "slow", "GPT(": "slow"}
     signs |= {"oj.minimize": "slow", "oj.curve_fit": "slow", "SaveToNumPy": "slow"}
-    signs |= {"ignite": "frameworks", "transformers": "frameworks"}
+    signs |= {"ignite": "frameworks", "transformers": "frameworks", ".export(": "slow"}
     return [getattr(pytest.mark, mark) for sign, mark in signs.items() if sign in code_of(page)]
 
 

@@ -67,10 +67,15 @@ class Clusters(NamedTuple):
         parts = means, counts, axes @ turn, np.maximum(variances, 0), max(rest, 0)
         return cls(*(np.asarray(x, np.float32) for x in parts))
 
+    @property
+    def variance(self) -> float:
+        """The mean squared distance of a row from its cluster's mean."""
+        (size, kept) = self.axes.shape
+        return max(float(self.variances.sum() + (size - kept) * self.rest), 1e-4)
+
     def metric(self) -> Metric:
         """How to measure distances. An empty cluster is infinitely far."""
-        (size, kept) = self.axes.shape
-        usual = max((self.variances.sum() + (size - kept) * self.rest) / size, 1e-8)
+        usual = self.variance / len(self.axes)
         narrow = (1 - _SHRINKAGE) * self.rest + _SHRINKAGE * usual
         wide = np.maximum((1 - _SHRINKAGE) * self.variances + _SHRINKAGE * usual, narrow)
         axes = self.axes * np.sqrt(1 - narrow / wide)

@@ -9,26 +9,28 @@ from typing import Any
 import numpy as np
 
 from optim_jax.data.splits import Split
-from optim_jax.text.calibration import probabilities_of
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.predictor import Outputs
 from optim_jax.text.thresholds import flags_of
 
+_LEAST = 10
 _MOST = 200
 
 
 def mislabelled(classifier: Classifier, train: Split) -> list[dict[str, Any]]:
-    """The doubtful rows as JSON data, the most doubtful first, each with the labels to consider."""
+    """The most doubtful twentieth of the rows as JSON data, each with the labels to consider."""
     judge = (
         _by_probability if classifier.model.multi_label or not classifier.clusters else _by_cluster
     )
-    found = []
+    most = min(max(len(train.examples) // 20, _LEAST), _MOST)
+    found: list[tuple[float, int, np.ndarray]] = []
     done = 0
     for outputs in classifier.outputs(row.text for row in train.examples):
         flags = flags_of(train.ids[done : done + len(outputs.rows)], len(classifier.labels))
         doubts, better = judge(classifier, outputs, flags)
-        found += [(-doubts[i], done + i, np.flatnonzero(better[i])) for i in _doubtful(doubts)]
-        found = sorted(found, key=lambda row: row[:2])[:_MOST]
+        can_judge = np.flatnonzero(np.isfinite(doubts)).tolist()
+        found += [(-doubts[i], done + i, np.flatnonzero(better[i])) for i in can_judge]
+        found = sorted(found, key=lambda row: row[:2])[:most]
         done += len(flags)
     return [
         {
@@ -39,10 +41,6 @@ def mislabelled(classifier: Classifier, train: Split) -> list[dict[str, Any]]:
         }
         for _, i, better in found
     ]
-
-
-def _doubtful(doubts: np.ndarray) -> list[int]:
-    return np.flatnonzero((doubts > 0) & np.isfinite(doubts)).tolist()
 
 
 def _by_cluster(
@@ -60,8 +58,9 @@ def _by_probability(
     scores = classifier.calibrated(outputs)
     if not classifier.model.multi_label:
         return _lead(scores, flags)
-    given = classifier.is_given(probabilities_of(scores, multi_label=True))
-    return np.where(given != flags, np.where(flags, -scores, scores), -np.inf).max(1), given
+    against = np.where(flags, -scores, scores)
+    doubts = against.max(1)
+    return doubts, flags ^ (against >= np.minimum(doubts, 0)[:, None])
 
 
 def _lead(scores: np.ndarray, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -95,6 +95,8 @@ def test_without_the_option_it_is_named(refused, tiny, run):
     ("options", "share"),
     [
         ("--weight-column weight", 0.75),
+        ("--class-weight Rare=3 usual=0,5", 0.6),
+        pytest.param("--class-weight balanced usual=3", 0.25, marks=pytest.mark.slow),
         pytest.param("", 0.2, marks=pytest.mark.slow),
         pytest.param("--class-weight balanced", 0.5, marks=pytest.mark.slow),
         pytest.param("--weight-column 3 --class-weight balanced", 0.5, marks=pytest.mark.slow),
@@ -105,6 +107,7 @@ def test_a_text_that_tells_nothing_gets_the_weighted_shares(cli, tiny, tmp_path,
     rows = [("the same", "rare", 12)] * 20 + [("the same", "usual", 1)] * 80
     path = write(tmp_path / "train.csv", ["text", "label", "weight"], rows)
     plain = "--label-smoothing 0 --dropout 0 --word-dropout 0 --valid-fraction 0 --epochs 30"
+    plain += " --no-calibrate"  # which would count every row once
     more = [*plain.split(), *options.split(), "--learning-rate", 0.005, "--out", tmp_path / "run"]
     status, _, err = cli(*tiny, "--train", path, *more)
     assert status == 0, err

@@ -10,6 +10,7 @@ import pytest
 
 from optim_jax.data.writing import write_rows, written_header
 from optim_jax.text import Classifier
+from optim_jax.text.calibration import Calibration
 from optim_jax.text.runs.fit import read_task
 from optim_jax.text.runs.settings import Settings
 from tests.commands import AS_TRAINED
@@ -82,7 +83,7 @@ def test_evaluate_counts_any_right_label_and_unknown_ones_as_wrong(cli, trained,
 
     out = cli("evaluate", trained[0], "--test", path).out
     assert out.startswith("Accuracy: 60.00% of 5 rows")
-    assert out.splitlines()[-1].split() == ["new", "[red]fruit", "1"]
+    assert ["new", "[red]fruit", "1"] in map(str.split, out.splitlines())
 
 
 def test_from_python_in_any_number(trained):
@@ -101,7 +102,8 @@ def test_from_python_in_any_number(trained):
 def test_an_unfinished_run_is_read_from_its_checkpoint(cli, trained, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     _, out, err = cli("predict", folder, stdin=b"a spy")
-    assert out == cli("predict", trained[0], stdin=b"a spy").out
+    raw = Classifier.load(trained[0]).changed(calibration=Calibration())
+    assert out == "{}\t{:.4f}\n".format(*raw.top(["a spy"], 1)[0][0])
     assert "is unfinished" in err
     assert "has no trained model" in cli("predict", tmp_path).err
 

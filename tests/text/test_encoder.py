@@ -24,8 +24,11 @@ TEXTS = [
 ]
 
 
-def vectors_of(encoder, texts, max_tokens=1000):
-    found = dict(encoder.vectors(encoder.tokenize(texts, max_tokens)))
+def vectors_of(
+    encoder,
+    texts,
+):
+    found = dict(encoder.vectors(encoder.tokenize(texts, encoder.window)))
     return [found[row] for row in range(len(texts))]
 
 
@@ -38,7 +41,7 @@ def assert_as_transformers(name, texts, loader="AutoTokenizer"):
     tokenizer = getattr(transformers, loader).from_pretrained(name)
     for text, ours in zip(texts, vectors_of(encoder, texts), strict=True):
         ids = tokenizer(text, truncation=True, max_length=encoder.config.context)["input_ids"]
-        assert encoder.tokenize([text], 1000).tokens.tolist() == ids
+        assert encoder.tokenize([text], encoder.window).tokens.tolist() == ids
         with torch.no_grad():
             theirs = model(torch.tensor([ids])).last_hidden_state[0]
         np.testing.assert_allclose(ours, theirs, atol=5e-5)
@@ -139,6 +142,19 @@ def test_a_batch_reads_its_own_vectors_back_from_the_file(encoder):
     batch = corpus.inputs(pack_flat(*corpus.take(np.array([3, 0, 1])), width=2))
     expected = np.concatenate([np.zeros((3, 16)), *vectors_of(encoder, [*texts[:2], texts[3]])])
     np.testing.assert_allclose(batch.vectors, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("tokens", [38, 39, 76, 100])
+def test_a_long_text_is_read_as_its_windows_would_be(encoder, tokens):
+    words = np.random.default_rng(0).choice(WORDS[6:], tokens)
+    windows = [" ".join(words[i : i + 38]) for i in range(0, tokens, 38)]
+    whole = encoder.tokenize(["a spy", " ".join(words)], 1000)
+    corpus = EncodedCorpus("texts", encoder, whole, frozen=True)
+    batch = corpus.inputs(pack_flat(*corpus.take(np.array([1])), width=2))
+    assert whole.cut == 0
+    np.testing.assert_allclose(
+        batch.vectors[3:], np.concatenate(vectors_of(encoder, windows)), atol=2e-3
+    )
 
 
 def test_vectors_that_the_disk_cannot_hold_are_refused_before_the_work(encoder):

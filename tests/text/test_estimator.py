@@ -141,7 +141,8 @@ def test_the_forms_of_labels(labels, classes, form, rows):
     [
         ({"epoch": 1}, (), "has no setting 'epoch'"),
         ({"class_weight": "auto"}, (["a", "b"], [0, 1]), "class_weight must be one of balanced"),
-        ({"class_weight": {0: 2}}, (["a", "b"], [0, 1]), "class_weight must be one of balanced"),
+        ({"class_weight": {2: 2}}, (["a", "b"], [0, 1]), "names '2', but the labels are '0', '1'"),
+        ({"class_weight": {0: -2}}, (["a", "b"], [0, 1]), "class_weight of '0': .* at least 0"),
         ({"preset": "fast"}, (["a", "b"], [0, 1]), "preset must be one of"),
         ({"multi_label": False}, (["a", "b"], [["x"], []]), "the labels are lists"),
         ({}, (["a", "b"], [0]), "2 texts, but 1 labels"),

@@ -103,7 +103,7 @@ def test_the_tokens_are_those_of_transformers(tmp_path, name, files):
 )
 def test_each_file_has_its_say(tmp_path, files, tokens):
     encoder = load_encoder(str(written(tiny_bert(tmp_path), files)))
-    found = [WORDS[i] for i in encoder.tokenize(["The spy [SEP] a plum"], 100).tokens]
+    found = [WORDS[i] for i in encoder.tokenize(["The spy [SEP] a plum"], encoder.window).tokens]
     assert found == ["[CLS]", *tokens.split(), "[SEP]"]
 
 

@@ -42,7 +42,7 @@ def by_words(words: Sequence[str]) -> Json:
 def by_letters(words: Sequence[str], pieces: Sequence[str]) -> tuple[Json, list[str]]:
     """A tokenizer that spells out each unknown word, and its tokens after the reserved ones."""
     known = set("".join([*words, *pieces]))
-    letters = sorted({*known, *_stand_ins(known)})
+    letters = sorted(_alphabet(known)[0])
     tokens = list(dict.fromkeys([*words, *letters, *(GOES_ON + x for x in letters)]))
     model = {
         "type": "BPE",
@@ -61,8 +61,7 @@ def _numbered(tokens: Sequence[str]) -> dict[str, int]:
 
 def _specification(model: Json, known: set[str]) -> Json:
     """The characters that are not ``known`` become one stand-in for each kind."""
-    stand_ins = _stand_ins(known)
-    alphabet = "".join([*known, *stand_ins])
+    alphabet, stand_ins = _alphabet(known)
     is_strange = np.ones(sys.maxunicode + 1, bool)
     is_strange[_codes(alphabet)] = False
 
@@ -98,14 +97,20 @@ def _specification(model: Json, known: set[str]) -> Json:
     }
 
 
-def _stand_ins(known: set[str]) -> list[str]:
-    """For each kind, a character that is not ``known`` and that no normalization touches."""
+def _alphabet(known: set[str]) -> tuple[str, list[str]]:
+    """The characters that are left after the replacements, and each kind's stand-in.
+
+    That is one that is not ``known``, and that no normalization touches. A kind that has none stays
+    as it is.
+    """
 
     def is_inert(x: str) -> bool:
         is_plain = unicodedata.category(x) != "Cn" and not unicodedata.combining(x)
         return is_plain and normalize(x) == x == x.lower() and x not in known
 
-    return [next(filter(is_inert, map(chr, reversed(codes)))) for codes in _kinds()]
+    stand_ins = [next(filter(is_inert, map(chr, reversed(codes))), "") for codes in _kinds()]
+    added = (x or map(chr, codes) for x, codes in zip(stand_ins, _kinds(), strict=True))
+    return "".join(known.union(*added)), stand_ins
 
 
 @functools.cache

@@ -7,7 +7,6 @@ therefore keeps all its rows.
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,10 +31,10 @@ from optim_jax.text.thresholds import flags_of
 
 # From a function that gives each epoch's batches to the weights that they train.
 Train = Callable[[Callable[[int], Sequence[Any]]], PyTree]
-_ENOUGH = 600  # held-out rows, with which the calibration's own error is about 0.01
-_WANTED = 1000  # from one twin, if that is a tenth to a fifth of the rows
+_ENOUGH = 600  # validation rows, below which twins add theirs
+_WANTED = 1000  # held-out rows, with which the calibration's own error is about 0.01
 _MOST = 5000
-_MOST_TWINS = 2
+_MOST_TWINS = 3
 _LEAKED = 0.9  # validation rows are of no use if this share of them is among the training rows
 
 
@@ -49,10 +48,14 @@ class _HeldOut(NamedTuple):
     ids: np.ndarray
     examples: list[Example]
 
-    def outputs(self, most: int | None = None) -> Iterator[tuple[Outputs, np.ndarray]]:
-        """The model's outputs for up to ``most`` of the rows, with these rows' label ids."""
-        rows = np.random.default_rng(0).permutation(self.rows)[:most]
-        batches = self.classifier.predictor.of_rows(self.classifier.params, self.corpus, rows)
+    def sample(self) -> "_HeldOut":
+        """Enough of the rows to calibrate on. Those of weight 0 are not meant to count."""
+        rows = np.array([i for i in self.rows if self.examples[i].weight], int)
+        return self._replace(rows=np.random.default_rng(0).permutation(rows)[:_MOST])
+
+    def outputs(self) -> Iterator[tuple[Outputs, np.ndarray]]:
+        """The model's outputs for the rows, with these rows' label ids."""
+        batches = self.classifier.predictor.of_rows(self.classifier.params, self.corpus, self.rows)
         return ((outputs, self.ids[outputs.rows]) for outputs in batches)
 
 
@@ -78,7 +81,8 @@ def finished(
         (_, examples, ids) = task.valid
         valid = [_HeldOut(classifier, seen, task.valid_corpus, np.arange(len(ids)), ids, examples)]
     twins = list(_twins(task, training.seed, train)) if train else []
-    unseen = (valid if _valid_rows(task) else []) + twins
+    samples = (part.sample() for part in (valid if _valid_rows(task) else []) + twins)
+    unseen = [part for part in samples if len(part.rows)]
     if training.calibrate and unseen:
         classifier = classifier.changed(calibration=_calibration(unseen))
     scores: dict[str, float] = {}
@@ -117,13 +121,16 @@ def _with_clusters(classifier: Classifier, task: Task, rows: np.ndarray) -> Clas
 def _twins(task: Task, seed: int, train: Train) -> Iterator[_HeldOut]:
     (_, examples, ids) = task.train
     corpus = task.batches.corpus
-    size = min(np.clip(_WANTED, len(examples) / 10, len(examples) / 5), _MOST)
-    count = min(math.ceil((_ENOUGH - _valid_rows(task)) / size), _MOST_TWINS)
+    # A twin that misses more of the rows would be too unlike the model.
+    size = min(np.clip(_WANTED, len(examples) / 10, len(examples) / 6), _MOST)
+    count = min(max(round((_WANTED - _valid_rows(task)) / size), 1), _MOST_TWINS)
     folds = task.splits.folds(size / len(examples), seed, task.classifier.model.multi_label)
     for is_held in itertools.islice(folds, count):
         held = np.flatnonzero(is_held)
         kept = np.flatnonzero(~is_held)
-        log.info("calibrating: training a twin without %s of the rows", f"{len(held):,}")
+        log.info(
+            "to calibrate, training a twin for as many epochs, without %s rows", f"{len(held):,}"
+        )
         try:
             params = train(functools.partial(task.batches.epoch, only=kept))
         except DivergenceError as error:
@@ -145,7 +152,7 @@ def _without_words(params: PyTree, words: np.ndarray) -> PyTree:
 
 
 def _calibration(held: list[_HeldOut]) -> calibration.Calibration:
-    batches = [(x.scores, ids) for part in held for x, ids in part.outputs(_MOST)]
+    batches = [(x.scores, ids) for part in held for x, ids in part.outputs()]
     scores = np.concatenate([scores for scores, _ in batches])
     flags = np.concatenate([flags_of(ids, scores.shape[1]) for _, ids in batches])
     return calibration.fitted(scores, flags, held[0].classifier.model.multi_label)
@@ -167,7 +174,7 @@ def _ranking(classifier: Classifier, seen: np.ndarray, held: list[_HeldOut]) -> 
     batches = []
     for part in held:
         kinds = part.classifier.token_kinds(part.seen)
-        for outputs, ids in part.outputs(_MOST):
+        for outputs, ids in part.outputs():
             signs = outputs.signs(part.classifier.metric, kinds, classifier.model.multi_label)
             batches.append((*signs, is_right(classifier, classifier.calibrated(outputs), ids)))
     *columns, right = map(np.concatenate, zip(*batches, strict=True))

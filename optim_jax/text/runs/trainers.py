@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optim_jax import hooks
 from optim_jax._patterns import trainable
-from optim_jax._signals import print_or_stop
+from optim_jax._signals import on_signals, print_or_stop
 from optim_jax._trees import PyTree
 from optim_jax.distributed.processes import is_first
 from optim_jax.engine.engine import Engine
@@ -138,9 +138,10 @@ class EngineTrainer:
         return Trained(params, run.history, run.step, run.stopped, figures)
 
     def twin(self, batches: Callable[[int], Sequence[Any]]) -> PyTree:
-        """Train again from the start, on other batches and with no hook. The step is compiled."""
+        """Train again from the start, on other batches and with no record. A signal stops it."""
         engine = self._engine
         engine.handlers = Handlers()
+        engine.on("start", lambda run: run.cleanup.enter_context(on_signals(lambda _: run.stop())))
         engine.on("end_epoch", self._require_progress)
         run = engine.train(self._state, batches, epochs=self._training.epochs)
         return engine.step.eval_params(run.state)

@@ -18,7 +18,7 @@ from optim_jax.data.examples import Example
 from optim_jax.data.labels import collect_labels, label_ids
 from optim_jax.data.reading import read_labelled
 from optim_jax.data.tables import FileOptions, Labelling
-from optim_jax.errors import InputError
+from optim_jax.errors import InputError, log
 from optim_jax.models.packing import UNKNOWN
 from optim_jax.quasi_newton.minimize import minimize
 from optim_jax.text import saves
@@ -31,11 +31,13 @@ from optim_jax.text.runs import trained_rows
 from optim_jax.text.runs.fit import save_alone
 from optim_jax.text.runs.origin import origin_of
 from optim_jax.text.runs.task import first_thresholds
+from optim_jax.text.scoring import is_right
 from optim_jax.text.thresholds import flags_of
 from optim_jax.text.vocabulary import Vocabulary, frequent_words
 
-_PENALTY = 3.0  # on the change of a column, against the sum of the rows' losses
+_PENALTY = 0.03  # on the change of a column, in units of the variance within a cluster
 _ITERATIONS = 100
+_LEARNT = 0.7  # the share of the new rows that should be right afterwards
 _NEVER = -1e4  # the score of what cannot be
 
 
@@ -105,7 +107,21 @@ def updated(
             np.concatenate([*seen, np.flatnonzero(ranking.kinds == SEEN)])
         )
         ranking = ranking._replace(kinds=kinds)
-    return classifier.changed(params=params, clusters=clusters, ranking=ranking)
+    classifier = classifier.changed(params=params, clusters=clusters, ranking=ranking)
+    _warn_unless_learnt(classifier, features, ids)
+    return classifier
+
+
+def _warn_unless_learnt(classifier: Classifier, features: np.ndarray, ids: np.ndarray) -> None:
+    kernel, bias = map(np.asarray, last_layer(classifier.params))
+    scores = classifier.calibration.applied(features @ kernel + bias, classifier.model.multi_label)
+    share = is_right(classifier, scores, ids).mean()
+    if share < _LEARNT:
+        log.warning(
+            "the model gets only %.0f%% of the new rows right, as its last layer cannot tell them "
+            "from its earlier ones. To train all layers, use --init-from",
+            100 * share,
+        )
 
 
 def _with_words(classifier: Classifier, texts: list[str]) -> Classifier:
@@ -171,7 +187,10 @@ def _refitted(
     old = _Rows(drawn - centre, scores, kept, counts)
     rows = _Rows(*map(np.concatenate, zip(new, old, strict=True)))
     start = np.zeros((len(centre), changes.sum()), "f4"), np.zeros(changes.sum(), "f4")
-    found = minimize(_loss, start, args=(rows, multi_label), max_iter=_ITERATIONS, tolerance_grad=0)
+    penalty = _PENALTY * classifier.clusters.variance
+    found = minimize(
+        _loss, start, args=(rows, penalty, multi_label), max_iter=_ITERATIONS, tolerance_grad=0
+    )
     slopes, offsets = (np.asarray(x) / scale for x in found.x)
 
     output = jax.tree.map(np.array, classifier.params["output"])
@@ -182,11 +201,13 @@ def _refitted(
     return classifier.params | {"output": output}
 
 
-def _loss(change: tuple[jax.Array, jax.Array], rows: _Rows, multi_label: bool) -> jax.Array:
+def _loss(
+    change: tuple[jax.Array, jax.Array], rows: _Rows, penalty: float, multi_label: bool
+) -> jax.Array:
     slopes, offsets = change
     scores = jnp.asarray(rows.scores).at[:, : len(offsets)].add(rows.features @ slopes + offsets)
     if multi_label:
         losses = jax.nn.softplus(scores) - rows.targets * scores
     else:
         losses = -rows.targets * jax.nn.log_softmax(scores)
-    return rows.weights @ losses.sum(1) + _PENALTY / 2 * jnp.sum(slopes**2)
+    return rows.weights @ losses.sum(1) + penalty / 2 * jnp.sum(slopes**2)
