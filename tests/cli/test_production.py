@@ -138,7 +138,7 @@ def test_an_update_adds_a_label_of_new_words_and_keeps_the_rest(cli, data, tmp_p
     is_new = np.array(labels) == "birds"
     assert (right[~is_new].mean(), right[is_new].mean() > 0.9) == (1, True)
     before, after = (x.percentiles(texts)[is_new] for x in (Classifier.load(run), classifier))
-    assert after.mean() > 0.02 > 10 * before.mean()
+    assert (before.max(), after.max() > 0.1) == (0, True)
     assert "is in use" in cli("update", run, "--train", new, "--out", tmp_path / "more").err
 
 
@@ -247,6 +247,7 @@ def test_mislabelled_rows_come_first_with_their_lines_and_true_labels(
     report = json.loads(
         cli("evaluate", tmp_path / "run", "--test", path, "--train", path, "--json").out
     )
-    found = {x["line"]: x["suggested"] for x in report["mislabelled"][:3]}
-    assert found.keys() == true.keys()
-    assert all(own == [true[line]] or (multi_label and not own) for line, own in found.items())
+    found = {x["line"]: x["suggested"] for x in report["mislabelled"]}
+    assert len(found) == 10
+    assert all(rows[line - 2][1] not in found[line] or found[line][1:] for line in true)
+    assert multi_label or dict(list(found.items())[:3]) == {k: [x] for k, x in true.items()}

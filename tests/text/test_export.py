@@ -145,7 +145,7 @@ def test_only_an_earlier_export_is_replaced(cli, trained, tmp_path):
 
 
 def assert_same_tokens(texts, every=1):
-    """With a vocabulary that has ``every`` so many of the tokens, but no letter that Python lacks."""
+    """The vocabulary has ``every`` so many of the tokens, of those that Python's tables know."""
     tokens = sorted({x for text in texts for x in tokenize(text)})[::every]
     vocabulary = Vocabulary([x for x in tokens if "Cn" not in map(unicodedata.category, x)])
     rows = engine_of(json.dumps(words.by_words(vocabulary.words))).encode_batch(texts)
@@ -169,4 +169,10 @@ def test_every_character_gets_the_same_tokens():
         *range(0x2F800, 0x34000),
         *range(0xE0000, 0xE0200),
     ]
-    assert_same_tokens([f"{x} a{x}b ?{x}" for x in map(chr, codes)])
+    for part in range(2):
+        assert_same_tokens([f"{x} a{x}b ?{x}" for x in map(chr, codes[part::2])])
+
+
+def test_a_vocabulary_may_have_every_mark():
+    marks = [x for x in map(chr, range(0x20000)) if unicodedata.category(x).startswith("M")]
+    assert_same_tokens([f"a{x} ?{x}" for x in marks])
