@@ -23,15 +23,16 @@ from optim_jax.text.architecture import Model
 from optim_jax.text.batches import Texts
 from optim_jax.text.calibration import Calibration, probabilities_of
 from optim_jax.text.clusters import Clusters, Metric
-from optim_jax.text.declining import SEEN, UNSEEN, Ranking, require_one_aim
+from optim_jax.text.declining import Ranking, Signs, require_one_aim
 from optim_jax.text.encoder import EncodedCorpus, Encoder
 from optim_jax.text.predictor import Outputs, Predictor
 from optim_jax.text.saves import stored_model
 from optim_jax.text.vocabulary import Speller, Tokenized, Vocabulary
+from optim_jax.text.wording import Reader, Wording
 
 MAX_PARAMETERS = 2**31 - 1
 _AS_IT_IS = Calibration()
-_STATISTICS: dict[str, Any] = {"clusters": Clusters, "ranking": Ranking}
+_STATISTICS: dict[str, Any] = {"clusters": Clusters, "wording": Wording, "ranking": Ranking}
 
 
 def checked_texts(texts: Iterable[str]) -> list[str]:
@@ -70,6 +71,7 @@ class Classifier:
         encoder: The pretrained encoder, if it has one.
         calibration: What makes the network's scores honest probabilities.
         clusters: Where each label's training rows lie among the network's features.
+        wording: The words that it was trained on.
         ranking: How sure it was of rows that it had not seen, by which it can decline.
         decline: The share of real texts that it declines. :meth:`declining` sets it.
     """
@@ -84,6 +86,7 @@ class Classifier:
     encoder: Encoder | None = None
     calibration: Calibration = _AS_IT_IS
     clusters: Clusters | None = None
+    wording: Wording | None = None
     ranking: Ranking | None = None
     decline: float = 0.0
 
@@ -183,9 +186,15 @@ class Classifier:
         for outputs in self.outputs(texts):
             percentiles = np.ones(len(outputs.scores))
             if ranking is not None:
-                signs = outputs.signs(self.metric, ranking.kinds, self.model.multi_label)
-                percentiles = ranking.percentiles(ranking.doubts_of(signs))
+                percentiles = ranking.percentiles(ranking.doubts_of(self.signs(outputs)))
             yield Answers(self.calibrated(outputs), percentiles)
+
+    def signs(self, outputs: Outputs) -> Signs:
+        """Find what speaks against answering each text of a batch."""
+        texts = outputs.corpus.table_ids(outputs.rows)
+        by_words = self.reader.support(*texts), self.reader.unseen(*texts)
+        distances = self.metric.distances(outputs.features)
+        return Signs.of(outputs.scores, distances, *by_words, self.model.multi_label)
 
     def calibrated(self, outputs: Outputs) -> np.ndarray:
         """The honest log-probabilities, or for any number of labels log-odds, of a batch."""
@@ -297,12 +306,16 @@ class Classifier:
         params = fine_tuned(own["pretrained"], own["changes"], self.model.encoder_rate)
         return dataclasses.replace(self.encoder, params=params)
 
-    def token_kinds(self, seen: np.ndarray) -> np.ndarray:
-        """For each token id, what it is to a model that was trained on the ids in ``seen``."""
+    @functools.cached_property
+    def reader(self) -> Reader:
+        """What judges a text by the ``wording``."""
+        assert self.wording is not None
+        return Reader(self.wording)
+
+    def wording_of(self, tokens: np.ndarray, lengths: np.ndarray, ids: np.ndarray) -> Wording:
+        """Count the words of texts that lie end to end, and have these label ``ids``."""
         kinds = (self.encoder.tokenizer if self.encoder else self.vocabulary).kinds()
-        is_new = np.bincount(seen, minlength=len(kinds)) == 0
-        kinds[is_new & (kinds == SEEN)] = UNSEEN
-        return kinds
+        return Wording.of(kinds, tokens, lengths, ids, len(self.labels))
 
     @functools.cached_property
     def _words(self) -> Vocabulary | Speller:

@@ -1,7 +1,7 @@
 """Ranking texts by how sure the model is of them, so that it can decline the least sure.
 
-Three signs count against a text: it has no words or mostly unknown ones, its scores are spread over
-several labels, and its features are far from every label's training rows.
+Four signs count against a text: it has no words or mostly unknown ones, its scores are spread over
+several labels, its features are far from every label's rows, and its words are rare with its label.
 """
 
 from typing import NamedTuple
@@ -10,68 +10,58 @@ import numpy as np
 
 from optim_jax import _checks
 from optim_jax.errors import InputError, OptionError
+from optim_jax.text.calibration import log_sum
 
-# What a token is to the model.
-IGNORED = -1  # a mark, or punctuation
-UNSEEN = 0
-SEEN = 1
 FOREIGN = 100  # deviations of the other signs, so that a foreign text ranks below all others
 _LEAST_FOREIGN = 0.5  # a smaller share of unseen words is never foreign
 _USUAL = 0.99  # nor is one that this many of the held-out rows stay below
 
 
 class Signs(NamedTuple):
-    """For each text, the entropy of its scores, the log of its distance, and its unseen share."""
+    """For each text: its scores' entropy, its log distance, its words' misfit, its unseen share."""
 
     entropy: np.ndarray
     distance: np.ndarray
+    misfit: np.ndarray
     unseen: np.ndarray
 
     @classmethod
     def of(
-        cls, scores: np.ndarray, distances: np.ndarray, unseen: np.ndarray, multi_label: bool
+        cls,
+        scores: np.ndarray,
+        distances: np.ndarray,
+        support: np.ndarray,
+        unseen: np.ndarray,
+        multi_label: bool,
     ) -> "Signs":
-        """From the network's own ``scores``, and the squared ``distances`` to the clusters."""
+        """From the network's own scores, the clusters' distances, and the wording's support."""
+        misfit = -(np.exp(scores - log_sum(scores)[:, None]) * support).sum(1)
         if multi_label:
             scores = -np.logaddexp(0, np.concatenate([scores, -scores], 1))
-        return cls(-(np.exp(scores) * scores).sum(1), np.log1p(distances.min(1)), unseen)
-
-
-def kind_of(token: str) -> int:
-    """What a token is to a model that has seen it."""
-    return SEEN if any(map(str.isalnum, token)) else IGNORED
-
-
-def unseen_shares(kinds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """For texts whose tokens' ``kinds`` lie end to end. A text without words counts as unseen."""
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    seen, words = (np.bincount(rows[x], minlength=len(lengths)) for x in (kinds > 0, kinds >= 0))
-    return 1 - seen.astype("f4") / np.maximum(words, 1).astype("f4")
+        return cls(-(np.exp(scores) * scores).sum(1), np.log1p(distances.min(1)), misfit, unseen)
 
 
 class Ranking(NamedTuple):
     """What rows that the model has not seen tell about its doubts.
 
     Attributes:
-        kinds: For each token id, whether it is ``SEEN`` in training, ``UNSEEN`` or ``IGNORED``.
-        weights: The factors on the entropy and on the distance.
+        weights: The factors on the first three signs.
         foreign: The share of unseen words from which a text is foreign.
         doubts: Those of the held-out rows, from the lowest.
         right: Whether each of these rows was answered rightly.
     """
 
-    kinds: np.ndarray
     weights: np.ndarray
     foreign: np.ndarray
     doubts: np.ndarray
     right: np.ndarray
 
     @classmethod
-    def of(cls, kinds: np.ndarray, signs: Signs, right: np.ndarray) -> "Ranking":
-        """Fit to the ``signs`` of held-out rows. The entropy and the distance count alike."""
-        weights = 1 / np.maximum([signs.entropy.std(), signs.distance.std()], 0.05)
+    def of(cls, signs: Signs, right: np.ndarray) -> "Ranking":
+        """Fit to the ``signs`` of held-out rows. The first three count alike."""
+        weights = 1 / np.maximum(np.std(signs[:-1], axis=1), 0.05)
         foreign = max(np.quantile(signs.unseen, _USUAL, method="higher"), _LEAST_FOREIGN)
-        own = cls(kinds, weights.astype("f4"), np.asarray(foreign, "f4"), right, right)
+        own = cls(weights.astype("f4"), np.asarray(foreign, "f4"), right, right)
         doubts = own.doubts_of(signs)
         order = np.argsort(doubts, kind="stable")
         return own._replace(doubts=doubts[order], right=right[order])
@@ -99,7 +89,7 @@ class Ranking(NamedTuple):
     def doubts_of(self, signs: Signs) -> np.ndarray:
         """Weigh the signs against each text."""
         foreign = np.where(signs.unseen >= self.foreign, FOREIGN * signs.unseen, 0)
-        return self.weights[0] * signs.entropy + self.weights[1] * signs.distance + foreign
+        return self.weights @ np.array(signs[:-1]) + foreign
 
 
 def require_one_aim(decline: float | None, accuracy: float | None) -> None:

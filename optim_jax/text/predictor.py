@@ -16,8 +16,6 @@ from optim_jax.models.layers import to_scores
 from optim_jax.models.packing import Capacity, pack_flat, pad, size_of
 from optim_jax.text.architecture import Model
 from optim_jax.text.batches import Texts
-from optim_jax.text.clusters import Metric
-from optim_jax.text.declining import Signs, unseen_shares
 
 
 class Outputs(NamedTuple):
@@ -30,12 +28,6 @@ class Outputs(NamedTuple):
     features: np.ndarray
     corpus: Texts
     rows: np.ndarray
-
-    def signs(self, metric: Metric, kinds: np.ndarray, multi_label: bool) -> Signs:
-        """What speaks against answering each text."""
-        ids, lengths = self.corpus.table_ids(self.rows)
-        unseen = unseen_shares(kinds[ids], lengths)
-        return Signs.of(self.scores, metric.distances(self.features), unseen, multi_label)
 
 
 def members_of(layer: dict[Any, Any]) -> list[dict[str, Any]]:

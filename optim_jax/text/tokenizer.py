@@ -16,8 +16,8 @@ import numpy as np
 
 from optim_jax.errors import MissingExtraError
 from optim_jax.pytorch.conversion.files import read_json
-from optim_jax.text.declining import IGNORED, UNSEEN, kind_of
 from optim_jax.text.vocabulary import Corpus
+from optim_jax.text.wording import IGNORED, UNSEEN, kind_of
 
 Json = dict[str, Any]
 FILES = (

@@ -9,11 +9,13 @@ from scipy.special import expit, log_softmax
 from sklearn.calibration import calibration_curve
 from sklearn.covariance import shrunk_covariance
 from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import MultinomialNB
 
 from optim_jax.errors import InputError
 from optim_jax.text.calibration import Calibration, Reliability, fitted
 from optim_jax.text.clusters import Clusters, groups_of, sample_of
-from optim_jax.text.declining import Ranking, Signs, unseen_shares
+from optim_jax.text.declining import Ranking, Signs
+from optim_jax.text.wording import Reader, Wording
 
 
 @pytest.mark.parametrize(("scale", "labels"), [(0.3, 2), (1.0, 5), (2.5, 40)])
@@ -91,12 +93,12 @@ def test_a_sample_keeps_every_rare_label():
 
 def signs_of(rows, seed):
     rng = np.random.default_rng(seed)
-    signs = Signs(rng.exponential(size=rows), rng.normal(size=rows), rng.beta(1, 20, rows))
+    signs = Signs(rng.exponential(size=rows), *rng.normal(size=(2, rows)), rng.beta(1, 20, rows))
     return signs, rng.random(rows) > signs.entropy / 8
 
 
 def test_new_rows_are_declined_in_the_share_or_to_the_accuracy_that_is_asked():
-    ranking = Ranking.of(np.empty(0), *signs_of(5000, 0))
+    ranking = Ranking.of(*signs_of(5000, 0))
     signs, right = signs_of(20_000, 1)
     percentiles = ranking.percentiles(ranking.doubts_of(signs))
     for share in 0.01, 0.05, 0.5:
@@ -109,8 +111,28 @@ def test_new_rows_are_declined_in_the_share_or_to_the_accuracy_that_is_asked():
 
 
 def test_texts_without_known_words_rank_below_all_however_sure_the_scores():
-    shares = unseen_shares(np.int8([-1, -1, 0, 0, -1, 1, 1, 1, 0, 1]), np.array([2, 0, 4, 4]))
+    wording = Wording.of(np.int8([-1, 1, 1]), np.array([0, 2]), np.array([2]), np.array([[0]]), 1)
+    shares = Reader(wording).unseen(
+        np.array([0, 0, 1, 1, 0, 2, 2, 2, 1, 2]), np.array([2, 0, 4, 4])
+    )
     np.testing.assert_allclose(shares, [1, 1, 2 / 3, 1 / 4], rtol=1e-6)
-    ranking = Ranking.of(np.empty(0), *signs_of(500, 0))
-    doubts = ranking.doubts_of(Signs(np.zeros(4), np.full(4, -3), shares))
+    ranking = Ranking.of(*signs_of(500, 0))
+    doubts = ranking.doubts_of(Signs(np.zeros(4), *np.full((2, 4), -3), shares))
     assert ranking.percentiles(doubts).round(1).tolist() == [0, 0, 0, 1]
+
+
+def test_words_speak_for_a_label_as_in_naive_bayes_also_after_an_update():
+    rng, kinds, lengths = np.random.default_rng(0), np.ones(12, "i1"), np.full(60, 5)
+    labels = np.arange(60) % 3
+    texts = rng.integers(0, 8, (60, 5)) + 2 * labels[:, None]
+    whole = Wording.of(kinds, texts.ravel(), lengths, labels[:, None], 3)
+    bags = np.array([np.bincount(text, minlength=12) for text in texts])
+    shares = bags.sum(0) / bags.sum()
+    peer = MultinomialNB(alpha=100 * shares).fit(bags, labels)
+    expected = bags @ (peer.feature_log_prob_ - np.log(shares)).T / np.sqrt(5)
+    np.testing.assert_allclose(Reader(whole).support(texts.ravel(), lengths), expected, atol=0.01)
+
+    old = labels != 1
+    first = Wording.of(kinds, texts[old].ravel(), lengths[old], labels[old, None] // 2, 2)
+    second = Wording.of(kinds, texts[~old].ravel(), lengths[~old], labels[~old, None], 3)
+    np.testing.assert_equal(first.joined(np.array([0, -1, 1]), second), whole)

@@ -124,7 +124,7 @@ def _checked(
         batches = [
             (
                 probabilities_of(classifier.calibrated(x), multi_label),
-                x.signs(classifier.metric, ranking.kinds, multi_label) if ranking else None,
+                classifier.signs(x) if ranking else None,
             )
             for x in classifier.outputs(texts)
         ]

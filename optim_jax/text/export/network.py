@@ -14,12 +14,13 @@ import numpy as np
 from optim_jax.errors import InputError
 from optim_jax.models.packing import END, RESERVED, UNKNOWN
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.declining import FOREIGN, SEEN, UNSEEN
+from optim_jax.text.declining import FOREIGN
 from optim_jax.text.export import words
 from optim_jax.text.export.graph import Graph, Value
 from optim_jax.text.predictor import last_layer, members_of
 from optim_jax.text.tokenizer import MARKS
 from optim_jax.text.vocabulary import PIECE_LETTERS, PIECE_SIZES, PIECES_PER_WORD, Speller
+from optim_jax.text.wording import SEEN, UNSEEN
 
 _MOST_BYTES = 2**31 - 2**24  # that ONNX keeps in one file
 _ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
@@ -294,10 +295,17 @@ def _percentiles(
     nearest = g("Neg", g("Neg", x @ metric.slopes + metric.offsets).max(1))
     distance = g("Log", g("Max", (x * x).sum(1) - (along * along).sum(1) + nearest, 0.0) + 1.0)
 
-    kinds = g("Gather", ranking.kinds, ids).astype("i8").expand(1)
+    reader = classifier.reader
+    support = rows.total(g("Gather", reader.evidence, g("Gather", reader.slots, ids)))
+    misfit = g(
+        "Neg", (g("Softmax", logits) * support).sum(1) / g("Sqrt", rows.lengths.astype("f4"))
+    )
+
+    kinds = g("Gather", reader.kinds, ids).astype("i8").expand(1)
     seen, known = (rows.total((kinds >= x).astype("f4")).reshape(-1) for x in (SEEN, UNSEEN))
     unseen = g("Sub", 1.0, seen / g("Max", known, 1.0))
     foreign = g.where(unseen >= ranking.foreign, unseen * float(FOREIGN), 0.0)
-    doubts = entropy * ranking.weights[0] + distance * ranking.weights[1] + foreign
+    first, second, third = ranking.weights
+    doubts = entropy * first + distance * second + misfit * third + foreign
     less_sure = (doubts.expand(1) < ranking.doubts).astype("f4").sum(1)
     return less_sure / (len(ranking.doubts) + 1.0)

@@ -19,6 +19,7 @@ from optim_jax.text.vocabulary import LETTER, MARK, SYMBOL, normalize
 Json = dict[str, Any]
 GOES_ON = "##"  # before a letter that is not its word's first
 _RESERVED = "[BEGIN]", "[END]", "[UNKNOWN]"
+_RANGES = 5000  # in one class of a pattern, where the library allows 10,000
 # All characters of one kind are cut alike.
 _KINDS = (
     f"[{LETTER}--{MARK}]",
@@ -145,7 +146,9 @@ def _codes(characters: Iterable[str]) -> np.ndarray:
 def _one_of(codes: np.ndarray) -> str:
     """A pattern for any of these characters, whose codes are sorted."""
     runs = np.split(codes, np.flatnonzero(np.diff(codes) > 1) + 1)
-    return "[" + "".join(rf"\x{{{run[0]:x}}}-\x{{{run[-1]:x}}}" for run in runs) + "]"
+    ranges = [rf"\x{{{run[0]:x}}}-\x{{{run[-1]:x}}}" for run in runs]
+    classes = ("".join(ranges[i : i + _RANGES]) for i in range(0, len(ranges), _RANGES))
+    return "(?:[" + "]|[".join(classes) + "])"
 
 
 def _replace(kind: str, pattern: str, content: str) -> Json:

@@ -39,10 +39,9 @@ _LEAKED = 0.9  # validation rows are of no use if this share of them is among th
 
 
 class _HeldOut(NamedTuple):
-    """Rows of a corpus, with a model that was trained on the token ids ``seen`` but not on them."""
+    """Rows of a corpus, with a classifier that was not trained on them."""
 
     classifier: Classifier
-    seen: np.ndarray
     corpus: Texts
     rows: np.ndarray
     ids: np.ndarray
@@ -74,12 +73,11 @@ def finished(
     ``train`` trains a twin, if one is needed and can be.
     """
     own = np.arange(len(task.train.examples))
-    classifier = _with_clusters(task.classifier.changed(params=params), task, own)
-    seen = task.batches.corpus.table_ids(own)[0]
+    classifier = _with_statistics(task.classifier.changed(params=params), task, own)
     valid = []
     if task.valid_corpus is not None:
         (_, examples, ids) = task.valid
-        valid = [_HeldOut(classifier, seen, task.valid_corpus, np.arange(len(ids)), ids, examples)]
+        valid = [_HeldOut(classifier, task.valid_corpus, np.arange(len(ids)), ids, examples)]
     twins = list(_twins(task, training.seed, train)) if train else []
     samples = (part.sample() for part in (valid if _valid_rows(task) else []) + twins)
     unseen = [part for part in samples if len(part.rows)]
@@ -89,7 +87,7 @@ def finished(
     if classifier.model.multi_label:
         classifier, scores = _with_thresholds(classifier, valid or twins)
     if training.calibrate and unseen and classifier.clusters:
-        classifier = classifier.changed(ranking=_ranking(classifier, seen, unseen))
+        classifier = classifier.changed(ranking=_ranking(classifier, unseen))
     elif training.calibrate and not unseen:
         is_raw = classifier.calibration == calibration.Calibration()
         log.warning(
@@ -105,8 +103,8 @@ def _valid_rows(task: Task) -> int:
     return 0 if is_leaked else len(valid)
 
 
-def _with_clusters(classifier: Classifier, task: Task, rows: np.ndarray) -> Classifier:
-    """Add those of these training ``rows``. Made-up texts would tell nothing about real ones."""
+def _with_statistics(classifier: Classifier, task: Task, rows: np.ndarray) -> Classifier:
+    """Add the clusters and the wording of these training ``rows``, unless some are made up."""
     if task.splits.earlier.invented:
         return classifier
     labels = len(classifier.labels)
@@ -115,7 +113,9 @@ def _with_clusters(classifier: Classifier, task: Task, rows: np.ndarray) -> Clas
     batches = classifier.predictor.of_rows(classifier.params, task.batches.corpus, rows[sample])
     features = np.concatenate([x.features for x in batches])
     counts = np.bincount(groups, minlength=labels + 1)
-    return classifier.changed(clusters=Clusters.of(features, groups[sample], counts))
+    clusters = Clusters.of(features, groups[sample], counts)
+    wording = classifier.wording_of(*task.batches.corpus.table_ids(rows), task.train.ids[rows])
+    return classifier.changed(clusters=clusters, wording=wording)
 
 
 def _twins(task: Task, seed: int, train: Train) -> Iterator[_HeldOut]:
@@ -138,8 +138,8 @@ def _twins(task: Task, seed: int, train: Train) -> Iterator[_HeldOut]:
             continue
         seen = corpus.table_ids(kept)[0]
         params = _without_words(params, np.setdiff1d(corpus.table_ids(held)[0], seen))
-        twin = _with_clusters(task.classifier.changed(params=params), task, kept)
-        yield _HeldOut(twin, seen, corpus, held, ids, examples)
+        twin = _with_statistics(task.classifier.changed(params=params), task, kept)
+        yield _HeldOut(twin, corpus, held, ids, examples)
 
 
 def _without_words(params: PyTree, words: np.ndarray) -> PyTree:
@@ -170,12 +170,11 @@ def _with_thresholds(
     return with_thresholds(classifier, batches, examples)
 
 
-def _ranking(classifier: Classifier, seen: np.ndarray, held: list[_HeldOut]) -> Ranking:
+def _ranking(classifier: Classifier, held: list[_HeldOut]) -> Ranking:
     batches = []
     for part in held:
-        kinds = part.classifier.token_kinds(part.seen)
         for outputs, ids in part.outputs():
-            signs = outputs.signs(part.classifier.metric, kinds, classifier.model.multi_label)
+            signs = part.classifier.signs(outputs)
             batches.append((*signs, is_right(classifier, classifier.calibrated(outputs), ids)))
     *columns, right = map(np.concatenate, zip(*batches, strict=True))
-    return Ranking.of(classifier.token_kinds(seen), Signs(*columns), right)
+    return Ranking.of(Signs(*columns), right)

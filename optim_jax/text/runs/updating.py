@@ -25,7 +25,6 @@ from optim_jax.text import saves
 from optim_jax.text.calibration import log_sum
 from optim_jax.text.classifier import Classifier
 from optim_jax.text.clusters import groups_of
-from optim_jax.text.declining import SEEN
 from optim_jax.text.predictor import last_layer, members_of
 from optim_jax.text.runs import trained_rows
 from optim_jax.text.runs.fit import save_alone
@@ -82,7 +81,7 @@ def updated(
     before: Classifier, source: object, rows: list[Example], labels: list[str]
 ) -> Classifier:
     """The classifier after it has learnt ``rows``. ``labels`` are theirs and its own."""
-    if before.clusters is None:
+    if before.clusters is None or before.wording is None:
         raise InputError(
             "this model has no record of where its labels lie, and so cannot be updated. Add one "
             "with train --out RUN --resume, or go on from it with --init-from"
@@ -100,14 +99,10 @@ def updated(
     params = _refitted(classifier, places < 0, features, ids, weights / (weights.mean() or 1))
     groups = groups_of(ids, len(labels))
     clusters = before.clusters.joined(np.append(places, len(columns)), features, groups)
-    ranking = before.ranking
-    if ranking is not None:
-        seen = [x.corpus.table_ids(x.rows)[0] for x in batches]
-        kinds = classifier.token_kinds(
-            np.concatenate([*seen, np.flatnonzero(ranking.kinds == SEEN)])
-        )
-        ranking = ranking._replace(kinds=kinds)
-    classifier = classifier.changed(params=params, clusters=clusters, ranking=ranking)
+    parts = zip(*(x.corpus.table_ids(x.rows) for x in batches), strict=True)
+    tokens, lengths = map(np.concatenate, parts)
+    wording = before.wording.joined(places, classifier.wording_of(tokens, lengths, ids))
+    classifier = classifier.changed(params=params, clusters=clusters, wording=wording)
     _warn_unless_learnt(classifier, features, ids)
     return classifier
 
