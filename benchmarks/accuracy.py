@@ -144,7 +144,7 @@ def command(*options: object) -> tuple[dict[str, Any], float]:
 
 def ours(name: str, task: Task, seed: int, rows: int | None) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
-        options = [*OURS[name], "--seed", seed, "--test", task.test.source]
+        options = [*OURS[name], "--no-calibrate", "--seed", seed, "--test", task.test.source]
         if rows:
             with (path := Path(folder, "train.csv")).open(
                 "w", encoding="utf-8", newline=""

@@ -31,7 +31,7 @@ def assert_predicts_as(original, folder, tolerance):
 
 
 # format-4/encoder is fine-tuned, with several labels.
-RUNS = ["format-1/run", "format-2/ensemble", "format-4/encoder", "format-5/run"]
+RUNS = ["format-1/run", "format-2/ensemble", "format-4/encoder", "format-5/run", "format-6/run"]
 # These were saved in the middle of an accumulation, with updates that straddled the epochs.
 # format-2/workers had a name with [brackets], and the server's defaults of that release.
 STRADDLING = ["format-2/workers", "format-3/run", "format-4/run"]
@@ -40,6 +40,12 @@ STRADDLING = ["format-2/workers", "format-3/run", "format-4/run"]
 @pytest.mark.parametrize("name", [*RUNS, *STRADDLING, "format-2/ray"])
 def test_a_stored_model_predicts_as_it_did(name):
     assert_predicts_as(FIXTURES / name, FIXTURES / name, 1e-5)
+
+
+def test_a_stored_model_declines_as_it_did():
+    run = FIXTURES / "format-6/run"
+    percentiles = Classifier.load(run).percentiles(expected(run)["texts"])
+    assert percentiles.tolist() == expected(run)["percentiles"]
 
 
 def resume(run, tmp_path, *options):

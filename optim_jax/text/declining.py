@@ -13,6 +13,7 @@ from optim_jax.errors import InputError, OptionError
 from optim_jax.text.calibration import log_sum
 
 FOREIGN = 100  # deviations of the other signs, so that a foreign text ranks below all others
+SHARPNESS = 4.0  # so that it is the top label that words must fit, but with no jump at a tie
 _LEAST_FOREIGN = 0.5  # a smaller share of unseen words is never foreign
 _USUAL = 0.99  # nor is one that this many of the held-out rows stay below
 
@@ -35,7 +36,8 @@ class Signs(NamedTuple):
         multi_label: bool,
     ) -> "Signs":
         """From the network's own scores, the clusters' distances, and the wording's support."""
-        misfit = -(np.exp(scores - log_sum(scores)[:, None]) * support).sum(1)
+        sharp = SHARPNESS * scores
+        misfit = -(np.exp(sharp - log_sum(sharp)[:, None]) * support).sum(1)
         if multi_label:
             scores = -np.logaddexp(0, np.concatenate([scores, -scores], 1))
         return cls(-(np.exp(scores) * scores).sum(1), np.log1p(distances.min(1)), misfit, unseen)

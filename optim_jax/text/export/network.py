@@ -14,7 +14,7 @@ import numpy as np
 from optim_jax.errors import InputError
 from optim_jax.models.packing import END, RESERVED, UNKNOWN
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.declining import FOREIGN
+from optim_jax.text.declining import FOREIGN, SHARPNESS
 from optim_jax.text.export import words
 from optim_jax.text.export.graph import Graph, Value
 from optim_jax.text.predictor import last_layer, members_of
@@ -297,9 +297,8 @@ def _percentiles(
 
     reader = classifier.reader
     support = rows.total(g("Gather", reader.evidence, g("Gather", reader.slots, ids)))
-    misfit = g(
-        "Neg", (g("Softmax", logits) * support).sum(1) / g("Sqrt", rows.lengths.astype("f4"))
-    )
+    fit = (g("Softmax", logits * SHARPNESS) * support).sum(1)
+    misfit = g("Neg", fit) / g("Sqrt", rows.lengths.astype("f4"))
 
     kinds = g("Gather", reader.kinds, ids).astype("i8").expand(1)
     seen, known = (rows.total((kinds >= x).astype("f4")).reshape(-1) for x in (SEEN, UNSEEN))
