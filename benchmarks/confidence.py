@@ -21,7 +21,7 @@ from optim_jax.data.labels import label_ids
 from optim_jax.data.reading import read_examples
 from optim_jax.data.tables import FileOptions
 from optim_jax.text import Classifier
-from optim_jax.text.calibration import Calibration
+from optim_jax.text.confidence.calibration import Calibration
 from optim_jax.text.runs.updating import updated
 from optim_jax.text.scoring import score
 

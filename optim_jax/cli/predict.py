@@ -30,7 +30,7 @@ from optim_jax.data.writing import (
     written_header,
 )
 from optim_jax.errors import InputError, OptionError, log
-from optim_jax.text.calibration import probabilities_of
+from optim_jax.text.confidence.calibration import probabilities_of
 
 if TYPE_CHECKING:
     from optim_jax.text.classifier import Classifier

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from optim_jax.data.splits import Split, read_split
 from optim_jax.data.tables import FileOptions, Labelling
 from optim_jax.errors import OptionError, log
-from optim_jax.text.declining import require_one_aim
+from optim_jax.text.confidence.declining import require_one_aim
 
 if TYPE_CHECKING:
     from optim_jax.text.classifier import Classifier

@@ -21,14 +21,14 @@ from optim_jax.models.encoded_cnn import EncodedCNN, fine_tuned
 from optim_jax.models.ensemble import TextEnsemble
 from optim_jax.text.architecture import Model
 from optim_jax.text.batches import Texts
-from optim_jax.text.calibration import Calibration, probabilities_of
-from optim_jax.text.clusters import Clusters, Metric
-from optim_jax.text.declining import Ranking, Signs, require_one_aim
+from optim_jax.text.confidence.calibration import Calibration, probabilities_of
+from optim_jax.text.confidence.clusters import Clusters, Metric
+from optim_jax.text.confidence.declining import Ranking, Signs, require_one_aim
+from optim_jax.text.confidence.wording import Reader, Wording
 from optim_jax.text.encoder import EncodedCorpus, Encoder
 from optim_jax.text.predictor import Outputs, Predictor
 from optim_jax.text.saves import stored_model
 from optim_jax.text.vocabulary import Speller, Tokenized, Vocabulary
-from optim_jax.text.wording import Reader, Wording
 
 MAX_PARAMETERS = 2**31 - 1
 _AS_IT_IS = Calibration()

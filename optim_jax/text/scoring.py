@@ -10,8 +10,8 @@ from optim_jax.data.examples import Example
 from optim_jax.data.labels import resolve, respelled
 from optim_jax.metrics.classification import f1_of_counts
 from optim_jax.text import thresholds
-from optim_jax.text.calibration import Reliability, probabilities_of
 from optim_jax.text.classifier import Classifier
+from optim_jax.text.confidence.calibration import Reliability, probabilities_of
 
 _SHARES = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 

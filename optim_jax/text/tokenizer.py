@@ -16,8 +16,8 @@ import numpy as np
 
 from optim_jax.errors import MissingExtraError
 from optim_jax.pytorch.conversion.files import read_json
+from optim_jax.text.confidence.wording import IGNORED, UNSEEN, kind_of
 from optim_jax.text.vocabulary import Corpus
-from optim_jax.text.wording import IGNORED, UNSEEN, kind_of
 
 Json = dict[str, Any]
 FILES = (
@@ -311,13 +311,11 @@ class Tokenizer:
     def kinds(self) -> np.ndarray:
         """For each id, what it is to a model that has seen all tokens. None knows a special one."""
         whole = json.loads(self.specification)
-        kinds = np.full(self.size, UNSEEN, np.int8)
-        for token, i in vocabulary(whole).items():
-            kinds[i] = kind_of(token.lstrip(_WORD_STARTS))
-        for token in whole["added_tokens"]:
+        kinds = {i: kind_of(token.lstrip(_WORD_STARTS)) for token, i in vocabulary(whole).items()}
+        for token in whole.get("added_tokens", ()):
             kinds[token["id"]] = UNSEEN if token["special"] else kind_of(token["content"])
-        kinds[self.marks] = IGNORED
-        return kinds
+        kinds |= dict.fromkeys(self.marks, IGNORED)
+        return np.array([kinds.get(i, UNSEEN) for i in range(max(self.size, max(kinds) + 1))], "i1")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.specification,)

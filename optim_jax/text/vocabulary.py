@@ -16,7 +16,7 @@ import regex
 
 from optim_jax.models.ensemble import Spelled
 from optim_jax.models.packing import BEGIN, END, RESERVED, UNKNOWN, Packed
-from optim_jax.text.wording import IGNORED, UNSEEN, kind_of
+from optim_jax.text.confidence.wording import IGNORED, UNSEEN, kind_of
 
 # Scripts that are written without spaces: each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"

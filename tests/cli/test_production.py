@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from optim_jax.text import Classifier, TextClassifier
-from optim_jax.text.calibration import Calibration
+from optim_jax.text.confidence.calibration import Calibration
 from tests.cli.test_labels import write
 from tests.commands import AS_TRAINED, FILLERS, TOPICS, at_batch, contents, several_topics
 from tests.helpers import assert_close

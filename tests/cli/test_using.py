@@ -10,7 +10,7 @@ import pytest
 
 from optim_jax.data.writing import write_rows, written_header
 from optim_jax.text import Classifier
-from optim_jax.text.calibration import Calibration
+from optim_jax.text.confidence.calibration import Calibration
 from optim_jax.text.runs.fit import read_task
 from optim_jax.text.runs.settings import Settings
 from tests.commands import AS_TRAINED

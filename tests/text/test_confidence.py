@@ -12,10 +12,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import MultinomialNB
 
 from optim_jax.errors import InputError
-from optim_jax.text.calibration import Calibration, Reliability, fitted
-from optim_jax.text.clusters import Clusters, groups_of, sample_of
-from optim_jax.text.declining import Ranking, Signs
-from optim_jax.text.wording import Reader, Wording
+from optim_jax.text.confidence.calibration import Calibration, Reliability, fitted
+from optim_jax.text.confidence.clusters import Clusters, groups_of, sample_of
+from optim_jax.text.confidence.declining import Ranking, Signs
+from optim_jax.text.confidence.wording import Reader, Wording
 
 
 @pytest.mark.parametrize(("scale", "labels"), [(0.3, 2), (1.0, 5), (2.5, 40)])

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from optim_jax.errors import InputError
 from optim_jax.text import Classifier, TextClassifier
-from optim_jax.text.calibration import Calibration
+from optim_jax.text.confidence.calibration import Calibration
 from optim_jax.text.export import folder as exporting
 from optim_jax.text.export import words
 from optim_jax.text.tokenizer import engine_of

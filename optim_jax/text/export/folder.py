@@ -11,8 +11,8 @@ import numpy as np
 from optim_jax._files import replacing, require_writable
 from optim_jax.data.splits import Split
 from optim_jax.errors import InputError, OptionError
-from optim_jax.text.calibration import probabilities_of
 from optim_jax.text.classifier import Classifier
+from optim_jax.text.confidence.calibration import probabilities_of
 from optim_jax.text.export.graph import libraries
 from optim_jax.text.export.network import converted
 from optim_jax.text.scoring import is_right, mean_f1

@@ -14,13 +14,13 @@ import numpy as np
 from optim_jax.errors import InputError
 from optim_jax.models.packing import END, RESERVED, UNKNOWN
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.declining import FOREIGN, SHARPNESS
+from optim_jax.text.confidence.declining import FOREIGN, SHARPNESS
+from optim_jax.text.confidence.wording import SEEN, UNSEEN
 from optim_jax.text.export import words
 from optim_jax.text.export.graph import Graph, Value
 from optim_jax.text.predictor import last_layer, members_of
 from optim_jax.text.tokenizer import MARKS
 from optim_jax.text.vocabulary import PIECE_LETTERS, PIECE_SIZES, PIECES_PER_WORD, Speller
-from optim_jax.text.wording import SEEN, UNSEEN
 
 _MOST_BYTES = 2**31 - 2**24  # that ONNX keeps in one file
 _ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {

@@ -18,11 +18,11 @@ from optim_jax.data.examples import Example
 from optim_jax.data.splits import hashes
 from optim_jax.errors import DivergenceError, log
 from optim_jax.models.packing import RESERVED, UNKNOWN
-from optim_jax.text import calibration
 from optim_jax.text.batches import Texts
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.clusters import Clusters, groups_of, sample_of
-from optim_jax.text.declining import Ranking, Signs
+from optim_jax.text.confidence import calibration
+from optim_jax.text.confidence.clusters import Clusters, groups_of, sample_of
+from optim_jax.text.confidence.declining import Ranking, Signs
 from optim_jax.text.predictor import Outputs
 from optim_jax.text.runs.settings import Training
 from optim_jax.text.runs.task import Task

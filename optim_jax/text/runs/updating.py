@@ -22,9 +22,9 @@ from optim_jax.errors import InputError, log
 from optim_jax.models.packing import UNKNOWN
 from optim_jax.quasi_newton.minimize import minimize
 from optim_jax.text import saves
-from optim_jax.text.calibration import log_sum
 from optim_jax.text.classifier import Classifier
-from optim_jax.text.clusters import groups_of
+from optim_jax.text.confidence.calibration import log_sum
+from optim_jax.text.confidence.clusters import groups_of
 from optim_jax.text.predictor import last_layer, members_of
 from optim_jax.text.runs import trained_rows
 from optim_jax.text.runs.fit import save_alone

@@ -10,7 +10,7 @@ import numpy as np
 
 from optim_jax import _checks
 from optim_jax.errors import InputError, OptionError
-from optim_jax.text.calibration import log_sum
+from optim_jax.text.confidence.calibration import log_sum
 
 FOREIGN = 100  # deviations of the other signs, so that a foreign text ranks below all others
 SHARPNESS = 4.0  # so that it is the top label that words must fit, but with no jump at a tie
