@@ -14,7 +14,6 @@ import pytest
 from optim_jax.checkpoint.store import Store
 from optim_jax.text import Classifier
 from optim_jax.text.encoder import Encoder
-from optim_jax.text.runs import task
 from tests.commands import at_batch
 from tests.encoders import tiny_bert
 from tests.helpers import assert_close
@@ -116,7 +115,7 @@ def test_fine_tuning_moves_the_encoder_and_a_later_run_starts_from_that(cli, tin
     before, tuned = Classifier.load(run[0]), Classifier.load(tmp_path)
     assert_close(tuned.params["pretrained"], before.encoder.params, 0)
     assert_close(tuned.params["standardize"], before.params["standardize"], 0)
-    moved = jax.tree.map(np.subtract, task.encoder_of(tuned).params, before.encoder.params)
+    moved = jax.tree.map(np.subtract, tuned.trained_encoder().params, before.encoder.params)
     assert np.abs(moved["blocks"][0]["query"]["kernel"]).max() > 1e-3
 
     # Frozen and at rate 0, the next run computes what the fine-tuned one does, in another way.

@@ -73,6 +73,7 @@ def test_options_of_another_method_are_refused_and_an_unstable_rate_is_flagged(c
 def test_the_defaults_train_with_stale_pushes(cli, tmp_path, name):
     """On the built-in texts, where one label in four is the commonest."""
     options = "--workers 4 --period 4 --filters 200 --hidden 200 --epochs 12 --max-tokens 30"
+    options += " --no-calibrate"
     assert cli("train", *options.split(), "--optimizer", name, "--out", tmp_path).status == 0
     assert json.loads((tmp_path / "summary.json").read_text())["valid_accuracy"] > 0.6
 

@@ -83,7 +83,7 @@ def test_the_tokens_are_those_of_transformers(tmp_path, name, files):
 
     folder = written(shutil.copytree(downloaded(name), tmp_path / "model"), files)
     theirs = AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
-    assert Tokenizer.of_model(folder).encode(TEXTS, 500).tokens.tolist() == [
+    assert Tokenizer.of_model(folder).encode(TEXTS, 500, 512).tokens.tolist() == [
         i for x in theirs for i in x
     ]
 
