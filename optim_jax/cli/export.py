@@ -39,6 +39,7 @@ def read_options(arguments: Sequence[str]) -> tuple[Export, set[str]]:
 def run(parsed: tuple[Export, set[str]]) -> int:
     from optim_jax.text.classifier import Classifier
     from optim_jax.text.export.folder import FILES, export
+    from optim_jax.text.report import TITLES
     from optim_jax.text.runs.origin import origin_of
     from optim_jax.text.runs.trained_rows import unseen_rows
 
@@ -55,10 +56,9 @@ def run(parsed: tuple[Export, set[str]]) -> int:
         f"In float32 it gives the run's probabilities to {figures['difference']:.0e} on "
         f"{figures['texts']:,} texts."
     )
-    names = {"accuracy": "Accuracy", "micro_f1": "Micro F1", "macro_f1": "Macro F1"}
     for name, value in figures.get("float32", {}).items():
         assert test is not None
-        line = f"{names[name]} on {len(test.examples):,} rows of {test.source}: {value:.2%}"
+        line = f"{TITLES[name]} on {len(test.examples):,} rows of {test.source}: {value:.2%}"
         if options.int8:
             narrow = figures["int8"][name]
             line += f" in float32, {narrow:.2%} in 8 bits ({100 * (narrow - value):+.2f} points)"

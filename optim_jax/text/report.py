@@ -17,6 +17,7 @@ from optim_jax.text.classifier import Classifier
 from optim_jax.text.mislabelled import mislabelled
 from optim_jax.text.scoring import Judged, coverage, judge, summarized
 
+TITLES = {"accuracy": "Accuracy", "micro_f1": "Micro F1", "macro_f1": "Macro F1"}
 _PAIRS = 50
 _TEXTS = 20  # for each pair
 _CHARACTERS = 1000
@@ -93,8 +94,7 @@ def _table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _overview(test: Split, scores: dict[str, Any]) -> str:
-    names = {"accuracy": "Accuracy", "micro_f1": "Micro F1", "macro_f1": "Macro F1"}
-    figures = {title: f"{scores[name]:.2%}" for name, title in names.items() if name in scores}
+    figures = {title: f"{scores[name]:.2%}" for name, title in TITLES.items() if name in scores}
     figures["Expected calibration error"] = f"{scores['calibration_error']:.3f}"
     figures["Rows"] = f"{scores['examples']:,}"
     table = _table(list(figures), [figures.values()])

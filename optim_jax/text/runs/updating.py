@@ -15,8 +15,9 @@ import numpy as np
 
 from optim_jax._trees import PyTree
 from optim_jax.data.examples import Example
-from optim_jax.data.labels import collect_labels, label_ids
+from optim_jax.data.labels import label_ids
 from optim_jax.data.reading import read_labelled
+from optim_jax.data.splits import BLANK, all_labels
 from optim_jax.data.tables import FileOptions, Labelling
 from optim_jax.errors import InputError, log
 from optim_jax.models.packing import UNKNOWN
@@ -66,8 +67,7 @@ def update_folder(
     options = origin.options_for(path, options, given)
     labelling = Labelling(before.model.multi_label)
     rows, used = read_labelled(path, options, set(before.labels), labelling, origin.files)
-    known = [Example("", (label,)) for label in before.labels]
-    labels = collect_labels(path, [*rows, *known], labelling.multi_label)
+    labels = all_labels(path, rows, labelling, BLANK._replace(labels=before.labels))
     classifier = updated(before, path, rows, labels)
     memory = trained_rows.read(saves.folder_in_use(run), origin.fingerprint)
     file = trained_rows.file_of(str(path.absolute()), options, used, labelling)
