@@ -46,18 +46,23 @@ def test_every_optimizer_with_a_server_trains(cli, tiny, ray_options, tmp_path, 
 
 
 def test_real_text_ends_within_two_points_of_the_mesh(cli, ray_options, tmp_path):
-    """With 2 workers, 2 shards and the tester. One run this short is noisy, so the mean counts."""
-    options = "train --workers 2 --keep-best --valid-fraction 0.25 --epochs 12 --embedding 32"
-    options += " --projection 32 --filters 96 --hidden 96 --overwrite --optimizer"
+    """With 2 workers, 2 shards and the tester.
+
+    Each rule trains until its accuracy levels off. While that still climbs, the order in which
+    pushes happen to arrive moves it by up to 4 points; at the end, by about one.
+    """
+    options = "train --workers 2 --keep-best --valid-fraction 0.25 --embedding 32 --projection 32"
+    options += " --filters 96 --hidden 96 --no-calibrate --overwrite --optimizer"
 
     def score(recipe, *more):
+        more = *more, "--epochs", 12 if recipe.startswith("adam") else 30
         status, _, err = cli(*options.split(), *recipe.split(), *more, "--out", tmp_path)
         assert status == 0, err
         return read(tmp_path, "summary.json")["valid_accuracy"]
 
     mesh, ray = (np.array([score(x, *more) for x in RECIPES]) for more in ([], ray_options))
     print(mesh, ray)
-    assert ray.min() > 0.4
+    assert ray.min() > 0.65
     assert ray.mean() > mesh.mean() - 0.02
 
 
