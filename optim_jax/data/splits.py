@@ -52,6 +52,10 @@ class Memory(NamedTuple):
         """For each row, whether the model may have been trained on its text."""
         return np.ones(len(rows), bool) if self.seen is None else np.isin(hashes(rows), self.seen)
 
+    def may_validate(self, rows: Sequence[Example]) -> np.ndarray:
+        """For each row, whether it is new to the model. All are to one that has kept no label."""
+        return ~self.has_seen(rows) if self.labels else np.ones(len(rows), bool)
+
     def only(self, labels: Collection[str]) -> "Memory":
         """The memory of a model that has lost all labels but these."""
 
@@ -244,7 +248,7 @@ class Splits(NamedTuple):
         There are none if the new rows do not speak for nearly all labels.
         """
         rows = self.train.examples
-        unseen = ~self.earlier.has_seen(rows) if self.earlier.labels else np.ones(len(rows), bool)
+        unseen = self.earlier.may_validate(rows)
         unseen[len(rows) - self.rehearsed :] = False
         strata = _strata(rows, multi_label)
         while _cover(list(compress(rows, unseen)), rows):
@@ -345,7 +349,7 @@ def divide(
     kept = rows
     held: list[Example] = []
     if fraction:
-        unseen = ~earlier.has_seen(rows) if earlier.labels else np.ones(len(rows), bool)
+        unseen = earlier.may_validate(rows)
         if (unseen.all() and not old) or _cover([*compress(rows, unseen), *old_held], rows + old):
             is_held = _hold_out(_strata(rows, multi_label), unseen, fraction, seed)
             kept = list(compress(rows, (~is_held).tolist()))

@@ -15,7 +15,6 @@ import numpy as np
 
 from optim_jax._trees import PyTree
 from optim_jax.data.examples import Example
-from optim_jax.data.splits import hashes
 from optim_jax.errors import DivergenceError, log
 from optim_jax.models.packing import RESERVED, UNKNOWN
 from optim_jax.text.batches import Texts
@@ -35,7 +34,6 @@ _ENOUGH = 600  # validation rows, below which twins add theirs
 _WANTED = 1000  # held-out rows, with which the calibration's own error is about 0.01
 _MOST = 5000
 _MOST_TWINS = 3
-_LEAKED = 0.9  # validation rows are of no use if this share of them is among the training rows
 
 
 class _HeldOut(NamedTuple):
@@ -60,7 +58,7 @@ class _HeldOut(NamedTuple):
 
 def needs_twins(task: Task, training: Training, on_ray: bool) -> bool:
     """Whether there are too few validation rows. A twin cannot follow a choice of best epoch."""
-    valid = _valid_rows(task)
+    valid = task.unseen_valid_rows
     is_chosen = valid > 0 and (training.keeps_best or on_ray)
     return training.calibrate and valid < _ENOUGH and not is_chosen
 
@@ -79,7 +77,7 @@ def finished(
         (_, examples, ids) = task.valid
         valid = [_HeldOut(classifier, task.valid_corpus, np.arange(len(ids)), ids, examples)]
     twins = list(_twins(task, training.seed, train)) if train else []
-    samples = (part.sample() for part in (valid if _valid_rows(task) else []) + twins)
+    samples = (part.sample() for part in (valid if task.unseen_valid_rows else []) + twins)
     unseen = [part for part in samples if len(part.rows)]
     if training.calibrate and unseen:
         classifier = classifier.changed(calibration=_calibration(unseen))
@@ -95,12 +93,6 @@ def finished(
             "is not calibrated" if is_raw else "keeps the earlier one's calibration",
         )
     return classifier, scores if valid else {}
-
-
-def _valid_rows(task: Task) -> int:
-    valid = task.valid.examples
-    is_leaked = valid and np.isin(hashes(valid), hashes(task.train.examples)).mean() >= _LEAKED
-    return 0 if is_leaked else len(valid)
 
 
 def _with_statistics(classifier: Classifier, task: Task, rows: np.ndarray) -> Classifier:
@@ -123,7 +115,7 @@ def _twins(task: Task, seed: int, train: Train) -> Iterator[_HeldOut]:
     corpus = task.batches.corpus
     # A twin that misses more of the rows would be too unlike the model.
     size = min(np.clip(_WANTED, len(examples) / 10, len(examples) / 6), _MOST)
-    count = min(max(round((_WANTED - _valid_rows(task)) / size), 1), _MOST_TWINS)
+    count = min(max(round((_WANTED - task.unseen_valid_rows) / size), 1), _MOST_TWINS)
     folds = task.splits.folds(size / len(examples), seed, task.classifier.model.multi_label)
     for is_held in itertools.islice(folds, count):
         held = np.flatnonzero(is_held)

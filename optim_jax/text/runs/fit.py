@@ -222,11 +222,11 @@ def save_alone(
 def _restore_start(task: Task, output: Output) -> bool:
     """Give a resumed run its first weights back, if the folder has them."""
     assert output.out is not None
-    store = saves.start_store(output.out)
-    if store.last_sound(store.numbers()) is None:
+    try:
+        saved = saves.start_store(output.out).read()
+    except CheckpointError:
         return False
-    start = store.read().fill("params", task.classifier.shapes)
-    task.initial_params = lambda seed: start
+    task.start_from(saved.fill("params", task.classifier.shapes))
     return True
 
 

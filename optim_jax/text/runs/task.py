@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from optim_jax._trees import PyTree
 from optim_jax.data.examples import Example, class_weights, row_weights, some
 from optim_jax.data.labels import respelled
-from optim_jax.data.splits import Split, Splits
+from optim_jax.data.splits import Split, Splits, hashes
 from optim_jax.data.vectors import read_vectors
 from optim_jax.errors import InputError, OptionError, log
 from optim_jax.models.packing import END
@@ -32,6 +32,7 @@ from optim_jax.text.vocabulary import (
 )
 
 _LAYERS = ("project", "conv", "hidden", "output")
+_LEAKED = 0.9  # validation rows are of no use if this share of them is among the training rows
 
 
 class Start:
@@ -158,7 +159,7 @@ class Task:
         self.valid = splits.valid
         self.test = splits.test
         self.classifier = start.classifier
-        self.initial_params = start.params
+        self._initial_params: Callable[[int], PyTree] = start.params
         self._seed = training.seed
         self._at_once = self.classifier.model.scored_at_once
         balanced, named = class_weights(training.class_weight)
@@ -169,6 +170,21 @@ class Task:
         valid = self._batcher(self.valid, self._at_once) if self.valid.examples else None
         self.valid_batches = valid.epoch(0) if valid else None
         self.valid_corpus = valid.corpus if valid else None
+
+    def initial_params(self, seed: int) -> PyTree:
+        """The weights before the first step."""
+        return self._initial_params(seed)
+
+    def start_from(self, params: PyTree) -> None:
+        """Take ``params`` as the initial weights, whatever the seed."""
+        self._initial_params = lambda seed: params
+
+    @functools.cached_property
+    def unseen_valid_rows(self) -> int:
+        """The number of validation rows, or 0 if nearly all of them are trained on."""
+        valid = self.valid.examples
+        is_leaked = valid and np.isin(hashes(valid), hashes(self.train.examples)).mean() >= _LEAKED
+        return 0 if is_leaked else len(valid)
 
     def constrained(self, training: Training) -> Training:
         """Invented texts keep a model's labels only if its features stay as they are."""
