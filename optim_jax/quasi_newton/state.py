@@ -32,6 +32,7 @@ class LBFGSStatus(enum.IntEnum):
     NON_FINITE = 8
     CROSSED_BOUNDS = 9
     STOPPED = 10
+    UNDERFLOW = 11
 
     @property
     def message(self) -> str:
@@ -53,6 +54,9 @@ _MESSAGES = {
     LBFGSStatus.NON_FINITE: "the loss, its gradient or the step is NaN or infinite",
     LBFGSStatus.CROSSED_BOUNDS: "a lower bound is above its upper bound, or one is NaN",
     LBFGSStatus.STOPPED: "the callback raised StopIteration",
+    LBFGSStatus.UNDERFLOW: (
+        "the residuals are too small to be squared: give them in a smaller unit, or use float64"
+    ),
 }
 
 

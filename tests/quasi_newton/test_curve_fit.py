@@ -32,6 +32,33 @@ def with_scipy(model=decay, start=(1, 1, 0.1), y=Y, **settings):
     )
 
 
+@pytest.mark.parametrize("size", [9.1e-31, 6.6e-34, 1e-80])
+def test_a_tiny_constant_is_found_from_a_start_of_one(size):
+    fit = oj.curve_fit(decay, T, size * Y, [1, 1, 0])
+    units = np.array([size, 1, size])
+    x, covariance = with_scipy()
+    assert fit.success
+    assert_close(
+        (fit.x / units, fit.standard_errors / units), (x, np.diag(covariance) ** 0.5), 0, 1e-5
+    )
+
+
+def test_data_that_float32_cannot_square_fails_and_says_so():
+    def fit(size, height, sigma):
+        y = size * jnp.asarray(Y)
+        return oj.curve_fit(decay, T, y, jnp.array([height, 1, 0]), sigma=sigma)
+
+    expected = with_scipy()[0]
+    sizes = np.array([1e-19, 1e-19, 1e-25, 1e-12, 1e-19])
+    heights = np.array([1e-19, 1, 1e-25, 1e-12, 1e-19])
+    with jax.enable_x64(False):
+        fits = jax.vmap(fit)(sizes, heights, np.array([1, 1, 1, 1, 1e-19]))
+    assert fits.success.tolist() == [False, False, False, True, True]
+    assert all("too small to be squared" in message for message in fits.message[:3])
+    assert np.isnan(fits.standard_errors[:3]).all()
+    assert_close(np.asarray(fits.x)[3:, 0] / sizes[3:], np.full(2, expected[0]), 0, 1e-4)
+
+
 def test_it_unpacks_as_scipys_does_from_lists():
     x, covariance = fit = oj.curve_fit(decay, T.tolist(), Y.tolist(), [1, 1, 0])
     assert_close((x, covariance), with_scipy(), 0, 1e-6)

@@ -14,6 +14,7 @@ import optim_jax as oj
 from optim_jax import LBFGSStatus as Status
 from tests import meshes
 from tests.helpers import assert_close
+from tests.quasi_newton.nist import NIST, digits
 from tests.quasi_newton.problems import PROBLEMS, RESIDUALS
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -31,6 +32,22 @@ def decay(p, y=Y, t=T):
 def with_scipy(residuals, start, **settings):
     slopes = jax.jit(jax.jacfwd(residuals))
     return scipy.optimize.least_squares(jax.jit(residuals), start, slopes, **TIGHT | settings)
+
+
+@both_ways
+def test_residuals_that_underflow_are_no_success_unless_they_fell_there(matrix_free):
+    def fit(size, start):
+        return oj.least_squares(decay, start, args=(size * Y,), matrix_free=matrix_free)
+
+    results = jax.vmap(fit)(np.array([1e-160, 0]), np.array([[1e-160, 1, 0], START]))
+    assert results.status.tolist() == [Status.UNDERFLOW, Status.CONVERGED]
+
+
+def test_a_variable_that_has_shrunk_by_thirty_digits_is_not_taken_for_rounding():
+    """Without the Jacobian, the way from MGH10's far start leads through such a place."""
+    problem = NIST["MGH10"]
+    result = oj.least_squares(problem.residuals, problem.starts[0], matrix_free=True)
+    assert result.success == (digits(result.x, problem.values) >= 4)
 
 
 def test_a_bounded_fit_is_scipys_and_stays_inside_its_bounds():
@@ -263,7 +280,7 @@ def test_custom_rules_are_followed_and_never_stale(matrix_free):
         factor[0] = 1.0
         assert_close(solve().x, 2, 1e-12)
         with meshes.compilations() as compiled:
-            assert solve(max_eval=1).jac == -21
+            assert float(solve(max_eval=1).jac) == -21
         assert not compiled
         factor[0] = 2.0
         assert solve(max_eval=1).jac == -42

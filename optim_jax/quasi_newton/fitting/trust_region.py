@@ -85,7 +85,7 @@ def solve(
         trial = model.sample(tried.x)
         (here, there) = loop.sample.place, trial.place
         is_defined = jnp.isfinite(there.loss) & is_finite(there.grad)
-        noise = _roundings(loop.sample, loop.extent, loss_eps).of_loss
+        noise = _roundings(loop.sample, loss_eps).of_loss
         from_slopes = inner(here.grad + there.grad, there.x - here.x) / 2
         ratio = -rise_of(there.loss - here.loss, from_slopes, noise) / tried.gain
         moved = ~is_first & is_defined & (tried.gain > 0) & (ratio > DECREASE)
@@ -110,7 +110,7 @@ def solve(
         step = _step(linear, domain, place, scale, radius, may_arrive=tried.held & moved)
         grad_size = largest(domain.projected_gradient(place))
         if limits.tolerance_grad is None:
-            has_converged = _has_converged(domain, sample, step, extent, loss_eps)
+            has_converged = _has_converged(domain, sample, step, loss_eps)
         else:
             has_converged = grad_size <= limits.tolerance_grad
         faster = _extrapolated(linear, place, scale, step, tried, there.x - here.x)
@@ -147,9 +147,26 @@ def solve(
     end = jax.lax.while_loop(lambda loop: loop.progress.status == 0, iteration, start)
     progress = end.progress
     if limits.tolerance_grad is None:
-        progress = _examined(model, end, limits, loss_eps)
+        progress = _unless_underflowed(_examined(model, end, limits, loss_eps), end)
     lengths = end.sample.lengths
     return finish(end.sample.place, progress, jnp.where(lengths > 0, 1 / lengths, 1))
+
+
+def underflows(loss: jax.Array, size: jax.Array) -> jax.Array:
+    """Whether underflow hides more of ``loss`` than rounding does, in a fit to data of ``size``."""
+    info = jnp.finfo(loss.dtype)
+    return (jnp.abs(loss) < info.tiny / info.eps) & (size > 0) & (size < info.tiny**0.5 / info.eps)
+
+
+def _unless_underflowed(progress: Progress, end: _Loop) -> Progress:
+    """A loss that has fallen from an ordinary size until it underflows counts as zero."""
+    (place, lengths, _) = end.sample
+    terms = lengths * jnp.abs(place.x) + jnp.abs(place.grad) / jnp.where(lengths > 0, lengths, 1)
+    is_lost = underflows(place.loss, _length(terms) + jnp.sqrt(2 * jnp.abs(end.first_loss)))
+    is_judged = progress.status == LBFGSStatus.CONVERGED.value
+    is_judged |= progress.status == LBFGSStatus.NO_PROGRESS.value
+    status = jnp.where(is_lost & is_judged, LBFGSStatus.UNDERFLOW.value, progress.status)
+    return progress._replace(status=status)
 
 
 class _Roundings(NamedTuple):
@@ -157,17 +174,15 @@ class _Roundings(NamedTuple):
     of_gain: jax.Array  # what the model predicts from the residuals' rounding alone
 
 
-def _roundings(sample: Sample, extent: jax.Array, loss_eps: float) -> _Roundings:
+def _roundings(sample: Sample, loss_eps: float) -> _Roundings:
     """The residuals are off by the rounding of themselves, and by that of the variables."""
     length = jnp.sqrt(2 * jnp.abs(sample.place.loss))
-    terms = _length(sample.lengths * (abs(sample.place.x) + loss_eps * extent))
+    terms = _length(sample.lengths * sample.place.x)
     error = _ROUNDINGS * loss_eps * (length + terms)
     return _Roundings(error * (2 * length + error), error**2 / 2)
 
 
-def _has_converged(
-    domain: Domain, sample: Sample, step: _Step, extent: jax.Array, loss_eps: float
-) -> jax.Array:
+def _has_converged(domain: Domain, sample: Sample, step: _Step, loss_eps: float) -> jax.Array:
     """Whether the step to the model's minimum is negligible, and so is any one variable's gain."""
     place = sample.place
     slope = jnp.abs(place.grad)
@@ -175,7 +190,7 @@ def _has_converged(
     gain = jnp.maximum(step.gain, largest(jnp.where(slope == 0, 0, alone)))
     level = jnp.abs(place.loss)
     is_short = jnp.all(jnp.abs(step.plain) <= _MOVE * jnp.abs(place.x)) & (gain <= GAIN * level)
-    is_rounding = gain <= _roundings(sample, extent, loss_eps).of_gain + _NO_GAIN * level
+    is_rounding = gain <= _roundings(sample, loss_eps).of_gain + _NO_GAIN * level
     return (step.is_minimum & (is_short | is_rounding)) | (largest(slope) == 0)
 
 
