@@ -35,12 +35,31 @@ def with_scipy(residuals, start, **settings):
 
 
 @both_ways
-def test_residuals_that_underflow_are_no_success_unless_they_fell_there(matrix_free):
+def test_residuals_that_underflow_are_no_success_unless_the_data_are_zero(matrix_free):
     def fit(size, start):
         return oj.least_squares(decay, start, args=(size * Y,), matrix_free=matrix_free)
 
     results = jax.vmap(fit)(np.array([1e-160, 0]), np.array([[1e-160, 1, 0], START]))
     assert results.status.tolist() == [Status.UNDERFLOW, Status.CONVERGED]
+
+
+@both_ways
+def test_tiny_data_is_not_taken_for_zeros_from_an_ordinary_start(matrix_free):
+    def fit(size):
+        return oj.least_squares(decay, START, args=(size * Y,), matrix_free=matrix_free)
+
+    results = jax.vmap(fit)(np.array([1e-155, 1e-170, 1e-250]))
+    assert not results.success.any()
+
+
+@pytest.mark.parametrize(
+    ("residuals", "root"), [(lambda x: x - 1e-15, 1e-15), (lambda x: x**2, 0), (lambda x: x**4, 0)]
+)
+def test_a_root_is_a_success_though_its_loss_underflows(residuals, root):
+    with jax.enable_x64(False):
+        result = oj.least_squares(residuals, 1.0)
+    assert result.success
+    assert float(result.x) == pytest.approx(root, rel=1e-6, abs=0 if root else 1e-4)
 
 
 def test_a_variable_that_has_shrunk_by_thirty_digits_is_not_taken_for_rounding():

@@ -18,9 +18,7 @@ from optim_jax.errors import InputError
 from optim_jax.quasi_newton.domains import Box, Domain, Place
 from optim_jax.quasi_newton.fitting.factors import damped, normalized
 from optim_jax.quasi_newton.fitting.least_squares import LeastSquaresResult, least_squares
-from optim_jax.quasi_newton.fitting.trust_region import underflows
 from optim_jax.quasi_newton.problem import read_domain, with_floats
-from optim_jax.quasi_newton.state import LBFGSStatus
 from optim_jax.quasi_newton.vectors import Flattener, dot, is_traced
 
 _UNRESOLVED = 1e-2  # the share of a variance that may rest on directions lost in rounding
@@ -110,19 +108,11 @@ def curve_fit(
         return weigh(predicted - y)
 
     fit = least_squares(residuals, start, args=(x, y), bounds=bounds, matrix_free=False, **options)
-    fit = _unless_underflowed(fit, weigh(y))
     if not is_traced(fit.success) and not fit.success:
         warnings.warn(f"the fit did not succeed: {fit.message}", RuntimeWarning, stacklevel=2)
     domain = read_domain(bounds, start, is_fit=True)
     covariance, errors = _errors(fit, start, domain, absolute_sigma)
     return FitResult(**vars(fit), covariance=covariance, standard_errors=errors)
-
-
-def _unless_underflowed(fit: LeastSquaresResult, data: jax.Array) -> LeastSquaresResult:
-    """From a start that is far too large, the solver cannot tell tiny ``data`` from zeros."""
-    is_lost = fit.success & underflows(fit.fun, jnp.max(jnp.abs(data)))
-    status = jnp.where(is_lost, LBFGSStatus.UNDERFLOW.value, fit.status)
-    return dataclasses.replace(fit, success=fit.success & ~is_lost, status=status)
 
 
 def _are_numbers(values: Any) -> bool:

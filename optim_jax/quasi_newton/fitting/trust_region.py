@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_jax._branches import when
 from optim_jax.quasi_newton.convergence import GAIN, examine
 from optim_jax.quasi_newton.domains import Box, Domain, Place, rise_of
 from optim_jax.quasi_newton.fitting.factors import normalized
@@ -41,6 +42,7 @@ _NEAR = 1e-2  # a step that gains less than this share of the loss is near the s
 _MOVE = 1e-7  # the share of a variable that a last step may change
 _NO_GAIN = 1e-17  # with a gain below this share of the loss, it may change a variable by more
 _ROUNDINGS = 2  # by which a residual may be off
+_VANISHING = 1e-3  # a variable below this share of its extent may be on its way to zero
 _CRAWL = 1e-12  # a step that the radius cuts down to this share of the loss is idle
 _PATIENCE = 20  # idle steps in a row, after which the solve is stuck
 
@@ -147,26 +149,43 @@ def solve(
     end = jax.lax.while_loop(lambda loop: loop.progress.status == 0, iteration, start)
     progress = end.progress
     if limits.tolerance_grad is None:
-        progress = _unless_underflowed(_examined(model, end, limits, loss_eps), end)
+        progress = _examined(model, end, limits, loss_eps)
+        status = progress.status
+        is_finished = status == LBFGSStatus.CONVERGED.value
+        is_finished |= status == LBFGSStatus.NO_PROGRESS.value
+        is_lost = _has_underflowed(model, end, is_finished, loss_eps)
+        progress = progress._replace(status=jnp.where(is_lost, LBFGSStatus.UNDERFLOW.value, status))
     lengths = end.sample.lengths
     return finish(end.sample.place, progress, jnp.where(lengths > 0, 1 / lengths, 1))
 
 
-def underflows(loss: jax.Array, size: jax.Array) -> jax.Array:
-    """Whether underflow hides more of ``loss`` than rounding does, in a fit to data of ``size``."""
-    info = jnp.finfo(loss.dtype)
-    return (jnp.abs(loss) < info.tiny / info.eps) & (size > 0) & (size < info.tiny**0.5 / info.eps)
+def _has_underflowed(
+    model: Factored | MatrixFree, end: _Loop, is_finished: jax.Array, loss_eps: float
+) -> jax.Array:
+    """Whether underflow has hidden a misfit from the loss of a solve that ``is_finished``.
 
-
-def _unless_underflowed(progress: Progress, end: _Loop) -> Progress:
-    """A loss that has fallen from an ordinary size until it underflows counts as zero."""
+    The residuals themselves tell. Nothing is hidden if they are within their rounding, or if they
+    are exactly zero once the variables that were on their way to zero are put there.
+    """
     (place, lengths, _) = end.sample
+    info = jnp.finfo(place.loss.dtype)
     terms = lengths * jnp.abs(place.x) + jnp.abs(place.grad) / jnp.where(lengths > 0, lengths, 1)
-    is_lost = underflows(place.loss, _length(terms) + jnp.sqrt(2 * jnp.abs(end.first_loss)))
-    is_judged = progress.status == LBFGSStatus.CONVERGED.value
-    is_judged |= progress.status == LBFGSStatus.NO_PROGRESS.value
-    status = jnp.where(is_lost & is_judged, LBFGSStatus.UNDERFLOW.value, progress.status)
-    return progress._replace(status=status)
+    size = _length(terms)
+    is_tiny = (jnp.abs(place.loss) < info.tiny / info.eps) & (size < info.tiny**0.5 / info.eps)
+
+    def hides_misfit(is_doubted: jax.Array) -> jax.Array:
+        # Work that did not depend on `is_doubted` would be moved out of the branch.
+        vanishes = is_doubted & (jnp.abs(place.x) < _VANISHING * end.extent)
+        limit = model.domain.project(jnp.where(vanishes, 0, place.x))
+
+        def misfit(i: jax.Array) -> jax.Array:
+            return largest(model.function.values(jnp.where(i == 0, place.x, limit)).residuals)
+
+        here, at_limit = jax.lax.map(misfit, jnp.arange(2))
+        return is_doubted & (here > _ROUNDINGS * loss_eps * size) & (at_limit != 0)
+
+    is_doubted = is_finished & is_tiny
+    return when(is_doubted, hides_misfit, is_doubted, as_loop=True)
 
 
 class _Roundings(NamedTuple):
